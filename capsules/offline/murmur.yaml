@@ -1,0 +1,8 @@
+name: offline
+version: 1.0.0
+description: Runs a bash command line, with no network.
+capabilities:
+  shell:
+    allow: [bash]
+  resources:
+    cgroup_pids_max: 1024

@@ -1,0 +1,10 @@
+name: shell
+version: 1.0.0
+description: Runs a bash command line, with the network open.
+capabilities:
+  shell:
+    allow: [bash]
+  network:
+    allow: ["*"]
+  resources:
+    cgroup_pids_max: 1024

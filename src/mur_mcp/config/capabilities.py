@@ -1,0 +1,130 @@
+"""The `capabilities` block of a manifest: what a capsule may use, and how much of it."""
+
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from mur_mcp.config.section import Bounds, Section
+from mur_mcp.config.units import Count, Duration, Size
+from mur_mcp.errors import quoted
+
+MIB, GIB = 1 << 20, 1 << 30
+SHELLS = ("bash", "sh", "zsh", "fish", "dash", "ksh")
+
+
+def _relative(path: str) -> str:
+    parsed = PurePosixPath(path)
+    if parsed.is_absolute() or ".." in parsed.parts or "\0" in path:
+        raise ValueError(f"{quoted(path)} must be a relative path without '..'")
+    return str(parsed)
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith(("/", "~")) or "\0" in path:
+        raise ValueError(f"{quoted(path)} must start with / or ~")
+    return path
+
+
+def _bare_name(name: str) -> str:
+    if not name or "/" in name or name.split() != [name]:
+        raise ValueError(f"{quoted(name)} must be a bare program name")
+    return name
+
+
+def _host_and_port(entry: str) -> tuple[str, int | None]:
+    url = urlsplit(entry if "://" in entry else f"//{entry}")
+    plain = url.path in ("", "/") and not (url.query or url.username or " " in entry)
+    if not (url.hostname and plain and url.scheme in ("", "http", "https")):
+        raise ValueError(f'{quoted(entry)} must be host, host:port, an http(s) URL without a path, or "*"')
+    return url.hostname, url.port or {"http": 80, "https": 443}.get(url.scheme)
+
+
+def _network_entry(entry: str) -> str:
+    _host_and_port(entry)
+    return entry
+
+
+def _whole_folder_if_true(value: Any) -> Any:
+    return {"true": (".",), "yes": (".",), "false": (), "no": ()}.get(str(value).lower(), value)
+
+
+RelativePath = Annotated[str, AfterValidator(_relative)]
+HostPath = Annotated[str, AfterValidator(_absolute)]
+
+
+class ComponentLimits(Bounds):
+    memory_bytes: Size = 512 * MIB
+    table_elements: Count = 100_000
+    instances: Count = 1_000
+    deadline_seconds: Duration = 600
+
+
+class Resources(Bounds):
+    max_open_files: Count = 1024
+    max_file_size_bytes: Size = 4 * GIB
+    cpu_seconds: Count | None = None
+    memory_bytes: Size | None = None
+    max_processes: Count = 128
+    cgroup_memory_bytes: Size = 4 * GIB
+    cgroup_pids_max: Count = 256
+    cgroup_cpu_percent: Count | None = None
+    cgroup_io_bytes_per_sec: Size = 100 * MIB
+    workdir_max_bytes: Size = 10 * GIB
+
+
+class Shell(Section):
+    unimplemented = frozenset({"interpreter_runtime", "staged_runtime"})
+
+    allow: tuple[Annotated[str, AfterValidator(_bare_name)], ...] = ()
+    strip_env: tuple[str, ...] = ()
+    baseline_env: tuple[str, ...] = ()
+
+
+class Allowed(Section):
+    allow: tuple[str, ...] = ()
+
+
+class Network(Section):
+    allow: tuple[Annotated[str, AfterValidator(_network_entry)], ...] = ()
+    unix_sockets: bool = False
+
+    @property
+    def open(self) -> bool:
+        return "*" in self.allow
+
+    def permits(self, url: str) -> bool:
+        host, port = _host_and_port(urlsplit(url)._replace(path="", query="").geturl())
+        return self.open or any(_host_and_port(entry) in ((host, port), (host, None)) for entry in self.allow)
+
+
+class Filesystem(Section):
+    scope: RelativePath | None = None
+    # Parts of the work folder that may not be written; "." is all of it.
+    read_only: Annotated[tuple[RelativePath, ...], BeforeValidator(_whole_folder_if_true)] = ()
+    workdir_exec: bool = True
+    # Host paths beyond the defaults; `deny` wins over everything.
+    read: tuple[HostPath, ...] = ()
+    write: tuple[HostPath, ...] = ()
+    deny: tuple[HostPath, ...] = ()
+
+
+class Install(Section):
+    unimplemented = frozenset({"skill", "tool", "from"})
+
+    tool: tuple[str, ...] = ()
+
+
+class Capabilities(Section):
+    unimplemented = frozenset({"peer_fetch", "plan", "harness", "state", "conversation"})
+
+    limits: ComponentLimits = Field(default_factory=ComponentLimits)
+    resources: Resources = Field(default_factory=Resources)
+    shell: Shell = Field(default_factory=Shell)
+    spawn: Allowed = Field(default_factory=Allowed)
+    network: Network = Field(default_factory=Network)
+    filesystem: Filesystem = Field(default_factory=Filesystem)
+    env: Allowed = Field(default_factory=Allowed)
+    install: Install = Field(default_factory=Install)
+    containment: Literal["advisory", "scoped", "sealed"] | None = None

@@ -1,0 +1,51 @@
+"""models.yaml: where each model is, how to sign in, and what it costs."""
+
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr
+
+from mur_mcp.config.section import Section
+from mur_mcp.config.units import Count, Price
+
+Billing = Literal["local", "subscription", "usage_billed"]
+
+_LOCAL_PROVIDERS = {"ollama", "mlx", "llamacpp", "llama_cpp", "localai", "lmstudio", "local"}
+AGENT_CLIS = ("claude", "codex")
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+
+
+class Model(Section):
+    provider: str
+    model: str
+    base_url: str | None = None
+    # `env:NAME`, `file:PATH`, `cmd:COMMAND` or `keychain:SERVICE[/ACCOUNT]`. A manifest's literal key is `text:KEY`.
+    secret: SecretStr | None = None
+    # The wire format; by default the provider's usual one.
+    api: Literal["chat", "responses", "messages"] | None = None
+    stream: bool = True
+    params: dict[str, Any] = Field(default_factory=dict)
+    max_tokens: Count | None = None
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+    context_window: Count | None = None
+    input_cost_per_1k: Price | None = None
+    output_cost_per_1k: Price | None = None
+    cost_per_1k_tokens: Price | None = None
+    billing: Billing | None = None
+
+    @property
+    def billed_as(self) -> Billing:
+        if self.billing:
+            return self.billing
+        if self.provider in _LOCAL_PROVIDERS:
+            return "local"
+        return "subscription" if self.provider in AGENT_CLIS else "usage_billed"
+
+    @property
+    def on_loopback(self) -> bool:
+        return urlsplit(self.base_url or "").hostname in LOOPBACK_HOSTS
+
+
+class ModelsFile(Section):
+    schema_version: Count = Field(default=1, le=1)
+    models: dict[str, Model] = Field(default_factory=dict)

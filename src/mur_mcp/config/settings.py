@@ -1,0 +1,57 @@
+"""config.yaml: the operator's settings."""
+
+from typing import Any
+
+from pydantic import Field
+
+from mur_mcp.config.capabilities import HostPath
+from mur_mcp.config.limits import Limits
+from mur_mcp.config.section import Section
+from mur_mcp.config.units import Count, Duration, Size
+
+
+class HostSettings(Section):
+    allow_no_cgroup: bool = False
+    # For all of a server's jobs together. Absent: three quarters of what the host gives the server.
+    memory_ceiling_bytes: Size | None = None
+    workdir_check_interval_secs: Duration = 10
+
+
+class RunSettings(Section):
+    heartbeat_interval_secs: Duration = 30
+    heartbeat_stale_after_intervals: Count = 3
+    abandon_after: Duration = 15 * 60
+    keep: Duration = 14 * 86400
+    max_concurrent_jobs: Count = 256
+
+    @property
+    def stale_after(self) -> float:
+        return self.heartbeat_interval_secs * self.heartbeat_stale_after_intervals
+
+
+class ParallelJobsSettings(Section):
+    targets: tuple[str, ...] | None = None
+    allow_yes: bool = False
+
+
+class FleetRunSettings(Section):
+    fleets: tuple[str, ...] | None = None
+    agents: tuple[str, ...] = ()
+
+
+class ExecutorSettings(Section):
+    ray: str | None = None
+
+
+class Settings(Section):
+    limits: Limits = Field(default_factory=Limits)
+    parallel_jobs: ParallelJobsSettings = Field(default_factory=ParallelJobsSettings)
+    fleet_run: FleetRunSettings = Field(default_factory=FleetRunSettings)
+    # Overrides, merged into the bundled file of that name before it is checked.
+    capsules: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    fleets: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    roots: tuple[HostPath, ...] | None = None
+    default_model: str | None = None
+    runs: RunSettings = Field(default_factory=RunSettings)
+    host: HostSettings = Field(default_factory=HostSettings)
+    executor: ExecutorSettings = Field(default_factory=ExecutorSettings)

@@ -1,0 +1,1 @@
+"""Runs: dispatch, queue, fleet loop, store and liveness."""

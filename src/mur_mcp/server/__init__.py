@@ -1,0 +1,1 @@
+"""MCP tools, schemas, replies and transports."""

@@ -1,0 +1,1 @@
+"""One job: its folders, trace, tools, budget and agent loop."""
