@@ -80,4 +80,6 @@ Size = Annotated[int, BeforeValidator(_parse_size), AfterValidator(_positive)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Stuck = Annotated[float | Literal["off"], BeforeValidator(_parse_stuck)]
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
-Dollars = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag), AfterValidator(_positive)]
+Dollars = Annotated[
+    float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag), AfterValidator(_positive)
+]

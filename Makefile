@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint test-vm test-model test-cluster test-interop bench soak dev
+
+demo: $(READY)
+	$(BIN)/mur-mcp demo
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+lint: .venv/.ray
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+test-vm: $(READY)
+	tests/vm/run.sh
+
+test-model: $(READY)
+	tests/model/run.sh
+
+test-cluster: .venv/.ray
+	$(BIN)/pytest -m cluster tests/cluster
+
+test-interop: $(READY)
+	tests/interop/run.sh
+
+bench: .venv/.ray
+	$(BIN)/python -m bench
+
+soak: $(READY)
+	$(BIN)/python -m bench.soak $(SOAK)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv/.ray: $(READY)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[ray]'
+	touch $@

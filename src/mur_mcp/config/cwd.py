@@ -1,0 +1,75 @@
+"""Which folders a caller may hand to a job. A model picks it, and it becomes writable."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from mur_mcp.config.home import BUNDLED, PACKAGE, Home
+from mur_mcp.errors import MurError, Refusal, quoted
+
+_SYSTEM_TREES = (
+    *(
+        "/bin",
+        "/boot",
+        "/dev",
+        "/etc",
+        "/lib",
+        "/lib32",
+        "/lib64",
+        "/libx32",
+        "/nix",
+        "/opt",
+        "/proc",
+        "/run",
+    ),
+    *("/sbin", "/snap", "/sys", "/usr", "/var", "/Applications", "/Library", "/System", "/private"),
+)
+_TEMP_TREES = ("/tmp", "/var/tmp", "/var/folders")
+
+
+def checked_cwd(cwd: str, home: Home, roots: Sequence[str] | None) -> Path:
+    if not os.path.isabs(cwd) or "\0" in cwd:
+        raise MurError("E-ARG-004", f"cwd {quoted(cwd)} is not an absolute path")
+    try:
+        path = Path(os.path.realpath(cwd, strict=True))
+    except FileNotFoundError:
+        raise MurError("E-ARG-004", f"cwd {quoted(cwd, 300)} does not exist") from None
+    except OSError as error:
+        raise MurError("E-ARG-004", f"cwd {quoted(cwd, 300)} cannot be opened: {error.strerror}") from None
+    if not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
+        raise MurError("E-ARG-004", f"cwd {quoted(cwd, 300)} is not a folder that can be opened")
+    # Not even `roots` opens the store: its records would no longer be ours alone.
+    if _inside(path, home.root):
+        raise Refusal(f"cwd {quoted(str(path), 300)} lies in $MUR_HOME", "pass a project folder")
+    if roots is not None:
+        if not any(_inside(path, Path(root).expanduser()) for root in roots):
+            remedy = f"pass a folder in {', '.join(roots) or '(none)'}, or add it to roots in {home.config}"
+            raise Refusal(f"cwd {quoted(str(path), 300)} lies outside `roots`", remedy)
+    elif reason := _why_forbidden(path):
+        remedy = f"pass a project folder, or list this one under roots in {home.config}"
+        raise Refusal(f"cwd {quoted(str(path), 300)} {reason}", remedy)
+    return path
+
+
+def _inside(path: Path, folder: Path) -> bool:
+    # Without case, because the usual macOS file system has none.
+    fold = str.lower if sys.platform == "darwin" else str
+    return Path(fold(str(path))).is_relative_to(fold(os.path.realpath(folder)))
+
+
+def _why_forbidden(path: Path) -> str | None:
+    user = Path.home().resolve()
+    if _inside(user, path):
+        return "is the home folder or a parent of it"
+    if any(_inside(path, own) for own in (PACKAGE, BUNDLED, Path(sys.prefix))):
+        return "lies in the server's installed package"
+    if _inside(path, user):
+        top = path.parts[len(user.parts)]
+        return f"lies in ~/{top}, which holds settings" if top[0] == "." or top.lower() == "library" else None
+    if any(_inside(path, Path(tree)) for tree in (*_TEMP_TREES, tempfile.gettempdir())):
+        return None
+    return next(
+        (f"lies in the system tree {tree}" for tree in _SYSTEM_TREES if _inside(path, Path(tree))), None
+    )

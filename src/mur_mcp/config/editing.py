@@ -1,0 +1,141 @@
+"""Changing a YAML file in place: atomically, keeping its comments and order."""
+
+import fcntl
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.util import load_yaml_guess_indent
+
+from mur_mcp.config import checking, yaml_file
+from mur_mcp.config.catalog import Entry
+from mur_mcp.config.home import Home
+from mur_mcp.config.limits import Key, Limits
+from mur_mcp.config.manifest import Policy, ToolRule
+from mur_mcp.errors import MurError
+
+_OLD_LOOP_KEYS: dict[str, Key] = {"budget_usd": "cost_usd", "deadline": "deadline"}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A mapping inside a file."""
+
+    file: Path
+    keys: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, entry: Entry, overrides_key: str, home: Home) -> "Place":
+        """Bundled and installed files are replaced on upgrade, so their changes go to config.yaml."""
+        shipped = entry.origin in ("bundled", "installed")
+        return cls(home.config, (overrides_key, entry.name)) if shipped else cls(entry.file)
+
+
+def set_limits(place: Place, changes: Mapping[Key, str | float | None]) -> None:
+    """Sets each key, or removes it where the value is None."""
+
+    def change(block: CommentedMap) -> None:
+        limits, loop = _child(block, "limits"), block.get("loop") or {}
+        for old, key in _OLD_LOOP_KEYS.items():
+            if value := loop.pop(old, None):
+                limits.setdefault(key, value)
+        for key, value in changes.items():
+            if value is None:
+                limits.pop(key, None)
+            else:
+                limits[key] = value
+        checking.check(Limits, dict(limits), place.file)
+        if not limits:
+            del block["limits"]
+
+    _edit(place, change)
+
+
+def set_tool_policy(place: Place, rules: tuple[ToolRule, ...], tool: str, policy: Policy) -> None:
+    def change(block: CommentedMap) -> None:
+        entitlements = _child(block, "entitlements")
+        if not entitlements.get("tools"):
+            # An override replaces the bundled list, so it starts from that.
+            entitlements["tools"] = [rule.model_dump(exclude_none=True) for rule in rules]
+        for rule in entitlements["tools"]:
+            if rule["pattern"] == tool:
+                rule["policy"] = policy
+                return
+        entitlements["tools"].append({"pattern": tool, "policy": policy})
+
+    _edit(place, change)
+
+
+def set_value(place: Place, keys: tuple[str, ...], value: object) -> None:
+    _edit(Place(place.file, place.keys + keys[:-1]), lambda block: block.update({keys[-1]: value}))
+
+
+def _child(block: CommentedMap, key: str) -> Any:
+    # A mapping shared through an anchor is copied, or the change would reach its other users.
+    if block.get(key) is None or block[key].yaml_anchor():
+        block[key] = CommentedMap(block.get(key) or {})
+    return block[key]
+
+
+def _edit(place: Place, change: Callable[[CommentedMap], None]) -> None:
+    file = place.file.resolve()
+    try:
+        with _locked(file.parent):
+            content = yaml_file.read_bytes(file) if file.exists() else b""
+            yaml_file.parse(content, file)
+            _replace(file, _changed(content, place.keys, change))
+    except OSError as error:
+        what = f"cannot be written: {error.strerror}"
+        raise MurError("E-STO-004", what, f"check {file} and its disk", file.name) from None
+
+
+def _changed(content: bytes, keys: tuple[str, ...], change: Callable[[CommentedMap], None]) -> str:
+    original = content.decode(yaml.reader.Reader(content).encoding or "utf-8").lstrip("\ufeff")
+    text = original.replace("\r\n", "\n")
+    editor = YAML()
+    editor.preserve_quotes, editor.width = True, 4096
+    _, indent, dash_offset = load_yaml_guess_indent(text)
+    editor.indent(sequence=indent or 2, offset=dash_offset or 0)
+    block = document = editor.load(text)
+    # A file of comments alone loads as nothing, so they are carried over as text.
+    output = io.StringIO()
+    if document is None:
+        block = document = CommentedMap()
+        output.write(f"{text.rstrip()}\n".lstrip())
+    for key in keys:
+        block = _child(block, key)
+    change(block)
+    editor.dump(document, output)
+    return output.getvalue().replace("\n", "\r\n" if "\r\n" in original else "\n")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _replace(file: Path, text: str) -> None:
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".edit-") as scratch:
+        draft = Path(scratch, file.name)
+        with draft.open("wb") as output:
+            output.write(text.encode())
+            output.flush()
+            os.fsync(output.fileno())
+        if file.exists():
+            shutil.copymode(file, draft)
+        draft.replace(file)

@@ -1,0 +1,69 @@
+"""fleet.yaml: named agents, a goal and one budget."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from mur_mcp.config.limits import Limits
+from mur_mcp.config.manifest import Hitl
+from mur_mcp.config.section import Section
+from mur_mcp.config.units import Duration, Price
+
+# MUR's default router is its own concierge agent; without an agent of that name a fleet has no router.
+DEFAULT_ROUTER = "mur"
+
+
+def _zero_is_unset(value: Any) -> Any:
+    return None if str(value) in ("", "0") else value
+
+
+def _complete_condition(done_when: str) -> str:
+    if done_when.strip() in ("marker:", "command:"):
+        raise ValueError("needs text after the colon")
+    return done_when.strip()
+
+
+class Loop(Section):
+    trigger: str = "manual"
+    done_when: Annotated[str, AfterValidator(_complete_condition)] = ""
+    deadline: Annotated[Duration | None, BeforeValidator(_zero_is_unset)] = None
+    budget_usd: Price | None = None
+    max_iterations: Any = None
+
+
+class FleetFile(Section):
+    unimplemented = frozenset({"procedure", "parallel", "skills"})
+
+    name: str
+    channel_id: str | None = None
+    display_name: str = ""
+    description: str = ""
+    goal: str = ""
+    router: str | None = None
+    members: tuple[str, ...] = Field(min_length=1, max_length=64)
+    rules: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    limits: Limits = Field(default_factory=Limits)
+    loop: Loop = Field(default_factory=Loop)
+    hitl: Hitl | None = None
+
+    @property
+    def own_limits(self) -> Limits:
+        """`limits`, with MUR's older loop keys standing in where it is silent."""
+        return Limits(
+            deadline=self.limits.deadline or self.loop.deadline,
+            stuck=self.limits.stuck,
+            cost_usd=self.limits.cost_usd or self.loop.budget_usd or None,
+        )
+
+
+@dataclass(frozen=True)
+class Fleet:
+    name: str
+    file: Path
+    bundled: bool
+    spec: FleetFile
+    warnings: tuple[str, ...]
+    stale: tuple[str, ...]

@@ -1,0 +1,151 @@
+"""murmur.yaml, of either generation."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr, model_validator
+
+from mur_mcp.config.capabilities import Capabilities
+from mur_mcp.config.limits import Limits
+from mur_mcp.config.models import LOOPBACK_HOSTS
+from mur_mcp.config.section import Section
+from mur_mcp.config.units import Count, Duration
+
+Policy = Literal["allow", "ask", "deny"]
+
+
+def _private_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.hostname and (
+        parts.scheme == "https" or (parts.scheme == "http" and parts.hostname in LOOPBACK_HOSTS)
+    ):
+        return url
+    raise ValueError("must be an https URL, or an http one on loopback")
+
+
+Endpoint = Annotated[str, AfterValidator(_private_url)]
+
+
+class Gateway(Section):
+    endpoint: Endpoint | None = None
+    api_key: SecretStr | None = None
+    keyless: bool = False
+
+
+class ArtifactEntry(Section):
+    unimplemented = frozenset({"on_overflow"})
+
+    name: str
+    version: str | None = None
+    runtime: Literal["tool", "wasm", "native", "driver", "hook", "skill"] = "tool"
+    source: str | None = None
+    local_source: bool = False
+    prompt_payload: bool = False
+    capabilities: Capabilities | None = None
+    config: dict[str, Any] = Field(default_factory=dict)
+    gateway: Gateway | None = None
+
+
+class Driver(Section):
+    artifact: str | None = None
+    config: dict[str, Any] = Field(default_factory=dict)
+
+
+class Compaction(Section):
+    unimplemented = frozenset({"model"})
+
+    threshold: float = Field(default=0.98, gt=0, le=1)
+
+
+class Inference(Section):
+    transport: Literal["http", "process"] = "http"
+    model_ref: str | None = None
+    fallback_chain: tuple[str, ...] = ()
+    provider: str | None = None
+    model: str | None = None
+    driver: Driver = Field(default_factory=Driver)
+    endpoint: Endpoint | None = None
+    api_key: SecretStr | None = None
+    command: str | None = None
+    max_turns: Count | None = None
+    max_tokens: Count | None = None
+    system_prompt: str | None = None
+    system_prompt_file: str | None = None
+    system_prompt_artifact: str | None = None
+    compaction: Compaction = Field(default_factory=Compaction)
+    # Left raw: junk here warns and keeps the default, as it does in the environment.
+    first_delta_timeout_secs: Any = None
+    idle_timeout_secs: Any = None
+
+    @model_validator(mode="after")
+    def _one_prompt(self) -> Self:
+        if sum(map(bool, (self.system_prompt, self.system_prompt_file, self.system_prompt_artifact))) > 1:
+            raise ValueError("set only one of system_prompt, system_prompt_file and system_prompt_artifact")
+        return self
+
+
+class Lifecycle(Section):
+    unimplemented = frozenset({"after_task", "queue_depth", "conversation"})
+
+    task_acceptance: Literal["single", "none", "queue"] = "single"
+    input_timeout_secs: Duration | None = None
+    shell_grace_secs: float = Field(default=10, ge=0, allow_inf_nan=False)
+
+
+class Context(Section):
+    max_tokens: Count | None = None
+
+
+class Tracing(Section):
+    include_tool_output: bool = False
+    capture: Literal["none", "meta", "content"] = "meta"
+
+
+class ToolRule(Section):
+    pattern: str
+    policy: Policy
+    risk: str | None = None
+
+
+class ToolRules(Section):
+    tools: tuple[ToolRule, ...] = ()
+
+    def policy(self, tool: str) -> Policy | None:
+        """The rule with that exact name, else the one with the longest `prefix*`."""
+        matching = [
+            rule
+            for rule in self.tools
+            if rule.pattern == tool or (rule.pattern.endswith("*") and tool.startswith(rule.pattern[:-1]))
+        ]
+        best = max(matching, key=lambda rule: (rule.pattern == tool, len(rule.pattern)), default=None)
+        return best.policy if best else None
+
+
+class Hitl(Section):
+    """Loads so that its stale keys can be named."""
+
+    unimplemented = frozenset({"mode", "auto_approve_tiers"})
+    open_ended = True
+
+
+class Manifest(Section):
+    unimplemented = frozenset({"network", "observability", "exports", "control", "deploy"})
+
+    name: str
+    version: str
+    mur_version: str | None = None
+    description: str = ""
+    artifacts: tuple[ArtifactEntry, ...] = ()
+    capabilities: Capabilities = Field(default_factory=Capabilities)
+    inference: Inference | None = None
+    lifecycle: Lifecycle = Field(default_factory=Lifecycle)
+    context: Context = Field(default_factory=Context)
+    trace: Tracing = Field(default_factory=Tracing)
+    limits: Limits = Field(default_factory=Limits)
+    entitlements: ToolRules = Field(default_factory=ToolRules)
+    hitl: Hitl | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_inference_is_an_agent(cls, data: Any) -> Any:
+        return {**data, "inference": data["inference"] or {}} if "inference" in data else data

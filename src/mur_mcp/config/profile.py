@@ -1,0 +1,112 @@
+"""A MUR agent's profile.yaml, and the manifest that it amounts to."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from mur_mcp.config.capabilities import MIB, HostPath
+from mur_mcp.config.limits import Limits
+from mur_mcp.config.manifest import ToolRules
+from mur_mcp.config.section import Section
+from mur_mcp.config.units import Count
+
+
+class ProfileModel(Section):
+    provider: str
+    name: str
+    params: dict[str, Any] = Field(default_factory=dict)
+
+
+class Paths(Section):
+    read: tuple[HostPath, ...] = ()
+    write: tuple[HostPath, ...] = ()
+    deny: tuple[HostPath, ...] = ()
+
+
+class Outbound(Section):
+    open_ended = True
+
+    mode: str = "restricted"
+    allow_hosts: tuple[str, ...] = ()
+
+
+class ProfileNetwork(Section):
+    unimplemented = frozenset({"inbound"})
+
+    outbound: Outbound = Field(default_factory=Outbound)
+
+
+class Spawn(Section):
+    mode: Literal["allowlist", "any", "none", "strict"] = "allowlist"
+    allowed: tuple[str, ...] = ()
+
+
+class Processes(Section):
+    spawn: Spawn = Field(default_factory=Spawn)
+
+
+class ProcessLimits(Section):
+    cpu_seconds: Count | None = None
+    memory_mb: Count | None = None
+    file_descriptors: Count | None = None
+    processes: Count | None = None
+
+
+class Entitlements(ToolRules):
+    open_ended = True
+
+    filesystem: Paths = Field(default_factory=Paths)
+    network: ProfileNetwork = Field(default_factory=ProfileNetwork)
+    processes: Processes = Field(default_factory=Processes)
+    limits: ProcessLimits = Field(default_factory=ProcessLimits)
+
+
+class Profile(Section):
+    open_ended = True
+
+    name: str
+    version: str = "0"
+    description: str = ""
+    sys_prompt_file: str | None = None
+    model: ProfileModel | None = None
+    model_ref: str | None = None
+    fallback_chain: tuple[str, ...] = ()
+    limits: Limits = Field(default_factory=Limits)
+    entitlements: Entitlements = Field(default_factory=Entitlements)
+
+    def as_manifest(self) -> dict[str, Any]:
+        grants, bounds = self.entitlements, self.entitlements.limits
+        spawn, outbound = grants.processes.spawn, grants.network.outbound
+        programs = {"any": ["bash"], "none": []}.get(spawn.mode, [Path(name).name for name in spawn.allowed])
+        hosts = {"unrestricted": ["*"], "off": []}.get(outbound.mode, list(outbound.allow_hosts))
+        inference = {
+            "model_ref": self.model_ref,
+            "fallback_chain": self.fallback_chain,
+            "system_prompt_file": self.sys_prompt_file,
+        }
+        model = self.model and {
+            "provider": self.model.provider,
+            "model": self.model.name,
+            "driver": {"config": self.model.params},
+        }
+        return {
+            "name": self.name,
+            "version": self.version,
+            "description": self.description,
+            "inference": inference | (model or {}),
+            "limits": self.limits,
+            "entitlements": {"tools": grants.tools},
+            "capabilities": {
+                "shell": {"allow": programs},
+                "network": {"allow": hosts},
+                "filesystem": grants.filesystem.model_dump(),
+                "resources": {
+                    "cpu_seconds": bounds.cpu_seconds,
+                    "cgroup_memory_bytes": bounds.memory_mb and bounds.memory_mb * MIB,
+                    "max_open_files": bounds.file_descriptors,
+                    "cgroup_pids_max": bounds.processes,
+                    "max_processes": bounds.processes,
+                },
+            },
+        }
