@@ -11,6 +11,7 @@ from mur_mcp.config.models import AGENT_CLIS, Model
 Kind = Literal["command", "agent", "script", "tool"]
 Origin = Literal["capsule", "profile", "installed", "bundled"]
 
+AGENT_TOOLS = ("read_file", "write_file", "edit_file", "request_input", "post_message", "spawn_capsule", "fleet_run")
 # Talking to the caller or the team changes nothing, so even a profile needs no approval for it.
 _HARMLESS_TOOLS = ("request_input", "post_message")
 
@@ -55,6 +56,11 @@ class Capsule:
         own = any(model.billed_as == "usage_billed" for model in self.models)
         return own or any(child.billable for child in self.children)
 
+    @property
+    def holds_key(self) -> bool:
+        """Whether a model's key is written in its manifest."""
+        return any(model.secret and model.secret.get_secret_value().startswith("text:") for model in self.models)
+
     def policy(self, tool: str) -> Policy:
         default: Policy = "ask" if self.origin == "profile" and tool not in _HARMLESS_TOOLS else "allow"
         return self.manifest.entitlements.policy(tool) or default
@@ -69,9 +75,8 @@ class Capsule:
         ]
         if self.kind == "agent":
             writers = [] if "." in grants.filesystem.read_only else ["write_file", "edit_file"]
-            skills = ["read_skill"] if any(artifact.role == "skill" for artifact in self.artifacts) else []
             helpers = ["spawn_capsule"] * bool(self.children) + ["fleet_run"] * self.may_run_fleets
-            names = ["read_file", *writers, "request_input", *names, *skills, *helpers]
+            names = ["read_file", *writers, "request_input", "post_message", *names, *helpers]
         return list(dict.fromkeys(names))
 
     @property

@@ -1,0 +1,1 @@
+"""Fleets: rounds of planned steps on one budget."""

@@ -1,0 +1,84 @@
+"""The catalog as a caller sees it: what each entry is, its limits, and why it cannot start."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mur_mcp.config.catalog import Catalog, Entry
+from mur_mcp.config.limits import KEYS, InForce
+from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.runs import access, scopes
+from mur_mcp.runs.sizing import REPLY_BYTES, fitting_warnings, head_within, json_size
+from mur_mcp.runs.supervisor import Supervisor
+from mur_mcp.session.fence import inert, one_line
+
+Fields = dict[str, Any]
+
+
+async def list_catalog(supervisor: Supervisor, name: str | None, cursor: str | None, *, paged: bool) -> Fields:
+    catalog = supervisor.catalog()
+    capsules, fleets = catalog.capsule_entries(), catalog.fleet_entries()
+    entries = [*(("capsules", entry) for entry in capsules.values()), *(("fleets", entry) for entry in fleets.values())]
+    if name is not None and not (entries := [pair for pair in entries if pair[1].name == name]):
+        raise MurError("E-ARG-002", f"no capsule or fleet named {quoted(name)}", nearest(name, [*capsules, *fleets]))
+    if cursor and not (cursor.isdecimal() and len(cursor) < 9):
+        raise MurError("E-ARG-001", f"cursor {quoted(cursor)} is not one of ours", "pass next_cursor as given")
+    listing: Fields = {"capsules": [], "fleets": []}
+    if warnings := [*catalog.config.warnings, *catalog.config.stale]:
+        listing["warnings"] = fitting_warnings(warnings, 800)
+    start = int(cursor or 0)
+    for index, (group, entry) in enumerate(entries[start:], start):
+        described = await _describe(supervisor, catalog, group, entry, detailed=name is not None)
+        if paged and index > start and json_size(listing) + json_size(described) > REPLY_BYTES - 400:
+            return listing | {"left_out": len(entries) - index, "next_cursor": str(index)}
+        listing[group].append(described)
+    return listing
+
+
+async def _describe(supervisor: Supervisor, catalog: Catalog, group: str, entry: Entry, *, detailed: bool) -> Fields:
+    fields: Fields = {"name": entry.name, "kind": "fleet" if group == "fleets" else "capsule"}
+    if detailed:
+        fields["file"] = str(entry.file)
+    try:
+        warnings = await (_fleet if group == "fleets" else _capsule)(supervisor, catalog, entry, fields, detailed)
+    except MurError as error:
+        return fields | {"cannot_start": head_within(inert(str(error)), 900)}
+    return fields | ({"warnings": fitting_warnings(warnings, 1500 if detailed else 500)} if warnings else {})
+
+
+async def _capsule(supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool) -> Sequence[str]:
+    capsule = catalog.declared(entry)
+    grants = capsule.manifest.capabilities
+    fields |= {"kind": capsule.kind, "description": _brief(capsule.manifest.description), "tools": capsule.tools[:40]}
+    fields["limits"] = _limits(scopes.for_capsule(catalog, capsule, None), billable=capsule.kind == "agent")
+    if detailed:
+        fields["resources"] = grants.resources.model_dump(exclude_none=True)
+        fields["network"] = "open" if grants.network.open else "closed"
+    if supervisor.via == "mcp":
+        access.require_target(catalog, entry)
+    capsule = catalog.resolved(entry)
+    fields["tools"] = capsule.tools[:40]
+    fields["limits"] = _limits(scopes.for_capsule(catalog, capsule, None), billable=capsule.billable)
+    if capsule.models:
+        fields["model"] = _brief(capsule.models[0].model or capsule.models[0].provider)
+    return [*await supervisor.engine.executor(catalog).admit(capsule), *capsule.warnings, *capsule.stale]
+
+
+async def _fleet(supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool) -> Sequence[str]:
+    fleet = catalog.fleet(entry.name)
+    spec, bounds = fleet.spec, scopes.for_fleet(catalog, fleet, None)
+    fields |= {"description": _brief(spec.description or spec.display_name), "members": list(spec.members[:24])}
+    optional = {"router": spec.router, "goal": spec.goal, "done_when": spec.loop.done_when}
+    fields |= {key: _brief(value) for key, value in optional.items() if value}
+    fields["limits"] = _limits(bounds, billable=True)
+    plan = await supervisor.engine.plan("RUN", supervisor.request(fleet=entry.name, goal="any"), (), nested=True)
+    fields["limits"] = _limits(bounds, billable=plan.billable)
+    return [*fleet.warnings, *fleet.stale]
+
+
+def _brief(text: str) -> str:
+    return head_within(one_line(text, 200), 400)
+
+
+def _limits(bounds: InForce, *, billable: bool) -> dict[str, str]:
+    shown: dict[str, str] = {key: f"{getattr(bounds, key).show()} ({getattr(bounds, key).source})" for key in KEYS}
+    return shown if billable else shown | {"cost_usd": "does not apply"}

@@ -1,0 +1,41 @@
+"""Keeping replies within what every client will show."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from mur_mcp.session.fence import one_line
+
+REPLY_BYTES = 8000
+
+
+def json_size(value: object) -> int:
+    """As the most wasteful encoder would write it, with everything outside ASCII escaped."""
+    return len(json.dumps(value))
+
+
+def head_within(text: str, size: int) -> str:
+    while json_size(text) > size:
+        text = f"{text[: len(text) * 3 // 4 - 1]}…"
+    return text
+
+
+def tail_within(text: str, size: int) -> str:
+    while json_size(text) > size:
+        text = text[len(text) // 4 + 1 :]
+    return text
+
+
+def fitting_warnings(warnings: Sequence[str], size: int) -> list[str]:
+    shown: list[str] = []
+    # Those of the run itself say more than a file's unknown keys do.
+    for text in sorted(warnings, key=lambda text: text.startswith(("warning[W-SEC-019]", "warning[W-MAN", "stale"))):
+        line = head_within(one_line(text, 700), size - 100)
+        if json_size([*shown, line]) > size - 60:
+            return [*shown, f"… and {len(warnings) - len(shown)} more warnings"]
+        shown.append(line)
+    return shown
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

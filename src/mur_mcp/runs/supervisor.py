@@ -1,0 +1,276 @@
+"""What the MCP tools and the command line can do with runs, whichever process owns them."""
+
+import json
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from mur_mcp.config.catalog import Catalog
+from mur_mcp.config.home import Home
+from mur_mcp.config.limits import Limits
+from mur_mcp.config.settings import Settings
+from mur_mcp.errors import MurError
+from mur_mcp.runs import access, handles, upkeep
+from mur_mcp.runs.commands import Command
+from mur_mcp.runs.engine import Engine, requests_of
+from mur_mcp.runs.ledger import Ledger
+from mur_mcp.runs.request import JobRequest, RunRequest, Via, check_jobs, check_run_id, check_text
+from mur_mcp.runs.scopes import resume_call
+from mur_mcp.runs.status import StatusReader, is_blocked
+from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.session.clock import Clock
+from mur_mcp.session.machine import open_machine
+from mur_mcp.session.settlement import Settlement, Stop
+
+Reply = dict[str, Any]
+OnChange = Callable[[RunRecord], Awaitable[None]]
+
+_OWNER_REPLY_SECS = 5
+_CANCEL_SECS = 15
+# A stalled owner rings no bell.
+_RECHECK_SECS = 1
+_EXIT_GRACE_SECS = 0.15
+_UPKEEP_SECS = 3600
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, engine: Engine, via: Via, capsule_folders: Sequence[Path], attended: bool) -> None:
+        self.engine, self.via, self._attended = engine, via, attended
+        self._folders = tuple(folder.resolve() for folder in capsule_folders)
+        # For each run, how many of its questions this caller has been shown.
+        self._questions_shown: dict[int, int] = {}
+
+    @property
+    def store(self) -> Store:
+        return self.engine.store
+
+    def catalog(self) -> Catalog:
+        return Catalog(self.engine.home, self._folders)
+
+    def settings_or_defaults(self) -> Settings:
+        return _settings_or_defaults(self.catalog())
+
+    def request(self, **call: Any) -> RunRequest:
+        return RunRequest(via=self.via, attended=self._attended, capsule_folders=tuple(map(str, self._folders)), **call)
+
+    async def dispatch(self, request: RunRequest, jobs: Sequence[JobRequest] = (), run_id: str | None = None) -> Reply:
+        if not request.fleet:
+            check_jobs(jobs)
+        elif request.goal is not None:
+            check_text(request.goal, "goal")
+        if run_id is None:
+            run_id = f"{'fleet' if request.fleet else 'run'}-{os.urandom(5).hex()}"
+        else:
+            check_run_id(run_id)
+        if not self.store.find(run_id):
+            plan = await self.engine.plan(run_id, request, jobs)
+            if await self.engine.start(plan, jobs):
+                return handles.dispatched(plan, jobs)
+        return handles.existing(self.store.run(run_id), request, jobs)
+
+    async def status(
+        self, run_id: str, wait: float = 0, cursor: str | None = None, on_change: OnChange | None = None
+    ) -> Reply:
+        await self.store.db.catch_up()
+        run = self.store.run(run_id)
+        if wait:
+            run = await self._wait(run, wait, self._needs_caller, on_change)
+        if not run.live:
+            await upkeep.rescue_worktrees(self.store, self.engine.machine, run)
+        with self.store.db.snapshot():
+            run = self.store.run(run_id)
+            if run.asked:
+                self._questions_shown[run.key] = run.asked
+            return self._reader().status(run, cursor)
+
+    async def recent(self, cursor: str | None = None, fleet: str | None = None) -> Reply:
+        await self.store.db.catch_up()
+        return self._reader().recent(cursor, fleet)
+
+    async def cancel(self, run_id: str, job: int | None = None) -> Reply:
+        await self.store.db.catch_up()
+        run = self.store.run(run_id)
+        if job is not None:
+            self.store.job(run, job)
+
+        def ended(run: RunRecord) -> bool:
+            return not run.live or (job is not None and self.store.job(run, job).state not in UNFINISHED)
+
+        if run.live:
+            await self._command(run, Command(verb="cancel", job=job))
+            run = await self._wait(run, _CANCEL_SECS, ended)
+        if run.liveness() == "dead":
+            await self._cancel_dead(run, job)
+        elif not ended(run):
+            raise MurError("E-ARG-006", f"run {run.id} was told to stop, and has not ended after {_CANCEL_SECS}s")
+        return await self.status(run_id)
+
+    async def resume(self, run_id: str, job: int | None, message: str | None, limits: Limits) -> Reply:
+        if message is not None:
+            check_text(message, "message")
+        await self.store.db.catch_up()
+        run = self.store.run(run_id)
+        named = [] if job is None else [self.store.job(run, job)]
+        if run.live:
+            return await self._resume_live(run, named, message, limits)
+        jobs = named or self._resumable(run, message)
+        plan = await self.engine.plan(run.id, self._resumed_request(run, limits), requests_of(jobs))
+        await upkeep.rescue_worktrees(self.store, self.engine.machine, run)
+        await self.engine.take_over(run, plan, named if run.fleet else jobs, message)
+        await self.store.db.catch_up()
+        return handles.dispatched(plan, requests_of(jobs), resumed=True)
+
+    def questions(self, run_id: str, job: int | None = None) -> list[JobRecord]:
+        run = self.store.run(run_id)
+        blocked = self.store.jobs_in(run.key, ["blocked"]) if run.live else []
+        return [record for record in blocked if job in (None, record.job)]
+
+    async def answer(self, run_id: str, asker: JobRecord, *, approved: bool, text: str | None = None) -> None:
+        """Answers the question that `asker` had when it was read, and no later one."""
+        command = Command(verb="answer", job=asker.job, question_id=asker.question_id or "", approved=approved, text=text)
+        await self._command(self.store.run(run_id), command)
+
+    def _reader(self) -> StatusReader:
+        return StatusReader(self.store, self.settings_or_defaults().runs.abandon_after, self.via)
+
+    def _needs_caller(self, run: RunRecord) -> bool:
+        if not run.live:
+            return True
+        if not run.asked:
+            return False
+        counts = self.store.counts(run.key)
+        unseen = run.asked > self._questions_shown.get(run.key, 0)
+        return is_blocked(run, counts) or (unseen and "blocked" in counts)
+
+    async def _wait(
+        self, run: RunRecord, seconds: float, until: Callable[[RunRecord], bool], on_change: OnChange | None = None
+    ) -> RunRecord:
+        bell, ours = self.engine.bell, run.owner.id == self.engine.id
+        async with bell.listen(run.key, None if ours else run.owner.bell) as ear:
+            with anyio.move_on_after(seconds):
+                while not until(run := self.store.run(run.id)):
+                    with anyio.move_on_after(None if ours else _RECHECK_SECS) as quiet:
+                        await ear.wait()
+                    if on_change and not quiet.cancelled_caught and not until(run := self.store.run(run.id)):
+                        await on_change(run)
+        return run
+
+    async def _command(self, run: RunRecord, command: Command) -> None:
+        db = self.store.db
+        if run.owner.id == self.engine.id:
+            await self.engine.obey(run.key, command)
+            await anyio.lowlevel.checkpoint()
+            await db.catch_up()
+            return
+        row = (run.key, run.owner.id, command.model_dump_json())
+        insert = "INSERT INTO commands (run, server, command) VALUES (?, ?, ?)"
+        number = await db.write(lambda connection: connection.execute(insert, row).lastrowid)
+
+        def reply() -> Any:
+            return db.rows("SELECT reply FROM commands WHERE id = ?", number)[0][0]
+
+        run = await self._wait(run, _OWNER_REPLY_SECS, lambda run: bool(reply()) or not run.live)
+        if not reply() and run.live:
+            what = f"the server that owns run {run.id} (pid {run.owner.pid}) is stalled: it did not answer in {_OWNER_REPLY_SECS}s"
+            raise MurError("E-ARG-006", what, "it will obey when it wakes; or end that process, and call again")
+        failure = json.loads(reply() or "[]")
+        db.post("DELETE FROM commands WHERE id = ?", [number])
+        if failure:
+            raise MurError(*failure)
+        if command.verb == "answer" and run.liveness() == "dead":
+            raise MurError("E-ARG-006", f"the server that owned run {run.id} has died", "resume the run")
+
+    async def _cancel_dead(self, run: RunRecord, job: int | None) -> None:
+        ledger = Ledger.of(self.store.db, run)
+        stop = Stop("cancelled", f"resume it: {resume_call(self.via, run.id, job)}")
+        ledger.stop_jobs(stop, UNFINISHED, job)
+        await self.store.db.write(lambda _: None)
+        if job is None or not self.store.jobs_in(run.key, UNFINISHED):
+            ledger.settle_run(Settlement.stopped(stop, run.round or 0) if run.fleet else None)
+
+    def _resumable(self, run: RunRecord, message: str | None) -> list[JobRecord]:
+        jobs = self.store.jobs_in(run.key, ["stopped", *UNFINISHED])
+        if message and not jobs and len(only := self.store.jobs(run.key, "LIMIT 2")) == 1:
+            return only
+        if jobs or run.state == "running" or (run.fleet and (run.state != "done" or message)):
+            return jobs
+        remedy = "pass a message to send it round again" if run.fleet else "name a job to run it again"
+        raise MurError("E-ARG-006", f"run {run.id} is {run.state}, with no stopped or dead job to resume", remedy)
+
+    def _resumed_request(self, run: RunRecord, limits: Limits) -> RunRequest:
+        request = self.store.request(run).with_limits(limits)
+        # A person's --yes does not pass to a model that resumes the run.
+        yes = request.yes and (self.via == "cli" or self.catalog().settings.parallel_jobs.allow_yes)
+        folders = tuple(dict.fromkeys((*request.capsule_folders, *map(str, self._folders))))
+        changes = {"via": self.via, "attended": self._attended, "yes": yes, "capsule_folders": folders}
+        return request.model_copy(update=changes)
+
+    async def _resume_live(self, run: RunRecord, named: list[JobRecord], message: str | None, limits: Limits) -> Reply:
+        askers = self.questions(run.id, named[0].job if named else None)
+        if askers and (message or named or not self.store.jobs_in(run.key, ["stopped"])):
+            await self._answer_by_resume(run, askers, message)
+            return handles.answered(run, self.via)
+        jobs = [job for job in named or self.store.jobs_in(run.key, ["stopped"]) if job.state not in UNFINISHED]
+        if run.fleet or not jobs:
+            raise MurError("E-ARG-006", f"run {run.id} is still running", "wait for it, or cancel it first")
+        # Checked as this caller's own call; the owner then acts on its word.
+        plan = await self.engine.plan(run.id, self._resumed_request(run, limits), requests_of(jobs))
+        await self._command(run, Command(verb="requeue", job=named[0].job if named else None, text=message, limits=limits))
+        return handles.dispatched(plan, requests_of(jobs), resumed=True)
+
+    async def _answer_by_resume(self, run: RunRecord, askers: list[JobRecord], message: str | None) -> None:
+        if len(askers) > 1:
+            numbers = ", ".join(str(asker.job) for asker in askers[:20])
+            raise MurError("E-ARG-001", f"{len(askers)} jobs are waiting for an answer", f"name one as job: {numbers}")
+        if askers[0].question_kind == "input":
+            if message is None:
+                raise MurError("E-ARG-001", f"job {askers[0].job} waits for an answer", "pass it as message")
+            return await self.answer(run.id, askers[0], approved=True, text=message)
+        if self.via == "mcp":
+            access.require_yes(self.catalog())
+        verdict = (message or "").strip().lower().rstrip(".")
+        if verdict not in ("approve", "approved", "yes", "deny", "no"):
+            raise MurError("E-ARG-001", f"job {askers[0].job} waits for approval", "pass message 'approve' or 'deny'")
+        return await self.answer(run.id, askers[0], approved=verdict not in ("deny", "no"))
+
+    async def keep_tidy(self) -> None:
+        while True:
+            if self.engine.home.store.exists():
+                try:
+                    await upkeep.collect(self.store, self.engine.machine, self.catalog().settings.runs.keep)
+                except (MurError, OSError) as error:
+                    log.warning("%s", error)
+            await anyio.sleep(_UPKEEP_SECS)
+
+
+def _settings_or_defaults(catalog: Catalog) -> Settings:
+    """A broken config.yaml refuses new work, but not a look at old work."""
+    with suppress(MurError):
+        return catalog.settings
+    return Settings()
+
+
+@asynccontextmanager
+async def open_supervisor(
+    home: Home, via: Via, capsule_folders: Sequence[Path] = (), *, attended: bool = False, clock: Clock | None = None
+) -> AsyncIterator[Supervisor]:
+    """Runs end with this block, as `server_exit`."""
+    host_settings = _settings_or_defaults(Catalog(home)).host
+    async with open_machine(home, host_settings, clock or Clock()) as machine, anyio.create_task_group() as tasks:
+        engine = Engine(home, machine, tasks)
+        try:
+            yield Supervisor(engine, via, capsule_folders, attended)
+        finally:
+            await engine.leave(_EXIT_GRACE_SECS)
+            tasks.cancel_scope.cancel()
+            if "store" in vars(engine):
+                with anyio.move_on_after(0.1, shield=True):
+                    await engine.store.db.catch_up()
+                engine.store.db.close()

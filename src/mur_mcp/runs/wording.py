@@ -1,0 +1,84 @@
+"""Replies as text for reading. Some clients show the model only this form, so it says all that the other does."""
+
+from typing import Any
+
+from mur_mcp.session.fence import fenced
+
+Fields = dict[str, Any]
+
+
+def _labelled(fields: Fields, *names: str) -> list[str]:
+    return [f"{name}: {fields[name]}" for name in names if name in fields]
+
+
+def _heading(run: Fields) -> str:
+    return f"run {run['run_id']} — state: {run['state']}, liveness: {run['liveness']}"
+
+
+def _facts(run: Fields) -> str:
+    counts = ", ".join(f"{count} {state}" for state, count in run["counts"].items()) or "none yet"
+    return " · ".join([f"jobs: {counts}", *_labelled(run, "fleet", "round", "cost_usd", "stop_reason", "started")])
+
+
+def run_lines(run: Fields) -> str:
+    lines = [_heading(run), _facts(run), *filter(None, [run.get("settlement")]), *run.get("warnings", ())]
+    lines += _labelled(run, "activity", "branch", "diffstat")
+    if "result" in run:
+        lines += ["result:", fenced(run["result"])]
+    return "\n".join(lines)
+
+
+def job_lines(job: Fields) -> str:
+    facts = [job["state"], *_labelled(job, "exit_code", "stop_reason", "cost_usd", "output_bytes")]
+    lines = [f"job {job['job']} ({job['agent']}) — {', '.join(facts)}", *_labelled(job, "description")]
+    if job["state"] != "done":
+        lines += filter(None, [job.get("settlement"), job.get("error")])
+    if "output_omitted_bytes" in job:
+        lines.append(f"the end of its output ({job['output_omitted_bytes']} earlier bytes left out):")
+    if job["output"]:
+        lines.append(fenced(job["output"]))
+    lines += [job["advice"]] if "advice" in job else _labelled(job, "resource_limit")
+    if "question" in job:
+        lines += ["question:", fenced(job["question"])]
+    return "\n".join([*lines, *_labelled(job, "answer_with", "branch", "diffstat", "folder")])
+
+
+def status_text(status: Fields) -> str:
+    parts = [run_lines(status), *map(job_lines, status["jobs"])]
+    if "next_cursor" in status:
+        parts.append(f"{status['jobs_left']} more jobs are not shown · next_cursor: {status['next_cursor']}")
+    return "\n\n".join(parts)
+
+
+def recent_text(recent: Fields) -> str:
+    parts = [run_lines(run) for run in recent["runs"]] or ["no runs yet"]
+    return "\n\n".join([*parts, *_labelled(recent, "next_cursor")])
+
+
+def handle_text(handle: Fields) -> str:
+    heading = f"run {handle['run_id']} — state: running, liveness: alive"
+    facts = " · ".join(_labelled(handle, "status", "jobs", "fleet"))
+    return "\n".join([heading, facts, *_labelled(handle, "note"), *handle.get("warnings", ()), *_labelled(handle, "follow")])
+
+
+def page_text(page: Fields) -> str:
+    names = ("job", "state", "stop_reason", "total_bytes", "dropped_bytes", "omitted_bytes", "next_offset", "note")
+    heading = " · ".join([f"run {page['run_id']}", *_labelled(page, *names)])
+    return "\n".join([heading, fenced(page["text"]), *filter(None, [page.get("settlement")])])
+
+
+def _entry_lines(entry: Fields) -> str:
+    lines = [f"{entry['name']} ({entry['kind']}) {entry.get('description', '')}".rstrip()]
+    for name in ("members", "tools"):
+        lines += [f"  {name}: {', '.join(entry[name])}"] if entry.get(name) else []
+    if "limits" in entry:
+        lines.append(f"  limits: {', '.join(f'{key} {shown}' for key, shown in entry['limits'].items())}")
+    if "resources" in entry:
+        lines.append(f"  resources: {', '.join(f'{key} {value}' for key, value in entry['resources'].items())}")
+    details = _labelled(entry, "router", "goal", "done_when", "model", "network", "file", "cannot_start")
+    return "\n".join([*lines, *(f"  {line}" for line in (*details, *entry.get("warnings", ())))])
+
+
+def catalog_text(catalog: Fields) -> str:
+    parts = [*map(_entry_lines, (*catalog["capsules"], *catalog["fleets"])), *catalog.get("warnings", ())]
+    return "\n".join([*parts, *_labelled(catalog, "left_out", "next_cursor")])

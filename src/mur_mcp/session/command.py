@@ -1,0 +1,87 @@
+"""Command lines: a command capsule's task, and an agent's shell tools."""
+
+import shlex
+import time
+from collections.abc import Sequence
+
+from mur_mcp.config.capabilities import SHELLS
+from mur_mcp.config.capsule import Capsule
+from mur_mcp.errors import MurError, Refusal, quoted
+from mur_mcp.host import Exit
+from mur_mcp.session.approval import authorize, refuse_if_denied
+from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.session import Session
+from mur_mcp.session.settlement import Settlement
+from mur_mcp.session.trace import elapsed_ms
+
+_TRACED_CHARS = 4096
+_EVIDENCE_BYTES = 4096
+
+
+def split_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise MurError("E-ARG-001", f"the command {quoted(line)} cannot be split into words: {error}") from None
+
+
+def shell_argv(shell: str, line: str) -> list[str]:
+    # The space keeps a line that starts with a dash from reading as the shell's own option.
+    return [shell, "-c", f" {line}" if line.startswith(("-", "+")) else line]
+
+
+def task_argv(capsule: Capsule, line: str) -> list[str]:
+    """The capsule's shell runs the line; without one, the line's first word must be an allowed program."""
+    allowed = capsule.manifest.capabilities.shell.allow
+    shell = next((program for program in allowed if program in SHELLS), None)
+    argv = shell_argv(shell, line) if shell else split_words(line)
+    if not argv or argv[0] not in allowed:
+        remedy = f"it may run {', '.join(allowed)}; add others to capabilities.shell.allow in {capsule.file}"
+        raise Refusal(f"{capsule.name} may not run {quoted(argv[0] if argv else line)}", remedy)
+    refuse_if_denied(capsule, argv[0])
+    return argv
+
+
+async def run_traced(
+    session: Session, argv: Sequence[str], line: str, stdout: OutputLog, stderr: OutputLog | None = None
+) -> Exit:
+    """Runs one process to its end. Without `stderr`, both streams go to `stdout` in order."""
+    started = time.monotonic()
+    session.totals.shell_calls += 1
+    process = await session.sandbox.spawn(argv, split_stderr=stderr is not None)
+    ended = await process.pump(stdout.write, stderr.write if stderr else None)
+    facts = {
+        "turn": max(session.totals.turns - 1, 0),
+        "binary": argv[0],
+        "command": line[:_TRACED_CHARS],
+        "exit_code": ended.code,
+        "stdout_bytes": stdout.total,
+        "stderr_bytes": stderr.total if stderr else 0,
+        "duration_ms": elapsed_ms(started),
+    }
+    session.trace.write("shell", **facts, resource_limit=ended.resource_limit)
+    errors = stderr.tail(_EVIDENCE_BYTES) if stderr else ""
+    await session.fire("shell", **facts, stdout=stdout.tail(_EVIDENCE_BYTES), stderr=errors)
+    return ended
+
+
+def advice_on(session: Session, ended: Exit, errors: OutputLog) -> str | None:
+    """Our own lines about a limit or a denial that the process met."""
+    denial = session.sandbox.denial_hint(errors.tail(_EVIDENCE_BYTES)) if ended.code else None
+    return "\n".join(filter(None, (ended.limit_line, denial))) or None
+
+
+async def run_command(session: Session, line: str) -> Settlement:
+    argv = task_argv(session.capsule, line)
+    await authorize(session, argv[0], {"command": line})
+    ended = await run_traced(session, argv, line, session.output)
+    card = f"✗ failed with exit code {ended.code}" if ended.code else "✓ done"
+    if ended.code and ended.resource_limit:
+        card += f" · raise capabilities.resources.{ended.resource_limit}"
+    return Settlement(
+        "failed" if ended.code else "done",
+        card,
+        exit_code=ended.code,
+        resource_limit=ended.resource_limit,
+        advice=advice_on(session, ended, session.output),
+    )

@@ -1,0 +1,65 @@
+"""A job's folder. The job may write `work`, `home` and `tmp`; the rest is our record of it."""
+
+import os
+import shutil
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+
+class JobFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @property
+    def work(self) -> Path:
+        return self.root / "work"
+
+    @property
+    def home(self) -> Path:
+        return self.root / "home"
+
+    @property
+    def tmp(self) -> Path:
+        return self.root / "tmp"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def trace(self) -> Path:
+        return self.root / "trace.jsonl"
+
+    @property
+    def result(self) -> Path:
+        return self.root / "out/result.txt"
+
+    @property
+    def diff(self) -> Path:
+        return self.root / "out/changes.diff"
+
+    def create(self) -> None:
+        os.makedirs(self.root, exist_ok=True)
+        for name in ("work", "home", "tmp", "logs", "out"):
+            with suppress(FileExistsError):
+                os.mkdir(f"{self.root}/{name}")
+
+    def log(self, *lines: str) -> None:
+        with open(f"{self.root}/logs/bootstrap.log", "ab", buffering=0) as file:
+            file.write("".join(f"{line}\n" for line in lines).encode(errors="replace"))
+
+
+def remove_tree(root: Path) -> None:
+    """Removes what a job left, the folders that it made read-only included."""
+
+    def unlock_and_retry(_: Callable[..., object], path: str, __: object) -> None:
+        with suppress(OSError):
+            for folder in (Path(path).parent, Path(path)):
+                mode = folder.lstat().st_mode
+                if stat.S_ISDIR(mode) and ~mode & stat.S_IRWXU and folder.is_relative_to(root):
+                    folder.chmod(stat.S_IRWXU)
+                    remove_tree(folder)
+
+    shutil.rmtree(root, onerror=unlock_and_retry)

@@ -1,0 +1,73 @@
+"""A log on disk that keeps its head and tail, however much is written."""
+
+import os
+import re
+from pathlib import Path
+from typing import Self
+
+CAP_BYTES = 16 << 20
+KEPT_BYTES = 4 << 20  # of the head, and at least as much of the tail
+
+_MARK = b"\n[mur-mcp: %d bytes dropped here]\n"
+_MARK_PATTERN = re.compile(rb"\n\[mur-mcp: ([0-9]{1,18}) bytes dropped here\]\n")
+
+
+class OutputLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.total = 0
+        self._size = 0
+        self._file = path.open("w+b", buffering=0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            if self._size == CAP_BYTES:
+                self._drop_the_middle()
+            written = os.pwrite(self._file.fileno(), rest[: CAP_BYTES - self._size], self._size)
+            self._size += written
+            self.total += written
+            rest = rest[written:]
+
+    def write_text(self, text: str) -> None:
+        self.write(text.encode(errors="replace"))
+
+    def clear(self) -> None:
+        self._file.truncate(0)
+        self.total = self._size = 0
+
+    def head(self, size: int) -> str:
+        return os.pread(self._file.fileno(), size, 0).decode(errors="replace")
+
+    def tail(self, size: int) -> str:
+        return os.pread(self._file.fileno(), size, max(0, self._size - size)).decode(errors="replace")
+
+    def clipped(self, size: int) -> str:
+        """All of it, or its two ends and where to read the rest."""
+        if self.total <= size:
+            return self.head(size)
+        gap = f"\n[… {self.total - size} bytes left out; the full log is {self.path} …]\n"
+        return self.head(size // 4) + gap + self.tail(size - size // 4)
+
+    def _drop_the_middle(self) -> None:
+        descriptor = self._file.fileno()
+        rest = _MARK % (self.total - 2 * KEPT_BYTES) + os.pread(descriptor, KEPT_BYTES, self._size - KEPT_BYTES)
+        self._size = KEPT_BYTES + os.pwrite(descriptor, rest, KEPT_BYTES)
+        self._file.truncate(self._size)
+
+
+def bytes_written(path: Path) -> int:
+    """How much a log that may still be open was given, the dropped bytes included."""
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            mark = _MARK_PATTERN.match(os.pread(file.fileno(), 64, KEPT_BYTES))
+    except FileNotFoundError:
+        return 0
+    return size + int(mark[1]) - mark.end() if mark else size

@@ -1,0 +1,56 @@
+"""What a capsule has to work with while its job runs."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from mur_mcp.config.capsule import Capsule
+from mur_mcp.host import Sandbox
+from mur_mcp.session.folder import JobFolder
+from mur_mcp.session.machine import Machine
+from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.seam import JobHost, JobSpec
+from mur_mcp.session.trace import Trace
+
+if TYPE_CHECKING:
+    from mur_mcp.llm import Message
+
+
+@dataclass
+class Totals:
+    turns: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    tool_calls: int = 0
+    shell_calls: int = 0
+
+
+@dataclass(frozen=True)
+class HookEffects:
+    replace_context: "list[Message] | None" = None
+    reopen_task: str | None = None
+
+
+@dataclass
+class Session:
+    spec: JobSpec
+    # The spec's capsule, or a sub-capsule of it.
+    capsule: Capsule
+    host: JobHost
+    machine: Machine
+    folder: JobFolder
+    trace: Trace
+    sandbox: Sandbox
+    output: OutputLog
+    totals: Totals = field(default_factory=Totals)
+
+    @property
+    def nested(self) -> bool:
+        return self.capsule is not self.spec.capsule
+
+    async def fire(self, event: str, **fields: object) -> HookEffects:
+        """Tells the capsule's lifecycle hooks of an event."""
+        if not any(artifact.role == "hook" for artifact in self.capsule.artifacts):
+            return HookEffects()
+        from mur_mcp.session.artifacts import fire_hooks
+
+        return await fire_hooks(self, event, fields)
