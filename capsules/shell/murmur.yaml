@@ -6,5 +6,6 @@ capabilities:
     allow: [bash]
   network:
     allow: ["*"]
+    unix_sockets: own
   resources:
     cgroup_pids_max: 1024

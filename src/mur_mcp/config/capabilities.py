@@ -88,7 +88,8 @@ class Allowed(Section):
 
 class Network(Section):
     allow: tuple[Annotated[str, AfterValidator(_network_entry)], ...] = ()
-    unix_sockets: bool = False
+    # `own` asks only for the job's own sockets, even on a kernel that then cannot keep it from the host's.
+    unix_sockets: Annotated[bool | Literal["own"], Field(union_mode="left_to_right")] = False
 
     @property
     def open(self) -> bool:

@@ -28,6 +28,7 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktre
         login = login_grants(capsule.agent_cli)
         read, write, env = [*read, *login.read], [*write, *login.write], env | login.env
     return SandboxSpec(
+        name=capsule.name,
         capabilities=grants,
         work=work,
         home=folder.home,

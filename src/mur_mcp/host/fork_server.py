@@ -1,0 +1,241 @@
+"""The small single-threaded process that starts every job's processes, and kills them when the server dies.
+
+It runs as `python -I -S fork_server.py REQUESTS_FD REPLIES_FD`, so it imports nothing of ours. A request is
+a length and a marshalled tuple, with descriptors attached. A reply is one line: `ID KIND VALUE`.
+"""
+
+import ctypes
+import marshal
+import os
+import resource
+import select
+import struct
+import sys
+import time
+
+# The public modules would import enum and more, which every fork then pays for.
+import _signal  # type: ignore[import-not-found]  # isort: skip
+import _socket  # isort: skip
+
+_PDEATHSIG, _SECCOMP, _CAPBSET_DROP, _SUBREAPER, _NO_NEW_PRIVS = 1, 22, 24, 36, 38
+_LANDLOCK_RESTRICT_SELF = 446
+_MOST_DESCRIPTORS = 32
+_CLEAN_UP_SECS = 10
+
+# argv, environment, folder, cgroup files to join, rlimits, seccomp program
+Launch = tuple[list[str], dict[str, str], str, list[str], list[tuple[int, tuple[int, int]]], bytes]
+
+
+class Linux:
+    def __init__(self) -> None:
+        libc = ctypes.CDLL(None, use_errno=True)
+        self._prctl, self._syscall, self._capset = libc.prctl, libc.syscall, libc.capset
+        self._prctl.argtypes = self._syscall.argtypes = [ctypes.c_long] * 5
+        self._no_capabilities = (ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24))
+        # Orphans come to us to be reaped: a zombie still counts against pids.max.
+        self._prctl(_SUBREAPER, 1, 0, 0, 0)
+        _check(self._prctl(_NO_NEW_PRIVS, 1, 0, 0, 0))
+        for capability in range(64):
+            self._prctl(_CAPBSET_DROP, capability, 0, 0, 0)
+
+    def filter_calls(self, program: bytes) -> None:
+        code = ctypes.create_string_buffer(program)
+        header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
+        _check(self._prctl(_SECCOMP, 2, ctypes.addressof(header), 0, 0))
+
+    def confine(self, rulesets: list[int], program: bytes) -> None:
+        _check(self._capset(*self._no_capabilities))
+        self._prctl(_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
+        for ruleset in rulesets:
+            _check(self._syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0, 0, 0))
+        if program:
+            self.filter_calls(program)
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _kill(pid: int) -> None:
+    try:  # noqa: SIM105 (contextlib is a costly import)
+        os.kill(pid, _signal.SIGKILL)
+    except OSError:
+        pass
+
+
+def _pids_in(path: str) -> list[int]:
+    try:
+        with open(path, "rb") as file:
+            return [int(pid) for pid in file.read().split()]
+    except OSError:
+        return []
+
+
+def kill_cgroup(folder: str) -> None:
+    """One sweep. On v1, which has no cgroup.kill, forks are refused first so that sweeping ends."""
+    for name, value in (("cgroup.kill", b"1"), ("pids.max", b"0")):
+        try:
+            with open(f"{folder}/{name}", "r+b", buffering=0) as file:
+                file.write(value)
+        except OSError:
+            continue
+        if name == "cgroup.kill":
+            return
+    for pid in _pids_in(f"{folder}/cgroup.procs"):
+        if pid:
+            _kill(pid)
+
+
+def remove_cgroups(roots: list[str]) -> bool:
+    """Kills and removes whole trees. False while some process has yet to die."""
+    for root in roots:
+        for folder, _, _ in os.walk(root, topdown=False):
+            kill_cgroup(folder)
+            try:  # noqa: SIM105
+                os.rmdir(folder)
+            except OSError:
+                pass
+    return not any(map(os.path.exists, roots))
+
+
+class ForkServer:
+    def __init__(self, requests: int, replies: int) -> None:
+        self._requests, self._replies = _socket.socket(fileno=requests), replies
+        os.set_inheritable(requests, False)
+        os.set_inheritable(replies, False)
+        self._linux: Linux | None = None
+        self._cgroups: list[str] = []
+        self._links: str | None = None
+        self._children: dict[int, int] = {}
+        # Every process group that may still have members, where no cgroup holds them.
+        self._groups: set[int] = set()
+
+    def serve(self) -> None:
+        wake, waker = os.pipe()
+        os.set_blocking(waker, False)
+        _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        # Handled, not ignored: exec keeps an ignored signal so, and a breach would then leave no evidence.
+        for number in (_signal.SIGCHLD, _signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGQUIT, _signal.SIGXCPU):
+            _signal.signal(number, lambda *_: None)
+        for number in (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP):
+            _signal.signal(number, lambda *_: sys.exit())
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
+        watched = select.poll()
+        watched.register(wake, select.POLLIN)
+        watched.register(self._requests, select.POLLIN)
+        try:
+            while True:
+                for descriptor, _ in watched.poll():
+                    if descriptor == wake:
+                        os.read(wake, 4096)
+                        self._reap()
+                    else:
+                        self._obey()
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            self._clean_up()
+
+    def _obey(self) -> None:
+        head, attached, _, _ = self._requests.recvmsg(4, _socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS))
+        descriptors = list(memoryview(attached[0][2]).cast("i")) if attached else []
+        size = int.from_bytes(head + self._receive(4 - len(head)))
+        verb, number, details = marshal.loads(self._receive(size))
+        if verb == "spawn":
+            self._spawn(number, details, descriptors)
+        elif verb == "kill":
+            for pid in [pid for pid, request in self._children.items() if request == number]:
+                _kill(pid)
+                _kill(-pid)
+        elif verb == "forget":
+            self._groups.difference_update(details)
+        elif verb == "own":
+            self._cgroups = details
+        else:
+            is_linux, program, self._links = details
+            self._linux = Linux() if is_linux else None
+            if self._linux and program:
+                self._linux.filter_calls(program)
+            self._reply(number, "exit", 0)
+
+    def _receive(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self._requests.recv(size - len(data))):
+                raise EOFError
+            data += more
+        return data
+
+    def _reply(self, number: int, kind: str, value: object) -> None:
+        os.write(self._replies, f"{number} {kind} {value!a}"[:500].encode() + b"\n")
+
+    def _spawn(self, number: int, launch: Launch, descriptors: list[int]) -> None:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self._reply(number, "error", str(error))
+            self._reply(number, "exit", 126)
+        else:
+            if not pid:
+                self._become(number, launch, descriptors)
+            self._children[pid] = number
+            if not launch[3]:
+                self._groups.add(pid)
+                self._reply(number, "pid", pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _become(self, number: int, launch: Launch, descriptors: list[int]) -> None:
+        """`descriptors` are stdin, stdout, stderr and then Landlock rulesets."""
+        try:
+            argv, env, folder, joins, rlimits, program = launch
+            os.setsid()
+            for path in joins:
+                os.write(os.open(path, os.O_WRONLY), b"0")
+            for target in range(3):
+                os.dup2(descriptors[target], target)
+            os.chdir(folder)
+            if self._linux:
+                self._linux.confine(descriptors[3:], program)
+            for limit in rlimits:
+                resource.setrlimit(*limit)
+            os.execve(argv[0], argv[1:], env)
+        except BaseException as error:
+            self._reply(number, "error", str(error) or type(error).__name__)
+        finally:
+            os._exit(126)
+
+    def _reap(self) -> None:
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if (number := self._children.pop(ended[0], None)) is not None:
+                    self._reply(number, "exit", os.waitstatus_to_exitcode(ended[1]))
+        except ChildProcessError:
+            pass
+
+    def _clean_up(self) -> None:
+        for number in (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP):
+            _signal.signal(number, _signal.SIG_IGN)
+        for pid in (*self._children, *(-group for group in self._groups)):
+            _kill(pid)
+        self._children.clear()
+        give_up = time.monotonic() + _CLEAN_UP_SECS
+        while time.monotonic() < give_up:
+            adopted = _pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
+            for pid in adopted:
+                _kill(pid)
+            self._reap()
+            if remove_cgroups(self._cgroups) and not adopted:
+                break
+            time.sleep(0.002)
+        if self._links and os.path.isdir(self._links):
+            for name in os.listdir(self._links):
+                os.unlink(f"{self._links}/{name}")
+            os.rmdir(self._links)
+
+
+if __name__ == "__main__":
+    ForkServer(int(sys.argv[1]), int(sys.argv[2])).serve()

@@ -1,0 +1,158 @@
+"""The server's end of the fork server."""
+
+import asyncio
+import itertools
+import marshal
+import os
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import anyio
+
+from mur_mcp.errors import MurError
+from mur_mcp.host import fork_server, kernel, seccomp
+
+_START_SECS = 30
+
+
+@dataclass
+class Child:
+    number: int
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    # Known only where no cgroup holds it.
+    pid: int | None = None
+    # Negative for a signal.
+    status: int = 0
+    error: str | None = None
+
+
+class Spawner:
+    def __init__(self, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        """`wrapper` is a command that runs its arguments in place."""
+        self.alive = True
+        self.on_death: Callable[[], None] = lambda: None
+        self._loop = asyncio.get_running_loop()
+        self._socket, theirs = socket.socketpair()
+        self._replies, their_replies = os.pipe()
+        passed = (theirs.fileno(), their_replies)
+        try:
+            self.process = subprocess.Popen(
+                [*wrapper, sys.executable, "-I", "-S", fork_server.__file__, *map(str, passed)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=passed,
+                cwd="/",
+                env={"PYTHONUTF8": "1", "LC_ALL": "C.UTF-8", **_loader_variables(), **(env or {})},
+                start_new_session=True,
+            )
+        finally:
+            theirs.close()
+            os.close(their_replies)
+        self._socket.setblocking(False)
+        self._numbers = itertools.count()
+        self._children: dict[int, Child] = {}
+        self._outbox: deque[tuple[bytes, list[int]]] = deque()
+        self._inbox = b""
+        self._loop.add_reader(self._replies, self._read)
+
+    async def ready(self, links: str) -> None:
+        """Raises OSError, with its last words, if it does not start."""
+        hello = self._request("hello", (kernel.LINUX, seccomp.for_every_job(), links))
+        try:
+            with anyio.move_on_after(_START_SECS):
+                await hello.ended.wait()
+        except BaseException:
+            self.close()
+            raise
+        if hello.error or not hello.ended.is_set():
+            self.process.kill()
+            self.close()
+            raise OSError(" ".join(self.process.communicate()[1].decode(errors="replace").split())[-300:])
+
+    def spawn(self, launch: fork_server.Launch, descriptors: list[int]) -> Child:
+        """Takes ownership of `descriptors`."""
+        return self._request("spawn", launch, descriptors)
+
+    def tell(self, verb: str, details: object = None, number: int = 0, descriptors: Sequence[int] = ()) -> None:
+        body = marshal.dumps((verb, number, details))  # type: ignore[arg-type]
+        self._outbox.append((len(body).to_bytes(4) + body, list(descriptors)))
+        if not self.alive:
+            self._discard_outbox()
+        elif len(self._outbox) == 1 and not self._flush():
+            self._loop.add_writer(self._socket, self._flush_later)
+
+    def close(self) -> None:
+        """The fork server then kills every tree and removes its cgroups."""
+        if not self.alive:
+            return
+        self.alive = False
+        self._loop.remove_reader(self._replies)
+        self._loop.remove_writer(self._socket)
+        self._socket.close()
+        os.close(self._replies)
+        self._discard_outbox()
+        for child in self._children.values():
+            child.error = "the fork server died"
+            child.ended.set()
+
+    def _request(self, verb: str, details: object, descriptors: Sequence[int] = ()) -> Child:
+        child = Child(next(self._numbers))
+        self.tell(verb, details, child.number, descriptors)
+        if not self.alive:
+            raise MurError("E-RUN-014", "the fork server died")
+        self._children[child.number] = child
+        return child
+
+    def _flush(self) -> bool:
+        while self._outbox:
+            data, descriptors = self._outbox[0]
+            try:
+                sent = socket.send_fds(self._socket, [data], descriptors) if descriptors else self._socket.send(data)
+            except BlockingIOError:
+                return False
+            except OSError:
+                self.process.kill()  # its death is then read from the reply pipe
+                self._discard_outbox()
+                break
+            for descriptor in descriptors:
+                os.close(descriptor)
+            self._outbox.popleft()
+            if sent < len(data):
+                self._outbox.appendleft((data[sent:], []))
+        return True
+
+    def _flush_later(self) -> None:
+        if self._flush():
+            self._loop.remove_writer(self._socket)
+
+    def _discard_outbox(self) -> None:
+        while self._outbox:
+            for descriptor in self._outbox.pop()[1]:
+                os.close(descriptor)
+
+    def _read(self) -> None:
+        data = os.read(self._replies, 1 << 16)
+        if not data:
+            self.close()
+            self.on_death()
+        *lines, self._inbox = (self._inbox + data).split(b"\n")
+        for line in lines:
+            number, kind, value = line.decode().split(" ", 2)
+            child = self._children[int(number)]
+            if kind == "pid":
+                child.pid = int(value)
+            elif kind == "error":
+                child.error = value[1:-1]
+            else:
+                child.status = int(value)
+                self._children.pop(child.number).ended.set()
+
+
+def _loader_variables() -> dict[str, str]:
+    """Some Python builds cannot start without these."""
+    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH") if name in os.environ}
