@@ -174,6 +174,8 @@ class Engine:
         ring = partial(self.bell.ring, ledger.key)
         run = LiveRun(plan, ledger, folder, purse, self.machine.clock, self._slots, ring, partial(run_nested, self), launcher)
         self.live[ledger.key] = run
+        if plan.billable:
+            ledger.set_run(cost_cap=purse.bound and purse.bound.value)
         return run
 
     def _drive(self, run: LiveRun, orders: Sequence[Order], message: str | None) -> None:

@@ -117,8 +117,12 @@ class Ledger:
         chosen = "job IN (SELECT value FROM json_each(?))"
         self.set_jobs(chosen, json.dumps(numbers), then=None, state="queued", output_bytes=None, **_NO_ENDING)
 
-    def start_job(self, number: int) -> None:
-        self.set_jobs("job = ? AND state IN ('queued', 'blocked')", number, then=None, state="running", **_NO_QUESTION)
+    def start_job(self, number: int, seconds: float | None) -> None:
+        ends = seconds and time.monotonic() + seconds
+        self.set_jobs("job = ? AND state = 'queued'", number, state="running", ends_monotonic=ends)
+
+    def unblock_job(self, number: int) -> None:
+        self.set_jobs("job = ? AND state = 'blocked'", number, then=None, state="running", **_NO_QUESTION)
 
     def block_job(self, number: int, kind: str, text: str, question_id: str, then: Callable[[], object]) -> None:
         self.set_jobs("job = ?", number, state="blocked", question=text, question_kind=kind, question_id=question_id)

@@ -1,6 +1,7 @@
 """The catalog as a caller sees it: what each entry is, its limits, and why it cannot start."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from mur_mcp.config.catalog import Catalog, Entry
@@ -82,3 +83,17 @@ def _brief(text: str) -> str:
 def _limits(bounds: InForce, *, billable: bool) -> dict[str, str]:
     shown: dict[str, str] = {key: f"{getattr(bounds, key).show()} ({getattr(bounds, key).source})" for key in KEYS}
     return shown if billable else shown | {"cost_usd": "does not apply"}
+
+
+def stale_keys(catalog: Catalog) -> list[str]:
+    """Every setting in the catalog that loads but is ignored."""
+    lines: list[str] = []
+    with suppress(MurError):
+        lines += catalog.config.stale
+    for entry in catalog.capsule_entries().values():
+        with suppress(MurError):
+            lines += () if entry.origin == "bundled" else catalog.declared(entry).stale
+    for entry in catalog.fleet_entries().values():
+        with suppress(MurError):
+            lines += () if entry.origin == "bundled" else catalog.fleet(entry.name).stale
+    return lines

@@ -193,7 +193,7 @@ class LiveRun:
                 if self.queue:
                     seat = self._seat(self.queue.popitem(last=False)[1], slot)
                     self.seats[seat.number] = seat
-                    self.ledger.start_job(seat.number)
+                    self.ledger.start_job(seat.number, seat.spec.deadline[0] if seat.spec.deadline else None)
                     jobs.start_soon(self._occupy, seat)
                 else:
                     self.slots.release_on_behalf_of(slot)

@@ -63,6 +63,11 @@ class Log:
             remedy = "a diff is kept when a job with isolation 'worktree' has ended"
             raise MurError("E-ARG-006", f"run {run.id} has no diff to show", remedy)
 
+    @classmethod
+    async def find(cls, store: Store, run_id: str, job: int | None, what: What) -> "Log":
+        await store.db.catch_up()
+        return cls(store, store.run(run_id), job, what)
+
     def _choose_job(self, store: Store, run: RunRecord, number: int | None, what: What) -> None:
         if number is None and (total := sum(store.counts(run.key).values())) > 1:
             self.facts["note"] = f"this is job 0 of {total}; pass job for another"

@@ -53,7 +53,7 @@ class Plan:
             raise MurError("E-STO-004", f"the disk that holds {self.catalog.home.private} is full")
         if request.yes and request.via == "mcp":
             access.require_yes(self.catalog)
-        if request.fleet:
+        if request.fleet is not None:
             self._resolve_fleet(request.fleet)
         else:
             self._resolve_batch(jobs)

@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mur_mcp.config.limits import Limits
+from mur_mcp.config.units import problem_text
 from mur_mcp.errors import MurError, quoted
 
 MAX_JOBS = 10_000
@@ -82,3 +83,10 @@ def check_jobs(jobs: Sequence[JobRequest]) -> None:
     size = sum(check_text(job.task, f"jobs[{number}].description") for number, job in enumerate(jobs))
     if size > MAX_REQUEST_BYTES:
         raise MurError("E-ARG-005", f"the jobs are too large: {size} bytes, over the limit of {MAX_REQUEST_BYTES}")
+
+
+def checked_limits(deadline: str | None, stuck: str | None, cost_usd: float | None) -> Limits:
+    try:
+        return Limits.model_validate({"deadline": deadline, "stuck": stuck, "cost_usd": cost_usd})
+    except ValidationError as error:
+        raise MurError("E-ARG-001", f"bad {error.errors()[0]['loc'][0]}: {problem_text(error)}") from None

@@ -10,7 +10,8 @@ MIGRATIONS = (
             key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, folder TEXT NOT NULL,
             server TEXT NOT NULL, attempt INTEGER NOT NULL DEFAULT 0,
             state TEXT NOT NULL DEFAULT 'running', started_at REAL NOT NULL, ended_at REAL,
-            fleet TEXT, max_concurrency INTEGER NOT NULL, cost_usd REAL, asked INTEGER NOT NULL DEFAULT 0,
+            fleet TEXT, max_concurrency INTEGER NOT NULL, cost_usd REAL, cost_cap REAL,
+            asked INTEGER NOT NULL DEFAULT 0,
             stop_reason TEXT, settlement TEXT, round INTEGER, activity TEXT, result TEXT,
             branch TEXT, diffstat TEXT, warnings TEXT NOT NULL, digest TEXT NOT NULL,
             request TEXT NOT NULL, checkpoint TEXT
@@ -23,7 +24,7 @@ MIGRATIONS = (
             exit_code INTEGER, stop_reason TEXT, settlement TEXT, resource_limit TEXT, error TEXT, advice TEXT,
             question TEXT, question_kind TEXT, question_id TEXT, output_bytes INTEGER,
             cost_usd REAL NOT NULL DEFAULT 0, iterations INTEGER NOT NULL DEFAULT 0,
-            branch TEXT, diffstat TEXT, cwd TEXT, task TEXT NOT NULL,
+            ends_monotonic REAL, branch TEXT, diffstat TEXT, cwd TEXT, task TEXT NOT NULL,
             PRIMARY KEY (run, job)
         )""",
         "CREATE INDEX jobs_by_state ON jobs (run, state, job, changed)",

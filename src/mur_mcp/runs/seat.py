@@ -119,7 +119,7 @@ class Seat:
             await pending.answered.wait()
         finally:
             self.pending = None
-            self.run.ledger.start_job(self.number)
+            self.run.ledger.unblock_job(self.number)
         assert pending.answer
         return pending.answer
 

@@ -30,6 +30,7 @@ class RunRecord:
     fleet: str | None
     max_concurrency: int
     cost_usd: float | None
+    cost_cap: float | None
     # How many questions its jobs have asked.
     asked: int
     stop_reason: str | None
@@ -122,6 +123,11 @@ class Store:
     def counts(self, key: int) -> dict[str, int]:
         rows = self.db.rows("SELECT state, count(*) FROM jobs WHERE run = ? AND job >= 0 GROUP BY state", key)
         return {state: count for state, count in rows}
+
+    def deadlines(self, key: int) -> dict[int, float]:
+        """When each job under way must end, in monotonic time."""
+        sql = "SELECT job, ends_monotonic FROM jobs WHERE run = ? AND state IN ('running', 'blocked')"
+        return {job: end for job, end in self.db.rows(sql, key) if end is not None}
 
     def jobs(self, key: int, clause: str = "ORDER BY job", *parameters: object) -> list[JobRecord]:
         return [JobRecord(*row) for row in self.db.rows(f"{_JOBS} {clause}", key, *parameters)]

@@ -61,7 +61,7 @@ class Supervisor:
         return RunRequest(via=self.via, attended=self._attended, capsule_folders=tuple(map(str, self._folders)), **call)
 
     async def dispatch(self, request: RunRequest, jobs: Sequence[JobRequest] = (), run_id: str | None = None) -> Reply:
-        if not request.fleet:
+        if request.fleet is None:
             check_jobs(jobs)
         elif request.goal is not None:
             check_text(request.goal, "goal")

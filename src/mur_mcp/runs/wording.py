@@ -15,8 +15,12 @@ def _heading(run: Fields) -> str:
     return f"run {run['run_id']} — state: {run['state']}, liveness: {run['liveness']}"
 
 
+def counts_text(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in counts.items()) or "none yet"
+
+
 def _facts(run: Fields) -> str:
-    counts = ", ".join(f"{count} {state}" for state, count in run["counts"].items()) or "none yet"
+    counts = counts_text(run["counts"])
     return " · ".join([f"jobs: {counts}", *_labelled(run, "fleet", "round", "cost_usd", "stop_reason", "started")])
 
 

@@ -1,0 +1,3 @@
+from mur_mcp.cli.entry import main
+
+main()

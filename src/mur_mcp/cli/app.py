@@ -1,0 +1,80 @@
+"""The commands, by name."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from mur_mcp import __version__
+from mur_mcp.cli import inspecting, limits, setting_up, starting, watch
+from mur_mcp.cli.common import Capsules, tell
+from mur_mcp.errors import MurError
+
+_REFUSED = 2
+
+
+def _group(parent: typer.Typer, name: str, description: str) -> typer.Typer:
+    parent.add_typer(group := typer.Typer(no_args_is_help=True), name=name, help=description)
+    return group
+
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _default(
+    context: typer.Context,
+    capsules: Capsules = None,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run commands, WebAssembly components, agents and fleets in the background, under limits."""
+    if version:
+        print(f"mur-mcp {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        setting_up.serve(capsules=capsules)
+    elif capsules:
+        raise MurError("E-ARG-001", "--capsules belongs to the command", "put it after the command's name")
+
+
+def demo() -> None:
+    """Show jobs that pass, fail and hit a limit, through a real MCP client. Needs no model."""
+    from mur_mcp.cli.demo import demonstrate
+
+    demonstrate()
+
+
+for command in (
+    *(setting_up.serve, demo, starting.run, starting.jobs, inspecting.status, inspecting.output, watch.watch),
+    *(inspecting.cancel, starting.resume, inspecting.approve, inspecting.deny, limits.limits, setting_up.catalog),
+    *(setting_up.install, setting_up.config, setting_up.doctor, inspecting.gc),
+):
+    app.command()(command)
+
+_fleet = _group(app, "fleet", "Run, watch and bound fleets.")
+_fleet.command("run")(starting.fleet_run)
+_fleet.command("status")(inspecting.fleet_status)
+_fleet.command("stop")(inspecting.fleet_stop)
+_fleet.command("limits")(limits.limits_of("fleets"))
+
+_agent = _group(app, "agent", "An agent's limits and tool policy.")
+_agent.command("limits")(limits.limits_of("capsules"))
+_perm = _group(_agent, "perm", "An agent's tool policy.")
+_perm.command("tool-allow")(limits.policy_setter("allow"))
+_perm.command("tool-ask")(limits.policy_setter("ask"))
+_perm.command("tool-deny")(limits.policy_setter("deny"))
+
+_group(app, "trace", "A job's events.").command("show")(inspecting.trace_show)
+
+
+def run() -> None:
+    logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="mur-mcp: %(message)s")
+    try:
+        app(prog_name="mur-mcp")
+    except MurError as error:
+        tell(str(error))
+        sys.exit(_REFUSED)
+    except (OSError, UnicodeError) as error:
+        tell(str(MurError("E-ARG-001", str(error), "check that file, and the disk's free space")))
+        sys.exit(_REFUSED)

@@ -1,0 +1,162 @@
+"""Commands that look at runs, answer them or stop them, whichever process owns them."""
+
+import codecs
+import json
+from datetime import datetime
+from enum import StrEnum
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from mur_mcp.cli.common import Job, Json, RunId, exit_as, show, supervised, tell
+from mur_mcp.config.units import parse_duration
+from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.runs import upkeep, wording
+from mur_mcp.runs.logs import Log
+from mur_mcp.runs.supervisor import Supervisor
+from mur_mcp.session.fence import inert, one_line
+
+
+class What(StrEnum):
+    output = "output"
+    trace = "trace"
+    diff = "diff"
+    channel = "channel"
+
+
+def status(
+    run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Absent: list recent runs.")] = None,
+    wait: Annotated[float, typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait for its end.")] = 0,
+    cursor: Annotated[str | None, typer.Option(help="next_cursor, for more.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run, or recent runs."""
+    if run_id is None:
+        return show(supervised(lambda supervisor: supervisor.recent(cursor)), as_json, wording.recent_text)
+    found = supervised(lambda supervisor: supervisor.status(run_id, wait, cursor))
+    show(found, as_json, wording.status_text)
+    raise exit_as(found)
+
+
+def print_log(log: Log) -> None:
+    with log.open() as file:
+        for text in codecs.iterdecode(file, "utf-8", "replace"):
+            print(inert(text), end="" if text.endswith("\n") else "\n")
+
+
+def output(
+    run_id: RunId,
+    job: Job = None,
+    what: What = What.output,
+    offset: Annotated[int | None, typer.Option(min=0, help="The byte to start at.")] = None,
+    tail: Annotated[int | None, typer.Option(min=1, help="Only the last lines.")] = None,
+    grep: Annotated[str | None, typer.Option(help="Only lines with this plain text.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a job's output, trace or diff, or a fleet's channel."""
+    log = supervised(lambda supervisor: Log.find(supervisor.store, run_id, job, what.value))
+    if as_json:
+        return show(log.page(offset, tail, grep), True, str)
+    if offset is None and tail is None and grep is None:
+        print_log(log)
+    else:
+        while True:
+            page = log.page(offset, tail, grep)
+            print(page["text"], end="")
+            if (offset := page.get("next_offset")) is None:
+                break
+    return tell(*filter(None, map(log.facts.get, ("note", "settlement"))))
+
+
+def trace_show(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
+    """Show what a job did, event by event."""
+    with supervised(lambda supervisor: Log.find(supervisor.store, run_id, job, "trace")).open() as file:
+        events = [json.loads(line) for line in file if line.endswith(b"}\n")]
+    show(events, as_json, lambda events: "\n".join(map(_event_line, events)))
+
+
+def _event_line(event: dict[str, Any]) -> str:
+    hidden = ("event_type", "session_id", "timestamp", "effective_grants", "context_id", "task_id")
+    facts = " ".join(f"{key}={one_line(str(value), 120)}" for key, value in event.items() if key not in hidden)
+    moment = datetime.fromtimestamp(event["timestamp"] / 1000).time().isoformat("milliseconds")
+    return f"{moment}  {event['event_type']:<15} {facts}"
+
+
+def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
+    """Stop a run, or one job, with all its processes."""
+    show(supervised(lambda supervisor: supervisor.cancel(run_id, job)), as_json, wording.status_text)
+
+
+async def _decide(supervisor: Supervisor, run_id: str, job: int | None, approved: bool, reason: str | None) -> dict[str, Any]:
+    askers = [asker for asker in supervisor.questions(run_id, job) if asker.question_kind == "approval"]
+    if not askers:
+        raise MurError("E-ARG-006", f"nothing in run {run_id} waits for approval", f"see: mur-mcp status {run_id}")
+    if len(askers) > 1:
+        listed = "".join(f"\n  --job {asker.job}: {one_line(asker.question or '', 200)}" for asker in askers[:20])
+        raise MurError("E-ARG-001", f"{len(askers)} jobs wait for approval", f"name one:{listed}")
+    tell(askers[0].question or "")
+    await supervisor.answer(run_id, askers[0], approved=approved, text=reason)
+    return {"run_id": run_id, "job": askers[0].job, "approved": approved}
+
+
+def _decision_text(decision: dict[str, Any]) -> str:
+    return f"{'approved' if decision['approved'] else 'denied'}: run {decision['run_id']}, job {decision['job']}"
+
+
+def approve(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
+    """Allow the tool call that a job is waiting on."""
+    show(supervised(partial(_decide, run_id=run_id, job=job, approved=True, reason=None)), as_json, _decision_text)
+
+
+def deny(
+    run_id: RunId,
+    job: Job = None,
+    reason: Annotated[str | None, typer.Option(help="What the agent is told.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Refuse the tool call that a job is waiting on."""
+    show(supervised(partial(_decide, run_id=run_id, job=job, approved=False, reason=reason)), as_json, _decision_text)
+
+
+def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
+    """The fleet's live runs, or else its latest. A run's id also names that run."""
+    runs = supervisor.store.runs("WHERE fleet = ?1 OR runs.id = ?1 ORDER BY key DESC LIMIT 200", inert(name))
+    if not runs:
+        fleets = supervisor.catalog().fleet_entries()
+        remedy = f"start it: mur-mcp fleet run {name}" if name in fleets else nearest(name, fleets)
+        raise MurError("E-ARG-002", f"no run recorded for fleet {quoted(name)}", remedy)
+    return [run.id for run in runs if run.live] or [runs[0].id]
+
+
+def fleet_status(name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False) -> None:
+    """Show a fleet's latest run."""
+    found = supervised(lambda supervisor: supervisor.status(_fleet_runs(supervisor, name)[0]))
+    show(found, as_json, wording.status_text)
+    raise exit_as(found)
+
+
+def fleet_stop(name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False) -> None:
+    """Stop a fleet's live runs."""
+
+    async def stop(supervisor: Supervisor) -> dict[str, Any]:
+        stopped = [await supervisor.cancel(run_id) for run_id in _fleet_runs(supervisor, name)]
+        return stopped[0]
+
+    show(supervised(stop), as_json, wording.status_text)
+
+
+def gc(
+    keep: Annotated[str | None, typer.Option("--keep", "--older-than", help="Default: runs.keep. 0 keeps none.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Remove old runs and their folders. Branches are kept."""
+
+    async def collect(supervisor: Supervisor) -> dict[str, int]:
+        try:
+            seconds = 0 if keep in ("0", "0s") else parse_duration(keep or supervisor.catalog().settings.runs.keep)
+        except ValueError as error:
+            raise MurError("E-ARG-001", f"--keep: {error}") from None
+        return {"removed": await upkeep.collect(supervisor.store, supervisor.engine.machine, seconds)}
+
+    show(supervised(collect), as_json, lambda counts: f"removed {counts['removed']} runs")

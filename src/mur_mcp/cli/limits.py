@@ -1,0 +1,160 @@
+"""Commands that show and change run limits and tool policy."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from mur_mcp.cli.common import Capsules, Cost, Deadline, Json, Stuck, attended, show
+from mur_mcp.config import editing
+from mur_mcp.config.capsule import AGENT_TOOLS
+from mur_mcp.config.catalog import Catalog, Entry
+from mur_mcp.config.editing import Place
+from mur_mcp.config.home import Home
+from mur_mcp.config.limits import KEYS, InForce, Key
+from mur_mcp.config.manifest import Policy
+from mur_mcp.config.units import format_duration
+from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.runs import scopes
+from mur_mcp.runs.request import checked_limits
+
+Kind = Literal["fleets", "capsules"]
+Unset = Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove deadline, stuck or cost_usd.")]
+Changes = dict[Key, str | float | None]
+
+
+def _changes(deadline: str | None, stuck: str | None, cost: float | None, unset: Sequence[str] | None) -> Changes:
+    checked_limits(deadline, stuck, cost)
+    given: Changes = {"deadline": deadline, "stuck": stuck, "cost_usd": cost}
+    changes: Changes = {key: value for key, value in given.items() if value is not None}
+    for name in unset or ():
+        key = next((key for key in KEYS if key == name.replace("-", "_")), None)
+        if key is None:
+            raise MurError("E-ARG-001", f"there is no limit named {quoted(name)}", nearest(name, KEYS))
+        changes[key] = None
+    return changes
+
+
+def _find(catalog: Catalog, name: str, kinds: Sequence[Kind]) -> tuple[Kind, Entry]:
+    entries = {"fleets": catalog.fleet_entries(), "capsules": catalog.capsule_entries()}
+    for kind in kinds:
+        if name in entries[kind]:
+            return kind, entries[kind][name]
+    what = " or ".join(kind.removesuffix("s") for kind in kinds)
+    raise MurError("E-ARG-002", f"no {what} named {quoted(name)}", nearest(name, [n for kind in kinds for n in entries[kind]]))
+
+
+def _billable(catalog: Catalog, names: Sequence[str]) -> bool:
+    """An agent that has no model yet may get a billed one."""
+    for name in names:
+        try:
+            if catalog.capsule(name).billable:
+                return True
+        except MurError:
+            return True
+    return False
+
+
+def _in_force(catalog: Catalog, kind: Kind, entry: Entry) -> tuple[InForce, bool, list[str]]:
+    if kind == "capsules":
+        capsule = catalog.declared(entry)
+        return scopes.for_capsule(catalog, capsule, None), _billable(catalog, [entry.name]), [*capsule.stale]
+    fleet = catalog.fleet(entry.name)
+    names, stale = [*fleet.spec.members, *filter(None, [fleet.spec.router])], [*fleet.stale]
+    for name in names:
+        with suppress(MurError):
+            stale += catalog.declared(catalog.entry(name)).stale
+    return scopes.for_fleet(catalog, fleet, None), _billable(catalog, names), stale
+
+
+def _apply(name: str | None, kinds: Sequence[Kind], changes: Changes, folders: Sequence[Path] | None, as_json: bool) -> None:
+    home = Home.from_environment()
+    found = _find(Catalog(home, folders or ()), name, kinds) if name else None
+    if changes:
+        editing.set_limits(Place.of(found[1], found[0], home) if found else Place(home.config), changes)
+    catalog = Catalog(home, folders or ())
+    bounds, billable, stale = _in_force(catalog, *found) if found else (scopes.globally(catalog), True, [])
+    report: dict[str, Any] = {key: scopes.describe(getattr(bounds, key), billable=billable) for key in KEYS}
+    show(report | {"stale": list(dict.fromkeys([*stale, *catalog.config.stale]))}, as_json, _limits_text)
+
+
+def _limits_text(report: dict[str, Any]) -> str:
+    lines = []
+    for key in KEYS:
+        value, absent = report[key]["value"], "off" if key == "stuck" else "none"
+        shown = absent if value is None else f"${value:g}" if key == "cost_usd" else format_duration(value)
+        note = f" — {report[key]['note']}: nothing here is billed" if "note" in report[key] else ""
+        lines.append(f"{key:<9} {shown:<8} {report[key]['source']}{note}")
+    if attended() and report["deadline"]["source"] == "default":
+        lines.append("A run started at a terminal has no default deadline, and the default for stuck only warns.")
+    return "\n".join([*lines, *report["stale"]])
+
+
+def limits(
+    name: Annotated[str | None, typer.Argument(help="A fleet or a capsule.")] = None,
+    everywhere: Annotated[bool, typer.Option("--global", help="The limits in config.yaml.")] = False,
+    deadline: Deadline = None,
+    stuck: Stuck = None,
+    cost_usd: Cost = None,
+    unset: Unset = None,
+    capsules: Capsules = None,
+    as_json: Json = False,
+) -> None:
+    """Show the limits in force and where each is set, or change them."""
+    changes = _changes(deadline, stuck, cost_usd, unset)
+    if (name and everywhere) or (changes and not name and not everywhere):
+        raise MurError("E-ARG-001", "say whose limits", "pass NAME or --global")
+    _apply(name, ("fleets", "capsules"), changes, capsules, as_json)
+
+
+def limits_of(kind: Kind) -> Any:
+    def command(
+        name: str,
+        deadline: Deadline = None,
+        stuck: Stuck = None,
+        cost_usd: Cost = None,
+        unset: Unset = None,
+        capsules: Capsules = None,
+        as_json: Json = False,
+    ) -> None:
+        """Show or change its limits."""
+        _apply(name, (kind,), _changes(deadline, stuck, cost_usd, unset), capsules, as_json)
+
+    return command
+
+
+def policy_setter(policy: Policy) -> Any:
+    def command(name: str, tool: str, capsules: Capsules = None, as_json: Json = False) -> None:
+        catalog = Catalog(Home.from_environment(), capsules or ())
+        entry = catalog.entry(name)
+        capsule, place = catalog.declared(entry), Place.of(entry, "capsules", catalog.home)
+        if policy != "deny" and tool not in capsule.granted_tools and not tool.endswith("*"):
+            _grant(catalog, entry, place, tool)
+        editing.set_tool_policy(place, capsule.manifest.entitlements.tools, tool, policy)
+        done = {"name": name, "tool": tool, "policy": policy, "file": str(place.file)}
+        show(done, as_json, "{name}: {tool} is now {policy} ({file})".format_map)
+
+    command.__doc__ = f"Set the policy for a tool, or for a `prefix*`, to {policy}."
+    return command
+
+
+def _grant(catalog: Catalog, entry: Entry, place: Place, tool: str) -> None:
+    """A policy means nothing for a tool that the capsule lacks, so the tool is given to it."""
+    capsule = catalog.declared(entry)
+    declared = [item.name.rpartition("/")[2] for item in capsule.manifest.artifacts]
+    if tool in ("write_file", "edit_file"):
+        editing.set_value(place, ("capabilities", "filesystem", "read_only"), False)
+    elif tool == "fleet_run":
+        agents = dict.fromkeys((*catalog.settings.fleet_run.agents, entry.name))
+        editing.set_value(Place(catalog.home.config), ("fleet_run", "agents"), list(agents))
+    elif tool in AGENT_TOOLS or tool in declared:
+        return
+    elif "/" in tool or tool.split() != [tool]:
+        raise MurError("E-ARG-001", f"{quoted(tool)} is not a tool or a bare program name", nearest(tool, AGENT_TOOLS))
+    elif entry.origin == "profile":
+        spawn = {"mode": "allowlist", "allowed": [*capsule.manifest.capabilities.shell.allow, tool]}
+        editing.set_value(place, ("entitlements", "processes", "spawn"), spawn)
+    else:
+        editing.set_value(place, ("capabilities", "shell", "allow"), [*capsule.manifest.capabilities.shell.allow, tool])

@@ -1,0 +1,32 @@
+"""One tool call, and the two forms of its reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mcp.server.mcpserver import Context
+from mcp.types import CallToolResult, TextContent
+
+from mur_mcp.errors import MurError
+from mur_mcp.runs.sizing import REPLY_BYTES, head_within
+from mur_mcp.runs.supervisor import Supervisor
+from mur_mcp.session.fence import inert
+
+MODERN = "2026-07-28"
+
+
+@dataclass(frozen=True)
+class Call:
+    supervisor: Supervisor
+    context: Context[Any, Any]
+    # Questions that a person has dismissed; they are not put again.
+    dismissed: set[str]
+
+
+def reply(fields: dict[str, Any], as_text: Callable[[dict[str, Any]], str]) -> CallToolResult:
+    return CallToolResult(content=[TextContent(type="text", text=as_text(fields))], structured_content=fields)
+
+
+def failure(error: MurError) -> CallToolResult:
+    text = head_within(inert(str(error)), REPLY_BYTES)
+    return CallToolResult(content=[TextContent(type="text", text=text)], is_error=True)

@@ -1,0 +1,55 @@
+"""A server's life: it starts, serves until its transport ends or a signal comes, settles its runs and leaves."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import anyio
+
+from mur_mcp.config.home import Home
+from mur_mcp.runs.listing import stale_keys
+from mur_mcp.runs.supervisor import open_supervisor
+from mur_mcp.server.app import MurServer
+
+Transport = Callable[[MurServer], Coroutine[Any, Any, None]]
+
+# Clients kill a server half a second after they ask it to stop.
+_LEAVE_WITHIN_SECS = 0.35
+
+log = logging.getLogger(__name__)
+
+
+def serve(capsule_folders: Sequence[Path] = (), transport: Transport = MurServer.run_stdio_async) -> NoReturn:
+    logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="mur-mcp: %(message)s")
+    # What the imports made lives for ever; without this every full collection walks it all.
+    gc.freeze()
+    gc.enable()
+    anyio.run(_serve, capsule_folders, transport)
+    raise AssertionError("the server leaves by os._exit")
+
+
+async def _serve(capsule_folders: Sequence[Path], transport: Transport) -> None:
+    leaving = anyio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, leaving.set)
+    async with open_supervisor(Home.from_environment(), "mcp", capsule_folders) as supervisor:
+        # Never awaited: the stdio transport cannot be cancelled while it reads.
+        serving = asyncio.create_task(transport(MurServer(supervisor)))
+        serving.add_done_callback(lambda _: leaving.set())
+        supervisor.engine.tasks.start_soon(supervisor.keep_tidy)
+        for line in stale_keys(supervisor.catalog()):
+            log.warning("%s", line)
+        await leaving.wait()
+        failure = serving.exception() if serving.done() else None
+        if failure:
+            log.error("the transport failed", exc_info=failure)
+        # Jobs in a worker thread cannot be hurried. The fork server clears up whatever is left.
+        threading.Timer(_LEAVE_WITHIN_SECS, os._exit, [int(bool(failure))]).start()
+    os._exit(int(bool(failure)))
