@@ -1,9 +1,9 @@
 """models.yaml: where each model is, how to sign in, and what it costs."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from mur_mcp.config.section import Section
 from mur_mcp.config.units import Count, Price
@@ -15,10 +15,17 @@ AGENT_CLIS = ("claude", "codex")
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
+        raise ValueError("must be an http or https URL, without a login in it")
+    return url
+
+
 class Model(Section):
     provider: str
     model: str
-    base_url: str | None = None
+    base_url: Annotated[str, AfterValidator(_http_url)] | None = None
     # `env:NAME`, `file:PATH`, `cmd:COMMAND` or `keychain:SERVICE[/ACCOUNT]`. A manifest's literal key is `text:KEY`.
     secret: SecretStr | None = None
     # The wire format; by default the provider's usual one.

@@ -1,1 +1,25 @@
-"""Model streams."""
+"""Model streams: three wire formats, and never a cut reply that reads as whole."""
+
+from mur_mcp.llm.client import Client
+from mur_mcp.llm.keys import check_key, key_files, key_variables
+from mur_mcp.llm.messages import ContextOverflow, Message, Reply, Request, ToolCall, ToolSpec
+from mur_mcp.llm.prices import context_window, describe_rate
+from mur_mcp.llm.providers import endpoint
+from mur_mcp.llm.silence import silence_bounds
+
+__all__ = [
+    "Client",
+    "ContextOverflow",
+    "Message",
+    "Reply",
+    "Request",
+    "ToolCall",
+    "ToolSpec",
+    "check_key",
+    "context_window",
+    "describe_rate",
+    "endpoint",
+    "key_files",
+    "key_variables",
+    "silence_bounds",
+]

@@ -23,9 +23,9 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktre
         if "." not in grants.filesystem.read_only:
             write.append(worktree.root / ".git")
     if capsule.agent_cli:
-        from mur_mcp.session.agent.cli import login_grants
+        from mur_mcp.llm import agent_cli
 
-        login = login_grants(capsule.agent_cli)
+        login = agent_cli.login(capsule.agent_cli)
         read, write, env = [*read, *login.read], [*write, *login.write], env | login.env
     return SandboxSpec(
         name=capsule.name,

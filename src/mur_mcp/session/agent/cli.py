@@ -18,21 +18,16 @@ from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement, Stop
 
 
-def login_grants(program: str) -> agent_cli.Launch:
-    """The paths and variables that the CLI needs, which are the same for every task."""
-    return agent_cli.launch(program, task="", system="", model=None, resume=None, max_turns=None, budget_usd=None)
-
-
 async def run_agent_cli(session: Session, program: str, task: str, message: str | None) -> Settlement:
     capsule, inference = session.capsule, session.capsule.manifest.inference
     assert inference
     saved_id = session.output.path.with_name("cli-session")
     earlier = saved_id.read_text() if saved_id.exists() else None
-    launch = agent_cli.launch(
+    argv, stdin = agent_cli.launch(
         program,
         task=(message or "Continue from where you stopped.") if earlier else "\n\n".join(filter(None, (task, message))),
         system=capsule.system_prompt,
-        model=capsule.models[0].model or None,
+        model=capsule.models[0].model,
         resume=earlier,
         max_turns=inference.max_turns,
         budget_usd=await session.host.permit_model_call() if capsule.billable else None,
@@ -56,14 +51,16 @@ async def run_agent_cli(session: Session, program: str, task: str, message: str 
             await session.host.permit_model_call()
 
     with OutputLog(session.folder.logs / "agent-cli.log") as errors, calls:
-        process = await session.sandbox.spawn(launch.argv, stdin=launch.stdin, split_stderr=True)
+        process = await session.sandbox.spawn(argv, stdin=stdin, split_stderr=True)
         async with anyio.create_task_group() as watching:
             watching.start_soon(watch_calls)
             with send_call:
                 ended = await process.pump(feed, errors.write)
+                feed(b"\n")
+        verdict, detail = transcript.verdict(ended.code)
         session.output.clear()
         session.output.write_text(transcript.text)
-        settlement = _settle(session, program, *transcript.verdict(ended.code), errors.tail(500))
+        settlement = _settle(session, program, verdict, detail, errors.tail(500))
         return replace(settlement, resource_limit=ended.resource_limit, advice=advice_on(session, ended, errors))
 
 

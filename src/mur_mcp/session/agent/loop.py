@@ -24,6 +24,9 @@ async def run_loop(session: Session, task: str, message: str | None) -> Settleme
             settlement = Settlement.done()
         except Stopped as stopped:
             settlement = Settlement.stopped(stopped.stop, session.totals.turns)
+        except MurError as error:
+            session.folder.log(str(error))
+            settlement = Settlement.failed(error)
         background.cancel_scope.cancel()
     return settlement
 
