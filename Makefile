@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-vm test-model test-cluster test-interop bench soak dev
+.PHONY: demo test lint test-vm test-model test-cluster test-interop bench soak wasm
 
 demo: $(READY)
 	$(BIN)/mur-mcp demo
@@ -42,3 +42,7 @@ $(READY): pyproject.toml constraints.txt
 .venv/.ray: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[ray]'
 	touch $@
+
+wasm: $(READY)
+	$(BIN)/python -c "import sys, wasmtime; sys.stdout.buffer.write(wasmtime.wat2wasm(sys.stdin.read()))" \
+		< capsules/wordcount/capsule.wat > capsules/wordcount/capsule.wasm

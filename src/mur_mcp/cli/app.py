@@ -47,7 +47,14 @@ def demo() -> None:
 
 for command in (
     *(setting_up.serve, demo, starting.run, starting.jobs, inspecting.status, inspecting.output, watch.watch),
-    *(inspecting.cancel, starting.resume, inspecting.approve, inspecting.deny, limits.limits, setting_up.catalog),
+    *(
+        inspecting.cancel,
+        starting.resume,
+        inspecting.approve,
+        inspecting.deny,
+        limits.limits,
+        setting_up.catalog,
+    ),
     *(setting_up.install, setting_up.config, setting_up.doctor, inspecting.gc),
 ):
     app.command()(command)

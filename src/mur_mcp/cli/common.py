@@ -34,7 +34,9 @@ def attended() -> bool:
 
 def supervised(work: Callable[[Supervisor], Awaitable[T]], capsules: Sequence[Path] | None = None) -> T:
     async def run() -> T:
-        async with open_supervisor(Home.from_environment(), "cli", capsules or (), attended=attended()) as supervisor:
+        async with open_supervisor(
+            Home.from_environment(), "cli", capsules or (), attended=attended()
+        ) as supervisor:
             return await work(supervisor)
 
     try:

@@ -32,9 +32,20 @@ Expected = list[tuple[dict[str, str], str, str | None]]
 _JOBS: Expected = [
     ({"description": "for n in 1 2 3 4; do echo test $n ok; sleep 0.4; done"}, "done", None),
     ({"description": "sleep 0.8; echo 'expected 4, got 5' >&2; exit 1"}, "failed", None),
-    ({"description": "head -c 2000000 /dev/zero > big.bin", "agent": "small"}, "failed", "max_file_size_bytes"),
+    (
+        {"description": "head -c 2000000 /dev/zero > big.bin", "agent": "small"},
+        "failed",
+        "max_file_size_bytes",
+    ),
     ({"description": "echo waiting for ever; sleep 600"}, "stopped", None),
-    ({"description": "Counted inside a WebAssembly sandbox.\nNo process was started.\n", "agent": "wordcount"}, "done", None),
+    (
+        {
+            "description": "Counted inside a WebAssembly sandbox.\nNo process was started.\n",
+            "agent": "wordcount",
+        },
+        "done",
+        None,
+    ),
 ]
 _CGROUP_JOB: Expected = [({"description": _HOG, "agent": "small"}, "failed", "cgroup_memory_bytes")]
 
@@ -51,18 +62,26 @@ async def _demonstrate(home: Path, console: Console) -> bool:
     (home / "capsules/small").mkdir(parents=True)
     (home / "capsules/small/murmur.yaml").write_text(_SMALL_CAPSULE)
     (home / "config.yaml").write_text("host: {allow_no_cgroup: true}\n")
-    server = StdioServerParameters(command=sys.executable, args=["-m", "mur_mcp"], env={**os.environ, "MUR_HOME": str(home)})
+    server = StdioServerParameters(
+        command=sys.executable, args=["-m", "mur_mcp"], env={**os.environ, "MUR_HOME": str(home)}
+    )
     async with Client(server) as client:
         console.print(f"Connected to mur-mcp over stdio: {len((await client.list_tools()).tools)} tools.")
         has_cgroup = "W-SEC-010" not in json.dumps((await _call(client, "mur_catalog", name="shell"))[0])
         if not has_cgroup:
-            console.print("This host has no usable cgroup, so the demo chose rlimits alone. See `mur-mcp doctor`.")
+            console.print(
+                "This host has no usable cgroup, so the demo chose rlimits alone. See `mur-mcp doctor`."
+            )
         expected, started = _JOBS + _CGROUP_JOB * has_cgroup, time.monotonic()
         handle, _ = await _call(client, "parallel_jobs", jobs=[job for job, _, _ in expected], deadline="3s")
-        console.print(f"parallel_jobs gave a handle for {len(expected)} jobs in {(time.monotonic() - started) * 1000:.0f} ms.\n")
+        console.print(
+            f"parallel_jobs gave a handle for {len(expected)} jobs in {(time.monotonic() - started) * 1000:.0f} ms.\n"
+        )
         with Live(console=console, auto_refresh=False) as live:
             while True:
-                status, text = await _call(client, "mur_job_status", run_id=handle["run_id"], wait_seconds=0.2)
+                status, text = await _call(
+                    client, "mur_job_status", run_id=handle["run_id"], wait_seconds=0.2
+                )
                 live.update(run_view(status), refresh=True)
                 if status["state"] != "running":
                     break
@@ -76,6 +95,8 @@ def demonstrate() -> None:
     console = Console(highlight=False, markup=False)
     with tempfile.TemporaryDirectory(prefix="mur-demo-") as home:
         as_planned = anyio.run(_demonstrate, Path(home), console)
-    verdict = "Every job ended as planned." if as_planned else "A job did not end as planned; run `mur-mcp doctor`."
+    verdict = (
+        "Every job ended as planned." if as_planned else "A job did not end as planned; run `mur-mcp doctor`."
+    )
     console.print(f"\n{verdict} To add the server to your editor: mur-mcp config --help")
     raise typer.Exit(int(not as_planned))

@@ -24,7 +24,11 @@ async def follow(supervisor: Supervisor, start: Callable[[], Awaitable[Fields]])
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         handle = await start()
         run_id = handle["run_id"]
-        tell(f"run {run_id}: {handle['status']}", *filter(None, [handle.get("note")]), *handle.get("warnings", ()))
+        tell(
+            f"run {run_id}: {handle['status']}",
+            *filter(None, [handle.get("note")]),
+            *handle.get("warnings", ()),
+        )
 
         async def obey_signals() -> None:
             async for number in signals:
@@ -57,7 +61,11 @@ async def _put_question(supervisor: Supervisor, run_id: str, asker: JobRecord) -
     approval = asker.question_kind == "approval"
     tell(f"job {asker.job} asks: {asker.question}")
     if not attended():
-        answer = f"approve {run_id} --job {asker.job} (or deny)" if approval else f"resume {run_id} --job {asker.job} --message TEXT"
+        answer = (
+            f"approve {run_id} --job {asker.job} (or deny)"
+            if approval
+            else f"resume {run_id} --job {asker.job} --message TEXT"
+        )
         tell(f"answer it with: mur-mcp {answer}")
         return
     print("allow it? [y/N] " if approval else "answer: ", end="", file=sys.stderr, flush=True)
@@ -67,5 +75,7 @@ async def _put_question(supervisor: Supervisor, run_id: str, asker: JobRecord) -
             await anyio.wait_readable(sys.stdin)
             line = sys.stdin.readline().strip()
             approved = not approval or line.lower() in ("y", "yes")
-            await asyncio.shield(supervisor.answer(run_id, asker, approved=approved, text=None if approval else line))
+            await asyncio.shield(
+                supervisor.answer(run_id, asker, approved=approved, text=None if approval else line)
+            )
             return

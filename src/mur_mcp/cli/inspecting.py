@@ -27,7 +27,9 @@ class What(StrEnum):
 
 def status(
     run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Absent: list recent runs.")] = None,
-    wait: Annotated[float, typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait for its end.")] = 0,
+    wait: Annotated[
+        float, typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait for its end.")
+    ] = 0,
     cursor: Annotated[str | None, typer.Option(help="next_cursor, for more.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -78,7 +80,9 @@ def trace_show(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
 
 def _event_line(event: dict[str, Any]) -> str:
     hidden = ("event_type", "session_id", "timestamp", "effective_grants", "context_id", "task_id")
-    facts = " ".join(f"{key}={one_line(str(value), 120)}" for key, value in event.items() if key not in hidden)
+    facts = " ".join(
+        f"{key}={one_line(str(value), 120)}" for key, value in event.items() if key not in hidden
+    )
     moment = datetime.fromtimestamp(event["timestamp"] / 1000).time().isoformat("milliseconds")
     return f"{moment}  {event['event_type']:<15} {facts}"
 
@@ -88,12 +92,18 @@ def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     show(supervised(lambda supervisor: supervisor.cancel(run_id, job)), as_json, wording.status_text)
 
 
-async def _decide(supervisor: Supervisor, run_id: str, job: int | None, approved: bool, reason: str | None) -> dict[str, Any]:
+async def _decide(
+    supervisor: Supervisor, run_id: str, job: int | None, approved: bool, reason: str | None
+) -> dict[str, Any]:
     askers = [asker for asker in supervisor.questions(run_id, job) if asker.question_kind == "approval"]
     if not askers:
-        raise MurError("E-ARG-006", f"nothing in run {run_id} waits for approval", f"see: mur-mcp status {run_id}")
+        raise MurError(
+            "E-ARG-006", f"nothing in run {run_id} waits for approval", f"see: mur-mcp status {run_id}"
+        )
     if len(askers) > 1:
-        listed = "".join(f"\n  --job {asker.job}: {one_line(asker.question or '', 200)}" for asker in askers[:20])
+        listed = "".join(
+            f"\n  --job {asker.job}: {one_line(asker.question or '', 200)}" for asker in askers[:20]
+        )
         raise MurError("E-ARG-001", f"{len(askers)} jobs wait for approval", f"name one:{listed}")
     tell(askers[0].question or "")
     await supervisor.answer(run_id, askers[0], approved=approved, text=reason)
@@ -101,12 +111,18 @@ async def _decide(supervisor: Supervisor, run_id: str, job: int | None, approved
 
 
 def _decision_text(decision: dict[str, Any]) -> str:
-    return f"{'approved' if decision['approved'] else 'denied'}: run {decision['run_id']}, job {decision['job']}"
+    return (
+        f"{'approved' if decision['approved'] else 'denied'}: run {decision['run_id']}, job {decision['job']}"
+    )
 
 
 def approve(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Allow the tool call that a job is waiting on."""
-    show(supervised(partial(_decide, run_id=run_id, job=job, approved=True, reason=None)), as_json, _decision_text)
+    show(
+        supervised(partial(_decide, run_id=run_id, job=job, approved=True, reason=None)),
+        as_json,
+        _decision_text,
+    )
 
 
 def deny(
@@ -116,7 +132,11 @@ def deny(
     as_json: Json = False,
 ) -> None:
     """Refuse the tool call that a job is waiting on."""
-    show(supervised(partial(_decide, run_id=run_id, job=job, approved=False, reason=reason)), as_json, _decision_text)
+    show(
+        supervised(partial(_decide, run_id=run_id, job=job, approved=False, reason=reason)),
+        as_json,
+        _decision_text,
+    )
 
 
 def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
@@ -129,14 +149,18 @@ def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
     return [run.id for run in runs if run.live] or [runs[0].id]
 
 
-def fleet_status(name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False) -> None:
+def fleet_status(
+    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False
+) -> None:
     """Show a fleet's latest run."""
     found = supervised(lambda supervisor: supervisor.status(_fleet_runs(supervisor, name)[0]))
     show(found, as_json, wording.status_text)
     raise exit_as(found)
 
 
-def fleet_stop(name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False) -> None:
+def fleet_stop(
+    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False
+) -> None:
     """Stop a fleet's live runs."""
 
     async def stop(supervisor: Supervisor) -> dict[str, Any]:
@@ -147,14 +171,18 @@ def fleet_stop(name: Annotated[str, typer.Argument(help="A fleet, or a run's id.
 
 
 def gc(
-    keep: Annotated[str | None, typer.Option("--keep", "--older-than", help="Default: runs.keep. 0 keeps none.")] = None,
+    keep: Annotated[
+        str | None, typer.Option("--keep", "--older-than", help="Default: runs.keep. 0 keeps none.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Remove old runs and their folders. Branches are kept."""
 
     async def collect(supervisor: Supervisor) -> dict[str, int]:
         try:
-            seconds = 0 if keep in ("0", "0s") else parse_duration(keep or supervisor.catalog().settings.runs.keep)
+            seconds = (
+                0 if keep in ("0", "0s") else parse_duration(keep or supervisor.catalog().settings.runs.keep)
+            )
         except ValueError as error:
             raise MurError("E-ARG-001", f"--keep: {error}") from None
         return {"removed": await upkeep.collect(supervisor.store, supervisor.engine.machine, seconds)}

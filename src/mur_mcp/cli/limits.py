@@ -25,7 +25,9 @@ Unset = Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove dea
 Changes = dict[Key, str | float | None]
 
 
-def _changes(deadline: str | None, stuck: str | None, cost: float | None, unset: Sequence[str] | None) -> Changes:
+def _changes(
+    deadline: str | None, stuck: str | None, cost: float | None, unset: Sequence[str] | None
+) -> Changes:
     checked_limits(deadline, stuck, cost)
     given: Changes = {"deadline": deadline, "stuck": stuck, "cost_usd": cost}
     changes: Changes = {key: value for key, value in given.items() if value is not None}
@@ -43,7 +45,11 @@ def _find(catalog: Catalog, name: str, kinds: Sequence[Kind]) -> tuple[Kind, Ent
         if name in entries[kind]:
             return kind, entries[kind][name]
     what = " or ".join(kind.removesuffix("s") for kind in kinds)
-    raise MurError("E-ARG-002", f"no {what} named {quoted(name)}", nearest(name, [n for kind in kinds for n in entries[kind]]))
+    raise MurError(
+        "E-ARG-002",
+        f"no {what} named {quoted(name)}",
+        nearest(name, [n for kind in kinds for n in entries[kind]]),
+    )
 
 
 def _billable(catalog: Catalog, names: Sequence[str]) -> bool:
@@ -69,7 +75,9 @@ def _in_force(catalog: Catalog, kind: Kind, entry: Entry) -> tuple[InForce, bool
     return scopes.for_fleet(catalog, fleet, None), _billable(catalog, names), stale
 
 
-def _apply(name: str | None, kinds: Sequence[Kind], changes: Changes, folders: Sequence[Path] | None, as_json: bool) -> None:
+def _apply(
+    name: str | None, kinds: Sequence[Kind], changes: Changes, folders: Sequence[Path] | None, as_json: bool
+) -> None:
     home = Home.from_environment()
     found = _find(Catalog(home, folders or ()), name, kinds) if name else None
     if changes:
@@ -88,7 +96,9 @@ def _limits_text(report: dict[str, Any]) -> str:
         note = f" — {report[key]['note']}: nothing here is billed" if "note" in report[key] else ""
         lines.append(f"{key:<9} {shown:<8} {report[key]['source']}{note}")
     if attended() and report["deadline"]["source"] == "default":
-        lines.append("A run started at a terminal has no default deadline, and the default for stuck only warns.")
+        lines.append(
+            "A run started at a terminal has no default deadline, and the default for stuck only warns."
+        )
     return "\n".join([*lines, *report["stale"]])
 
 
@@ -152,9 +162,13 @@ def _grant(catalog: Catalog, entry: Entry, place: Place, tool: str) -> None:
     elif tool in AGENT_TOOLS or tool in declared:
         return
     elif "/" in tool or tool.split() != [tool]:
-        raise MurError("E-ARG-001", f"{quoted(tool)} is not a tool or a bare program name", nearest(tool, AGENT_TOOLS))
+        raise MurError(
+            "E-ARG-001", f"{quoted(tool)} is not a tool or a bare program name", nearest(tool, AGENT_TOOLS)
+        )
     elif entry.origin == "profile":
         spawn = {"mode": "allowlist", "allowed": [*capsule.manifest.capabilities.shell.allow, tool]}
         editing.set_value(place, ("entitlements", "processes", "spawn"), spawn)
     else:
-        editing.set_value(place, ("capabilities", "shell", "allow"), [*capsule.manifest.capabilities.shell.allow, tool])
+        editing.set_value(
+            place, ("capabilities", "shell", "allow"), [*capsule.manifest.capabilities.shell.allow, tool]
+        )

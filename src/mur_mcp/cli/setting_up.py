@@ -20,16 +20,22 @@ Connect = Annotated[str | None, typer.Option(metavar="URL", help="Bridge stdio t
 
 
 def serve(
-    http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP, behind a bearer token.")] = False,
+    http: Annotated[
+        bool, typer.Option("--http", help="Serve streamable HTTP, behind a bearer token.")
+    ] = False,
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8765,
-    allow_host: Annotated[list[str] | None, typer.Option(help="Another name that clients reach it by.")] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="Another name that clients reach it by.")
+    ] = None,
     connect: Connect = None,
     capsules: Capsules = None,
 ) -> None:
     """Serve MCP, on stdio unless told otherwise. This is the default command."""
     if connect and (http or capsules):
-        raise MurError("E-ARG-001", "--connect only passes messages on", "give the other options to the standing server")
+        raise MurError(
+            "E-ARG-001", "--connect only passes messages on", "give the other options to the standing server"
+        )
     if connect:
         from mur_mcp.server import bridge
 
@@ -62,7 +68,9 @@ _CLIENT_FILES = {
 
 def config(client: Client, connect: Connect = None, capsules: Capsules = None, as_json: Json = False) -> None:
     """Print the entry that adds this server to a client."""
-    options = ["--connect", connect] if connect else [f"--capsules={folder.resolve()}" for folder in capsules or ()]
+    options = (
+        ["--connect", connect] if connect else [f"--capsules={folder.resolve()}" for folder in capsules or ()]
+    )
     script = Path(sys.executable).with_name("mur-mcp")
     command, *arguments = [str(script)] if script.exists() else [sys.executable, "-m", "mur_mcp"]
     # Clients start a server with almost no environment, and jobs find their programs by this PATH.
@@ -80,16 +88,23 @@ def config(client: Client, connect: Connect = None, capsules: Capsules = None, a
 
 
 def _toml(table: dict[str, Any], skip: str = "") -> str:
-    return "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items() if key != skip)
+    return "\n".join(
+        f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items() if key != skip
+    )
 
 
-def catalog(name: Annotated[str | None, typer.Argument()] = None, capsules: Capsules = None, as_json: Json = False) -> None:
+def catalog(
+    name: Annotated[str | None, typer.Argument()] = None, capsules: Capsules = None, as_json: Json = False
+) -> None:
     """List capsules and fleets, and why one cannot start."""
     listing = supervised(lambda supervisor: list_catalog(supervisor, name, None, paged=False), capsules)
     show(listing, as_json, wording.catalog_text)
 
 
-def install(source: Annotated[Path, typer.Argument(exists=True, help="FILE.mur.zip, or a folder.")], as_json: Json = False) -> None:
+def install(
+    source: Annotated[Path, typer.Argument(exists=True, help="FILE.mur.zip, or a folder.")],
+    as_json: Json = False,
+) -> None:
     """Install a tool, hook, skill or script capsule."""
     from mur_mcp.config.install import install
 
@@ -106,7 +121,9 @@ def doctor(as_json: Json = False) -> None:
 
     async def examine(supervisor: Supervisor) -> dict[str, Any]:
         host, found = supervisor.engine.machine.host, supervisor.catalog()
-        report: dict[str, Any] = {"findings": [each._asdict() for each in await diagnose(host, found.home.runs)]}
+        report: dict[str, Any] = {
+            "findings": [each._asdict() for each in await diagnose(host, found.home.runs)]
+        }
         try:
             warnings = await supervisor.engine.executor(found).admit(found.capsule("shell"))
             await supervisor.recent()
@@ -125,4 +142,6 @@ def _doctor_text(report: dict[str, Any]) -> str:
         mark, lead = ("✓", "") if finding["enforced"] else ("✗", "not enforced: ")
         lines.append(f"{mark} {finding['topic']:<15}{lead}{finding['detail']}")
         lines += [f"{'':<17}fix: {finding['fix']}"] if finding["fix"] else []
-    return "\n".join([*lines, *report["problems"], "Jobs can run here." if report["ready"] else "Jobs cannot run here."])
+    return "\n".join(
+        [*lines, *report["problems"], "Jobs can run here." if report["ready"] else "Jobs cannot run here."]
+    )

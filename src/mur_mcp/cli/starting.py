@@ -10,7 +10,20 @@ from typing import Annotated, Any
 import typer
 
 from mur_mcp.cli import inspecting
-from mur_mcp.cli.common import Capsules, Cost, Cwd, Deadline, Job, Json, RunId, Stuck, exit_as, show, supervised, tell
+from mur_mcp.cli.common import (
+    Capsules,
+    Cost,
+    Cwd,
+    Deadline,
+    Job,
+    Json,
+    RunId,
+    Stuck,
+    exit_as,
+    show,
+    supervised,
+    tell,
+)
 from mur_mcp.cli.following import follow
 from mur_mcp.config.catalog import Entry
 from mur_mcp.config.checking import stale_line
@@ -27,7 +40,9 @@ class Isolation(StrEnum):
     worktree = "worktree"
 
 
-Isolated = Annotated[Isolation, typer.Option(help="worktree: work on a copy of the repository; changes go to a branch.")]
+Isolated = Annotated[
+    Isolation, typer.Option(help="worktree: work on a copy of the repository; changes go to a branch.")
+]
 NewId = Annotated[str | None, typer.Option(help="Your own id for the run.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Approve every tool call.")]
 Iterations = Annotated[int | None, typer.Option(hidden=True)]
@@ -42,7 +57,9 @@ def _name_stale_flag(iterations: int | None) -> None:
         tell(stale_line("--max-iterations", iterations, "the command line", "--deadline or --stuck"))
 
 
-def _finish(start: Callable[[Supervisor], Awaitable[dict[str, Any]]], capsules: Sequence[Path] | None, as_json: bool) -> None:
+def _finish(
+    start: Callable[[Supervisor], Awaitable[dict[str, Any]]], capsules: Sequence[Path] | None, as_json: bool
+) -> None:
     status = supervised(lambda supervisor: follow(supervisor, lambda: start(supervisor)), capsules)
     show(status, as_json, wording.status_text)
     raise exit_as(status)
@@ -52,7 +69,9 @@ def run(
     capsule: Annotated[str | None, typer.Argument(help="A capsule from the catalog.")] = None,
     task: Annotated[str | None, typer.Option(help="A command line, or an agent's prompt.")] = None,
     manifest: Annotated[Path | None, typer.Option(exists=True, help="A murmur.yaml to run instead.")] = None,
-    explain_scope: Annotated[bool, typer.Option("--explain-scope", help="Show what would be enforced.")] = False,
+    explain_scope: Annotated[
+        bool, typer.Option("--explain-scope", help="Show what would be enforced.")
+    ] = False,
     cwd: Cwd = None,
     isolation: Isolated = Isolation.none,
     deadline: Deadline = None,
@@ -70,7 +89,11 @@ def run(
         raise MurError("E-ARG-001", "name one capsule", "pass CAPSULE or --manifest FILE")
     name = capsule or (file.parent.name if file else "")
     if explain_scope:
-        return show(supervised(lambda supervisor: _explain(supervisor, name, file, cwd), capsules), as_json, _scope_text)
+        return show(
+            supervised(lambda supervisor: _explain(supervisor, name, file, cwd), capsules),
+            as_json,
+            _scope_text,
+        )
     if task is None:
         raise MurError("E-ARG-001", "there is no task", "pass --task TEXT")
     _name_stale_flag(max_iterations)
@@ -78,7 +101,9 @@ def run(
 
     async def work(supervisor: Supervisor) -> tuple[dict[str, Any], Log]:
         request = supervisor.request(manifest=file and str(file), **call)
-        status = await follow(supervisor, lambda: supervisor.dispatch(request, [JobRequest(name, task, _absolute(cwd))], run_id))
+        status = await follow(
+            supervisor, lambda: supervisor.dispatch(request, [JobRequest(name, task, _absolute(cwd))], run_id)
+        )
         return status, await Log.find(supervisor.store, status["run_id"], 0, "output")
 
     status, log = supervised(work, capsules)
@@ -87,7 +112,10 @@ def run(
     else:
         inspecting.print_log(log)
         job = status["jobs"][0]
-        tell(*filter(None, map(job.get, ("error", "advice", "branch", "diffstat"))), *status.get("warnings", ()))
+        tell(
+            *filter(None, map(job.get, ("error", "advice", "branch", "diffstat"))),
+            *status.get("warnings", ()),
+        )
         print(status.get("settlement", ""), file=sys.stdout if status["state"] == "stopped" else sys.stderr)
     raise exit_as(status)
 
@@ -101,7 +129,9 @@ async def _explain(supervisor: Supervisor, name: str, file: Path | None, cwd: Pa
     except MurError as error:
         tell(f"as it stands it cannot start: {error}")
     host, work = supervisor.engine.machine.host, Path(_absolute(cwd) or catalog.home.runs)
-    grants = await host.explain(effective_capabilities(capsule), work, starts_processes=capsule.starts_processes)
+    grants = await host.explain(
+        effective_capabilities(capsule), work, starts_processes=capsule.starts_processes
+    )
     tell(*grants["warnings"], *capsule.warnings)
     return grants
 
@@ -110,14 +140,20 @@ def _scope_text(grants: dict[str, Any]) -> str:
     def shown(value: object) -> str:
         if isinstance(value, dict):
             return "".join(f"\n  {key}: {shown(inner)}" for key, inner in value.items())
-        return (", ".join(value) or "none") if isinstance(value, list | tuple) else str(value).replace("None", "none")
+        return (
+            (", ".join(value) or "none")
+            if isinstance(value, list | tuple)
+            else str(value).replace("None", "none")
+        )
 
     return "\n".join(f"{key}: {shown(value)}" for key, value in grants.items() if key != "warnings")
 
 
 def jobs(
     tasks: Annotated[list[str] | None, typer.Argument(help="One task for each job.")] = None,
-    file: Annotated[typer.FileText | None, typer.Option(encoding="utf-8-sig", help="One task on each line; - is stdin.")] = None,
+    file: Annotated[
+        typer.FileText | None, typer.Option(encoding="utf-8-sig", help="One task on each line; - is stdin.")
+    ] = None,
     agent: Annotated[str, typer.Option(help="The capsule that runs them.")] = "shell",
     cwd: Cwd = None,
     max_concurrency: Annotated[int, typer.Option(min=1, max=MAX_JOBS)] = 8,
@@ -137,14 +173,20 @@ def jobs(
     batch = [JobRequest(agent, line, _absolute(cwd)) for line in lines]
     call = {"limits": checked_limits(deadline, stuck, cost_usd), "isolation": isolation.value, "yes": yes}
     call["max_concurrency"] = max_concurrency
-    return _finish(lambda supervisor: supervisor.dispatch(supervisor.request(**call), batch, run_id), capsules, as_json)
+    return _finish(
+        lambda supervisor: supervisor.dispatch(supervisor.request(**call), batch, run_id), capsules, as_json
+    )
 
 
 def fleet_run(
     name: str,
-    goal_text: Annotated[str | None, typer.Argument(metavar="[GOAL]", help="Default: the fleet's own.")] = None,
+    goal_text: Annotated[
+        str | None, typer.Argument(metavar="[GOAL]", help="Default: the fleet's own.")
+    ] = None,
     goal: Annotated[str | None, typer.Option(help="The same as GOAL.")] = None,
-    loop: Annotated[bool | None, typer.Option("--loop/--once", help="Default: one round with a goal, else loop.")] = None,
+    loop: Annotated[
+        bool | None, typer.Option("--loop/--once", help="Default: one round with a goal, else loop.")
+    ] = None,
     cwd: Cwd = None,
     isolation: Isolated = Isolation.none,
     deadline: Deadline = None,

@@ -31,14 +31,23 @@ def run_view(status: Fields) -> RenderableType:
     facts += [f"${status['cost_usd']:.2f} spent"] if "cost_usd" in status else []
     facts += [f"${status['usd_left']:.2f} left"] if "usd_left" in status else []
     state = (status["state"], _COLOURS.get(status["state"], "cyan"))
-    parts: list[RenderableType] = [Text.assemble((status["run_id"], "bold"), "  ", state, "  ", " · ".join(filter(None, facts)))]
+    parts: list[RenderableType] = [
+        Text.assemble((status["run_id"], "bold"), "  ", state, "  ", " · ".join(filter(None, facts)))
+    ]
     table = Table.grid(padding=(0, 2), expand=True)
     for ratio in (None, None, None, None, 2, 3):
         table.add_column(no_wrap=True, ratio=ratio)
     for job in sorted(status["jobs"][:_MOST_JOBS], key=lambda job: job["job"]):
         last = job.get("question") or job.get("resource_limit") or job["output"].strip().rpartition("\n")[2]
         left = _duration(job["seconds_left"]) if "seconds_left" in job else ""
-        cells = (f"  {job['job']}", job["agent"], job["state"], left, job.get("description", ""), one_line(last, 200))
+        cells = (
+            f"  {job['job']}",
+            job["agent"],
+            job["state"],
+            left,
+            job.get("description", ""),
+            one_line(last, 200),
+        )
         styles = ("dim", "", _COLOURS.get(job["state"], "cyan"), "dim", "", "dim")
         table.add_row(*map(Text, cells, styles))
     parts.append(table)
@@ -52,7 +61,11 @@ def _duration(seconds: float) -> str:
 
 
 async def _snapshot(supervisor: Supervisor, run_id: str | None) -> list[Fields]:
-    recent = [] if run_id else sorted((await supervisor.recent())["runs"], key=lambda run: run["liveness"] == "n/a")
+    recent = (
+        []
+        if run_id
+        else sorted((await supervisor.recent())["runs"], key=lambda run: run["liveness"] == "n/a")
+    )
     statuses = []
     for name in [run_id] if run_id else [run["run_id"] for run in recent[:_MOST_RUNS]]:
         status, run = await supervisor.status(name), supervisor.store.run(name)
@@ -72,12 +85,18 @@ async def _snapshot(supervisor: Supervisor, run_id: str | None) -> list[Fields]:
 
 
 def _screen(statuses: list[Fields]) -> RenderableType:
-    return Group(*(part for status in statuses for part in (run_view(status), ""))) if statuses else "no runs yet"
+    return (
+        Group(*(part for status in statuses for part in (run_view(status), "")))
+        if statuses
+        else "no runs yet"
+    )
 
 
 def watch(
     run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Absent: recent runs.")] = None,
-    once: Annotated[bool, typer.Option("--once", help="Print one frame, as it does without a terminal.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Print one frame, as it does without a terminal.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Watch runs live: jobs, liveness, time and money left, last output and cards."""

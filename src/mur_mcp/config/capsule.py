@@ -11,7 +11,15 @@ from mur_mcp.config.models import AGENT_CLIS, Model
 Kind = Literal["command", "agent", "script", "tool"]
 Origin = Literal["capsule", "profile", "installed", "bundled"]
 
-AGENT_TOOLS = ("read_file", "write_file", "edit_file", "request_input", "post_message", "spawn_capsule", "fleet_run")
+AGENT_TOOLS = (
+    "read_file",
+    "write_file",
+    "edit_file",
+    "request_input",
+    "post_message",
+    "spawn_capsule",
+    "fleet_run",
+)
 # Talking to the caller or the team changes nothing, so even a profile needs no approval for it.
 _HARMLESS_TOOLS = ("request_input", "post_message")
 
@@ -52,6 +60,10 @@ class Capsule:
         )
 
     @property
+    def has_hooks(self) -> bool:
+        return any(artifact.role == "hook" for artifact in self.artifacts)
+
+    @property
     def billable(self) -> bool:
         own = any(model.billed_as == "usage_billed" for model in self.models)
         return own or any(child.billable for child in self.children)
@@ -59,7 +71,9 @@ class Capsule:
     @property
     def holds_key(self) -> bool:
         """Whether a model's key is written in its manifest."""
-        return any(model.secret and model.secret.get_secret_value().startswith("text:") for model in self.models)
+        return any(
+            model.secret and model.secret.get_secret_value().startswith("text:") for model in self.models
+        )
 
     def policy(self, tool: str) -> Policy:
         default: Policy = "ask" if self.origin == "profile" and tool not in _HARMLESS_TOOLS else "allow"

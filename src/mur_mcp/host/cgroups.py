@@ -40,7 +40,9 @@ class Scope:
 
     def counts(self) -> Counts:
         memory = kernel.counters(f"{self.folders['memory']}/{self.tree.oom_file}")
-        return Counts(memory.get("oom_kill", 0), kernel.counters(f"{self.folders['pids']}/pids.events")["max"])
+        return Counts(
+            memory.get("oom_kill", 0), kernel.counters(f"{self.folders['pids']}/pids.events")["max"]
+        )
 
     def refuse_forks(self) -> None:
         with suppress(OSError):
@@ -93,8 +95,12 @@ class Tree(ABC):
 
     def scope(self, resources: Resources, work: Path) -> Scope:
         name = f"job-{next(self._numbers)}"
-        wanted = (controller for controller in self.folders if controller != "cpu" or resources.cgroup_cpu_percent)
-        scope = Scope(self, resources, {controller: f"{self.folders[controller]}/{name}" for controller in wanted})
+        wanted = (
+            controller for controller in self.folders if controller != "cpu" or resources.cgroup_cpu_percent
+        )
+        scope = Scope(
+            self, resources, {controller: f"{self.folders[controller]}/{name}" for controller in wanted}
+        )
         try:
             self._limit(scope)
         except OSError as error:

@@ -87,7 +87,9 @@ async def _inherited_v2(name: str, links: str) -> tuple[Spawner, Tree]:
 
 async def _inherited_v1(name: str, links: str) -> tuple[Spawner, Tree]:
     own = cgroups_of(os.getpid())
-    parents = {ours: own[theirs] for ours, theirs in _V1_NAMES.items() if os.access(own.get(theirs, ""), os.W_OK)}
+    parents = {
+        ours: own[theirs] for ours, theirs in _V1_NAMES.items() if os.access(own.get(theirs, ""), os.W_OK)
+    }
     if not {"memory", "pids"} <= set(parents):
         raise OSError("no writable cgroup v1 memory and pids controllers")
     return await _plain(links), TreeV1(parents, name, "inherited")
@@ -119,7 +121,9 @@ async def start_launcher(ceiling: int | None, links: str) -> Launcher:
     try:
         return Launcher(await _plain(links), None, problems)
     except OSError as error:
-        raise MurError("E-RUN-014", f"the fork server did not start: {error}", "run `mur-mcp doctor`") from None
+        raise MurError(
+            "E-RUN-014", f"the fork server did not start: {error}", "run `mur-mcp doctor`"
+        ) from None
 
 
 async def sweep_dead_servers() -> None:
@@ -129,10 +133,15 @@ async def sweep_dead_servers() -> None:
     dead = []
     with suppress(OSError):
         uid = os.getuid()
-        places = {*cgroups_of(os.getpid()).values(), f"/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service/app.slice"}
+        places = {
+            *cgroups_of(os.getpid()).values(),
+            f"/sys/fs/cgroup/user.slice/user-{uid}.slice/user@{uid}.service/app.slice",
+        }
         for folder in (found for place in places for found in glob.glob(f"{glob.escape(place)}/mur-mcp-*")):
             owner = _OURS.fullmatch(os.path.basename(folder))
-            ours = owner and int(owner[1]) == _pid_namespace() and os.access(f"{folder}/cgroup.procs", os.W_OK)
+            ours = (
+                owner and int(owner[1]) == _pid_namespace() and os.access(f"{folder}/cgroup.procs", os.W_OK)
+            )
             if owner and ours and process_identity(int(owner[2])) != owner[3]:
                 dead.append(folder)
     await destroy(dead)

@@ -26,7 +26,11 @@ class Finding(NamedTuple):
 
 
 def _finding(topic: str, enforced: bool, yes: str, no: str, fix: str) -> Finding:
-    return Finding(topic, True, yes) if enforced else Finding(topic, False, no, fix if kernel.LINUX else _USE_LINUX)
+    return (
+        Finding(topic, True, yes)
+        if enforced
+        else Finding(topic, False, no, fix if kernel.LINUX else _USE_LINUX)
+    )
 
 
 async def diagnose(host: Host, work: Path) -> list[Finding]:
@@ -38,7 +42,9 @@ async def diagnose(host: Host, work: Path) -> list[Finding]:
             cgroups = _cgroup_findings(scope)
         else:
             why = "; ".join((await host.launcher()).problems)
-            cgroups = [_finding("cgroup", False, "", f"no bound on memory or a process tree: {why}", NO_CGROUP_FIX)]
+            cgroups = [
+                _finding("cgroup", False, "", f"no bound on memory or a process tree: {why}", NO_CGROUP_FIX)
+            ]
     return [*cgroups, Finding("rlimits", True, rlimits), *_confinement_findings()]
 
 
@@ -47,21 +53,51 @@ def _cgroup_findings(scope: Scope) -> list[Finding]:
     direct = " (v1 throttles only direct and synchronous writes)" if tree.version == 1 else ""
     io_fix = "keep $MUR_HOME and cwd on a disk" if "io" in tree.folders else _DELEGATE
     return [
-        Finding("cgroup", True, f"v{tree.version} ({tree.route}): memory and pids bounds, and whole-tree kill"),
+        Finding(
+            "cgroup", True, f"v{tree.version} ({tree.route}): memory and pids bounds, and whole-tree kill"
+        ),
         Finding("memory ceiling", True, f"{format_size(tree.ceiling)} for all of a server's jobs"),
-        _finding("swap", tree.limits_swap, "jobs cannot swap", "the kernel has no swap accounting", "boot with swapaccount=1"),
-        _finding("cpu", "cpu" in tree.folders, "cgroup_cpu_percent applies", "cgroup_cpu_percent is refused", _DELEGATE),
-        _finding("io", not scope.io_problem, f"cgroup_io_bytes_per_sec applies{direct}", scope.io_problem or "", io_fix),
+        _finding(
+            "swap",
+            tree.limits_swap,
+            "jobs cannot swap",
+            "the kernel has no swap accounting",
+            "boot with swapaccount=1",
+        ),
+        _finding(
+            "cpu",
+            "cpu" in tree.folders,
+            "cgroup_cpu_percent applies",
+            "cgroup_cpu_percent is refused",
+            _DELEGATE,
+        ),
+        _finding(
+            "io",
+            not scope.io_problem,
+            f"cgroup_io_bytes_per_sec applies{direct}",
+            scope.io_problem or "",
+            io_fix,
+        ),
     ]
 
 
 def _confinement_findings() -> list[Finding]:
     abi, gaps = landlock.abi(), "; ".join(kernel_gaps())
-    files = f"Landlock ABI {abi}: a job writes only its own folders, and cannot read credentials or signal others"
+    files = (
+        f"Landlock ABI {abi}: a job writes only its own folders, and cannot read credentials or signal others"
+    )
     closed = "a job cannot reach the systemd user manager, and still has its own sockets"
     sockets_fix = "use a newer kernel, or set capabilities.network.unix_sockets: false (in `shell`, through config.yaml)"
     return [
-        _finding("files", not gaps, files, gaps, "use Linux 6.12 or newer, with landlock in the lsm= boot option"),
-        _finding("network", seccomp.available(), "seccomp closes it unless granted", "it cannot be closed", "use x86-64 or arm64"),
+        _finding(
+            "files", not gaps, files, gaps, "use Linux 6.12 or newer, with landlock in the lsm= boot option"
+        ),
+        _finding(
+            "network",
+            seccomp.available(),
+            "seccomp closes it unless granted",
+            "it cannot be closed",
+            "use x86-64 or arm64",
+        ),
         _finding("unix sockets", abi >= landlock.UNIX_ABI, closed, WAY_OUT, sockets_fix),
     ]

@@ -42,10 +42,14 @@ class Enclosure:
             return
         launcher = await self._find_launcher()
         if launcher is not self._launcher:
-            self.scope = launcher.tree and launcher.tree.scope(self._spec.capabilities.resources, self._spec.work)
+            self.scope = launcher.tree and launcher.tree.scope(
+                self._spec.capabilities.resources, self._spec.work
+            )
             self._launcher, self._latest = launcher, None
 
-    def start(self, launch: Launch, resources: Resources, stdin: int, split_stderr: bool, rulesets: list[int]) -> Process:
+    def start(
+        self, launch: Launch, resources: Resources, stdin: int, split_stderr: bool, rulesets: list[int]
+    ) -> Process:
         """Takes ownership of `stdin`."""
         assert self._launcher
         if self._closed:

@@ -46,13 +46,17 @@ _UNATTENDED = {
     "PYTHONUNBUFFERED": "1",
     "DEBIAN_FRONTEND": "noninteractive",
 }
-_SECRET = re.compile(r"^AWS_|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_SECRET = re.compile(
+    r"^AWS_|(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE
+)
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 
 
 @cache
 def _from_server() -> dict[str, str]:
-    homes = {name: os.environ.get(name) or str(Path.home() / folder) for name, folder in _TOOLCHAIN_HOMES.items()}
+    homes = {
+        name: os.environ.get(name) or str(Path.home() / folder) for name, folder in _TOOLCHAIN_HOMES.items()
+    }
     env = {"PATH": os.defpath, "LANG": "C.UTF-8"} | _UNATTENDED
     env |= {name: folder for name, folder in homes.items() if os.path.isdir(folder)}
     return env | {name: os.environ[name] for name in _PASSED.split() if name in os.environ}
@@ -95,7 +99,9 @@ def write_git_identity(file: Path) -> None:
     with suppress(OSError, subprocess.TimeoutExpired):
         wanted = r"^(user\.(name|email)|init\.defaultbranch)$"
         asked = ["git", "config", "--global", "--includes", "--get-regexp", wanted]
-        found = subprocess.run(asked, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=5).stdout
+        found = subprocess.run(
+            asked, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=5
+        ).stdout
         for section, key, value in re.findall(r"(?m)^(\w+)\.(\w+) (.*)$", os.fsdecode(found)):
             escaped = value.replace("\\", "\\\\").replace('"', '\\"')
             lines += [f"[{section}]", f'{key} = "{escaped}"']

@@ -30,7 +30,9 @@ def by_signal(code: int, number: int, resources: Resources) -> Exit | None:
         size = format_size(resources.max_file_size_bytes)
         return _named(code, "max_file_size_bytes", f"a file grew past {size}", "Write smaller files")
     if number == signal.SIGXCPU and resources.cpu_seconds:
-        return _named(code, "cpu_seconds", f"a process used its {resources.cpu_seconds}s of CPU time", "Do less work")
+        return _named(
+            code, "cpu_seconds", f"a process used its {resources.cpu_seconds}s of CPU time", "Do less work"
+        )
     return None
 
 

@@ -39,7 +39,9 @@ def open_confined(cwd: Path, path: str, mode: Mode, rights: Callable[[str], int]
             outer, folder = folder, os.open(parent.name, _FOLDER, dir_fd=folder)
             os.close(outer)
         flags = os.O_RDONLY if mode == "r" else os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        descriptor = os.open(Path(real).name or ".", flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=folder)
+        descriptor = os.open(
+            Path(real).name or ".", flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666, dir_fd=folder
+        )
     finally:
         os.close(folder)
     found = os.fstat(descriptor)

@@ -53,7 +53,9 @@ class Host:
             if not (self._launcher and self._launcher.spawner.alive):
                 raise_own_file_limit()
                 await anyio.to_thread.run_sync(environment.write_git_identity, self._git_config)
-                self._launcher = launcher = await start_launcher(self.settings.memory_ceiling_bytes, self._links)
+                self._launcher = launcher = await start_launcher(
+                    self.settings.memory_ceiling_bytes, self._links
+                )
                 launcher.spawner.on_death = lambda: self._bury(launcher)
             return self._launcher
 
@@ -66,7 +68,11 @@ class Host:
         # The default rate is best effort, and most hosts do not delegate io; only a declared one is news.
         if {"cgroup_io_bytes_per_sec", "cgroup_cpu_percent"} & grants.resources.model_fields_set:
             async with self.throwaway_scope(grants, self._mur_home) as scope:
-                found += io_warnings(scope) if "cgroup_io_bytes_per_sec" in grants.resources.model_fields_set else []
+                found += (
+                    io_warnings(scope)
+                    if "cgroup_io_bytes_per_sec" in grants.resources.model_fields_set
+                    else []
+                )
         return found
 
     async def explain(self, grants: Capabilities, work: Path, *, starts_processes: bool) -> dict[str, Any]:
@@ -100,7 +106,9 @@ class Host:
                 found += self._scope_warnings(await self.launcher()) + io_warnings(enclosure.scope)
                 environment.make_cache(cache)
             with self._short_path(spec) as tmp:
-                yield Sandbox(spec, Surroundings(enclosure, str(self._mur_home), cache, self._git_config, tmp, found))
+                yield Sandbox(
+                    spec, Surroundings(enclosure, str(self._mur_home), cache, self._git_config, tmp, found)
+                )
         finally:
             await enclosure.clear()
 
@@ -122,7 +130,9 @@ class Host:
         if launcher.tree:
             return []
         memory = "" if kernel.LINUX else ", and no memory bound at all"
-        line = warning("W-SEC-010", f"jobs run under rlimits alone: there is no bound on a process tree{memory}")
+        line = warning(
+            "W-SEC-010", f"jobs run under rlimits alone: there is no bound on a process tree{memory}"
+        )
         if not self._warned:
             self._warned = True
             log.warning("%s", line)

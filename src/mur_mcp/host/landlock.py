@@ -75,7 +75,9 @@ class Rules:
     def _grants(self, policy: Mapping[str, int]) -> Iterator[tuple[str, int]]:
         for path, rights in policy.items():
             prefix = path.rstrip("/") + "/"
-            narrower = {inner: less for inner, less in policy.items() if rights & ~less and inner.startswith(prefix)}
+            narrower = {
+                inner: less for inner, less in policy.items() if rights & ~less and inner.startswith(prefix)
+            }
             yield from self._around(path, rights, narrower)
 
     def _around(self, path: str, rights: int, narrower: Mapping[str, int]) -> Iterator[tuple[str, int]]:
@@ -90,7 +92,9 @@ class Rules:
             self._listed[path] = os.stat(path).st_mtime_ns
             for entry in list(os.scandir(path)):
                 if entry.path not in narrower and not entry.is_symlink():
-                    inside = {inner: less for inner, less in narrower.items() if inner.startswith(entry.path + "/")}
+                    inside = {
+                        inner: less for inner, less in narrower.items() if inner.startswith(entry.path + "/")
+                    }
                     yield from self._around(entry.path, rights, inside)
 
 

@@ -39,7 +39,9 @@ def cgroups_of(pid: int) -> dict[str, str]:
         _, controllers, path = line.split(":", 2)
         for name in controllers.split(","):
             for mount in table:
-                matches = mount.type == "cgroup" and name in mount.options if name else mount.type == "cgroup2"
+                matches = (
+                    mount.type == "cgroup" and name in mount.options if name else mount.type == "cgroup2"
+                )
                 if matches and Path(path).is_relative_to(mount.root) and ".." not in Path(path).parts:
                     folders[name] = str(Path(mount.point, Path(path).relative_to(mount.root)))
     return folders

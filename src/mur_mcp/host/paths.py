@@ -2,6 +2,7 @@
 
 import glob
 import os
+import time
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from mur_mcp.host.spec import SandboxSpec
 
 Policy = dict[str, int]
 
+_FRESH_SECS = 1.0
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "shm")
 # In the home folder every dot-name is closed, since any may hold a login. These hold toolchains.
 _TOOLCHAINS = (
@@ -93,16 +95,24 @@ class PathPolicy:
         work = {path: rights for path, rights in work.items() if inside(path, str(spec.work))}
         given = dict.fromkeys(_real(spec.read), READ) | dict.fromkeys(_real(spec.write), WRITE)
         given |= {str(spec.home): write, str(spec.tmp): write} | work
-        self._own = _denying({path: rights for path, rights in given.items() if inside(path, mur_home)}, files.deny)
+        self._own = _denying(
+            {path: rights for path, rights in given.items() if inside(path, mur_home)}, files.deny
+        )
         outside = {path: rights for path, rights in given.items() if not inside(path, mur_home)}
         outside |= {str(cache): write, str(git_config): READ}
         connects = spec.capabilities.network.unix_sockets is True
         # A folder that was removed and made again is another folder to Landlock.
         inode = 0 if inside(str(cwd), mur_home) else cwd.stat().st_ino
-        self._shared = _shared(mur_home, files.read, files.write, files.deny, tuple(outside.items()), connects, inode)
+        self._shared = _shared(
+            mur_home, files.read, files.write, files.deny, tuple(outside.items()), connects, inode
+        )
 
     def rights(self, path: str) -> int:
         return rights_at(self._shared.policy() | self._own, path)
+
+    def decided_within(self, folder: str) -> list[str]:
+        """The folder, and the paths beneath it whose rights may differ from it."""
+        return [folder, *(path for path in self._shared.policy() | self._own if inside(path, folder))]
 
     def rules(self) -> list[landlock.Rules]:
         return [*self._shared.rules(), landlock.Rules(self._own)]
@@ -128,8 +138,15 @@ class _Shared:
         self._mur_home, self._read, self._write, self._deny = mur_home, read, write, deny
         self._given, self._connects = dict(given), connects
         self._rules: list[landlock.Rules] = []
+        self._policy: Policy = {}
+        self._made = -_FRESH_SECS
 
     def policy(self) -> Policy:
+        if time.monotonic() - self._made > _FRESH_SECS:
+            self._policy, self._made = self._make_policy(), time.monotonic()
+        return self._policy
+
+    def _make_policy(self) -> Policy:
         granted = dict.fromkeys(_real(self._read), READ) | dict.fromkeys(_real(self._write), WRITE)
         ours = {path: rights for path, rights in granted.items() if not inside(path, self._mur_home)}
         # A grant for reading must not take writing away, nor a default narrow a folder that was handed over.
@@ -142,7 +159,7 @@ class _Shared:
 
     def rules(self) -> list[landlock.Rules]:
         if not self._rules or not all(part.fresh() for part in self._rules):
-            self._rules = [landlock.Rules(self.policy())]
+            self._rules = [landlock.Rules(self._make_policy())]
             if self._connects and landlock.abi() >= landlock.UNIX_ABI:
                 closed = dict.fromkeys((*_SERVICE_MANAGERS, self._mur_home, *_real(self._deny)), 0)
                 self._rules.append(landlock.Rules({"/": CONNECT} | closed))

@@ -64,7 +64,9 @@ class Pipe:
 
 
 class Process:
-    def __init__(self, spawner: Spawner, child: Child, pipes: Sequence[Pipe], judge: Callable[[int], Exit]) -> None:
+    def __init__(
+        self, spawner: Spawner, child: Child, pipes: Sequence[Pipe], judge: Callable[[int], Exit]
+    ) -> None:
         self._spawner, self.child, self.pipes, self._judge = spawner, child, pipes, judge
 
     def kill(self) -> None:

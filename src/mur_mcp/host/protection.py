@@ -72,7 +72,9 @@ class Protection:
         grants = self.grants
         tier = "landlock+seccomp" if landlock.abi() else "seccomp-only"
         sockets_open = grants.network.unix_sockets or not seccomp.available()
-        way_out = kernel.LINUX and self.starts_processes and sockets_open and landlock.abi() < landlock.UNIX_ABI
+        way_out = (
+            kernel.LINUX and self.starts_processes and sockets_open and landlock.abi() < landlock.UNIX_ABI
+        )
         described = {
             "declared_containment": grants.containment,
             "achieved_containment": self.achieved,

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import anyio
 
 from mur_mcp.config.capabilities import Capabilities, Network, Resources
-from mur_mcp.errors import MurError, quoted
+from mur_mcp.errors import MurError, Refusal, quoted
 from mur_mcp.host import evidence, landlock
 from mur_mcp.host.enclosure import Enclosure
 from mur_mcp.host.environment import environment, granted_variables
@@ -48,12 +48,16 @@ class Sandbox:
 
     @property
     def effective_grants(self) -> dict[str, Any]:
-        return Protection(self.spec.capabilities, self.spec.starts_processes).describe(self._around.enclosure.scope)
+        return Protection(self.spec.capabilities, self.spec.starts_processes).describe(
+            self._around.enclosure.scope
+        )
 
     def narrowed(self, capabilities: Capabilities, *, read: tuple[Path, ...] = ()) -> "Sandbox":
         """Has only what both it and this one are granted, and shares this one's cgroup."""
         outer = self.spec.capabilities
-        sockets = min(outer.network.unix_sockets, capabilities.network.unix_sockets, key=[False, "own", True].index)
+        sockets = min(
+            outer.network.unix_sockets, capabilities.network.unix_sockets, key=[False, "own", True].index
+        )
         allow = capabilities.network.allow if outer.network.open else ()
         shell = {
             "baseline_env": tuple(set(capabilities.shell.baseline_env) & set(outer.shell.baseline_env)),
@@ -63,12 +67,21 @@ class Sandbox:
             "network": Network(allow=allow, unix_sockets=sockets),
             "resources": _tighter(outer.resources, capabilities.resources),
             "shell": capabilities.shell.model_copy(update=shell),
-            "env": outer.env.model_copy(update={"allow": tuple(set(outer.env.allow) & set(capabilities.env.allow))}),
+            "env": outer.env.model_copy(
+                update={"allow": tuple(set(outer.env.allow) & set(capabilities.env.allow))}
+            ),
         }
-        spec = replace(self.spec, capabilities=capabilities.model_copy(update=both), work=self.cwd, read=self.spec.read + read)
+        spec = replace(
+            self.spec,
+            capabilities=capabilities.model_copy(update=both),
+            work=self.cwd,
+            read=self.spec.read + read,
+        )
         return Sandbox(spec, self._around, self)
 
-    async def spawn(self, argv: Sequence[str], *, stdin: bytes | None = None, split_stderr: bool = False) -> Process:
+    async def spawn(
+        self, argv: Sequence[str], *, stdin: bytes | None = None, split_stderr: bool = False
+    ) -> Process:
         if any("\0" in word for word in argv):
             raise MurError("E-ARG-001", "the command holds a NUL character", "remove it")
         enclosure, grants, env = self._around.enclosure, self.spec.capabilities, self._environment
@@ -79,7 +92,14 @@ class Sandbox:
         else:
             limits = await anyio.to_thread.run_sync(lambda: rlimits(grants.resources, scoped=False))
         joins = scope.joins if scope else []
-        launch = ([program, *argv], env, str(self.cwd), joins, list(limits.items()), socket_filter(grants.network))
+        launch = (
+            [program, *argv],
+            env,
+            str(self.cwd),
+            joins,
+            list(limits.items()),
+            socket_filter(grants.network),
+        )
         with ExitStack() as stack:
             rulesets = [layer._ruleset(stack) for layer in self._layers] if landlock.abi() else []
             return enclosure.start(launch, grants.resources, self._input(stdin), split_stderr, rulesets)
@@ -87,8 +107,20 @@ class Sandbox:
     def open_file(self, path: str, mode: Mode) -> BinaryIO:
         return open_confined(self.cwd, path, mode, self._rights)
 
-    def may_write(self, path: Path) -> bool:
-        return bool(self._rights(str(path)) & ~landlock.READ)
+    def whole_folder_is_writable(self) -> bool:
+        """For a WebAssembly guest, which gets a folder whole or not at all."""
+        if os.path.realpath(self.cwd) != str(self.cwd):
+            raise MurError("E-CAP-002", f"{self.cwd} now leads elsewhere, through a symbolic link")
+        rights = {
+            path: self._rights(path)
+            for layer in self._layers
+            for path in layer._paths.decided_within(str(self.cwd))
+        }
+        if closed := [path for path, granted in rights.items() if not granted & landlock.READ_FILE]:
+            raise Refusal(
+                f"a component cannot be kept out of {closed[0]}, in its folder", "give it another folder"
+            )
+        return all(granted & ~landlock.READ for granted in rights.values())
 
     def granted_variables(self) -> dict[str, str]:
         return granted_variables(self.spec, self.spec.capabilities.env.allow)

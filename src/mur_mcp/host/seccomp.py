@@ -85,4 +85,6 @@ def for_sockets(*, internet: bool, unix: bool) -> bytes:
     families = _when(socket.AF_UNIX, _ALLOW if unix else denied) + _when(socket.AF_NETLINK, _ALLOW)
     opening = _load(_ARGUMENTS) + families + (_ALLOW if internet else denied)
     # io_uring opens sockets without the socket call.
-    return _load(_NUMBER) + _when(_IO_URING_SETUP, _fail(errno.ENOSYS)) + _when(calls.socket, opening) + _ALLOW
+    return (
+        _load(_NUMBER) + _when(_IO_URING_SETUP, _fail(errno.ENOSYS)) + _when(calls.socket, opening) + _ALLOW
+    )

@@ -78,7 +78,9 @@ class Spawner:
         """Takes ownership of `descriptors`."""
         return self._request("spawn", launch, descriptors)
 
-    def tell(self, verb: str, details: object = None, number: int = 0, descriptors: Sequence[int] = ()) -> None:
+    def tell(
+        self, verb: str, details: object = None, number: int = 0, descriptors: Sequence[int] = ()
+    ) -> None:
         body = marshal.dumps((verb, number, details))  # type: ignore[arg-type]
         self._outbox.append((len(body).to_bytes(4) + body, list(descriptors)))
         if not self.alive:
@@ -112,7 +114,11 @@ class Spawner:
         while self._outbox:
             data, descriptors = self._outbox[0]
             try:
-                sent = socket.send_fds(self._socket, [data], descriptors) if descriptors else self._socket.send(data)
+                sent = (
+                    socket.send_fds(self._socket, [data], descriptors)
+                    if descriptors
+                    else self._socket.send(data)
+                )
             except BlockingIOError:
                 return False
             except OSError:

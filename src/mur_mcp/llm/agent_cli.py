@@ -36,11 +36,20 @@ def login(command: str) -> Login:
     program = Path(shutil.which(command) or command).resolve()
     # An npm package's program needs the files beside it; any other is granted alone.
     package = next((parent for parent in program.parents if parent.name == "node_modules"), program)
-    return Login((package,), (state,), {variable: str(state)}) if state.is_dir() else Login((package,), (), {})
+    return (
+        Login((package,), (state,), {variable: str(state)}) if state.is_dir() else Login((package,), (), {})
+    )
 
 
 def launch(
-    command: str, *, task: str, system: str, model: str, resume: str | None, max_turns: int | None, budget_usd: float | None
+    command: str,
+    *,
+    task: str,
+    system: str,
+    model: str,
+    resume: str | None,
+    max_turns: int | None,
+    budget_usd: float | None,
 ) -> tuple[list[str], bytes]:
     """Its arguments and its stdin. The task goes by stdin, where it cannot read as an option."""
     if _is_codex(command):
@@ -50,14 +59,24 @@ def launch(
         return argv, "\n\n".join(filter(None, (None if resume else system, task))).encode()
     argv = [command, "-p", "--output-format", "stream-json", "--verbose", "--strict-mcp-config"]
     argv += ["--permission-mode", "acceptEdits", "--allowedTools", "Bash"]
-    options = {"model": model, "append-system-prompt": system, "resume": resume, "max-turns": max_turns, "max-budget-usd": budget_usd}
-    return argv + [word for name, value in options.items() if value for word in (f"--{name}", str(value))], task.encode()
+    options = {
+        "model": model,
+        "append-system-prompt": system,
+        "resume": resume,
+        "max-turns": max_turns,
+        "max-budget-usd": budget_usd,
+    }
+    return argv + [
+        word for name, value in options.items() if value for word in (f"--{name}", str(value))
+    ], task.encode()
 
 
 class Transcript:
     """Only a result event says how it went: a rate-limited CLI can exit 0."""
 
-    def __init__(self, command: str, listener: Listener, on_tool_call: Callable[[str, dict[str, Any]], None]) -> None:
+    def __init__(
+        self, command: str, listener: Listener, on_tool_call: Callable[[str, dict[str, Any]], None]
+    ) -> None:
         self._take = self._from_codex if _is_codex(command) else self._from_claude
         self._listener, self._on_tool_call = listener, on_tool_call
         self._unread = bytearray()
@@ -102,7 +121,10 @@ class Transcript:
             if subtype == "success" and not event.get("is_error"):
                 self._result, self.text = ("done", ""), text or self.text
             else:
-                self._result = _CLAUDE_STOPS.get(subtype, "failed"), text or str(event.get("errors") or subtype)
+                self._result = (
+                    _CLAUDE_STOPS.get(subtype, "failed"),
+                    text or str(event.get("errors") or subtype),
+                )
 
     def _from_codex(self, event: Json) -> None:
         match event["type"]:
@@ -113,7 +135,9 @@ class Transcript:
                 self._said(event["item"]["text"])
             case "item.completed" if event["item"]["type"] not in ("reasoning", "error"):
                 item = event["item"]
-                self._on_tool_call(item["type"], {key: item[key] for key in ("command", "changes", "tool") if key in item})
+                self._on_tool_call(
+                    item["type"], {key: item[key] for key in ("command", "changes", "tool") if key in item}
+                )
             case "turn.completed":
                 self._result = "done", ""
             case "turn.failed":

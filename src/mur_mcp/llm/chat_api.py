@@ -41,12 +41,19 @@ class ChatDraft(Draft):
         if model.stream:
             body["stream_options"] = {"include_usage": True}
         if request.tools:
-            functions = ({"name": t.name, "description": t.description, "parameters": t.input_schema} for t in request.tools)
+            functions = (
+                {"name": t.name, "description": t.description, "parameters": t.input_schema}
+                for t in request.tools
+            )
             body["tools"] = [{"type": "function", "function": function} for function in functions]
         if model.max_tokens:
             # OpenAI's reasoning models refuse the old name, and Mistral the new one.
-            new = model.provider == "openai" and (at_providers_host(model) or model.model.startswith(("gpt-5", "o1", "o3", "o4")))
-            body[model.max_tokens_field or ("max_completion_tokens" if new else "max_tokens")] = model.max_tokens
+            new = model.provider == "openai" and (
+                at_providers_host(model) or model.model.startswith(("gpt-5", "o1", "o3", "o4"))
+            )
+            body[model.max_tokens_field or ("max_completion_tokens" if new else "max_tokens")] = (
+                model.max_tokens
+            )
         return body
 
     def _message(self, message: Message) -> Json:
@@ -54,7 +61,11 @@ class ChatDraft(Draft):
             return {"role": "tool", "tool_call_id": message.tool_call_id, "content": message.text}
         private = message.private_for(self.model) or {}
         calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+            }
             | private.get("calls", {}).get(call.id, {})
             for call in message.tool_calls
         ]
@@ -69,7 +80,11 @@ class ChatDraft(Draft):
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
         if usage := event.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            self.usage = Usage(int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0), int(cached or 0))
+            self.usage = Usage(
+                int(usage.get("prompt_tokens") or 0),
+                int(usage.get("completion_tokens") or 0),
+                int(cached or 0),
+            )
 
     def feed_whole(self, response: Json) -> None:
         for choice in response.get("choices") or ():

@@ -35,7 +35,13 @@ class Client:
             await pool.aclose()
 
     async def complete(
-        self, chain: Sequence[Model], request: Request, listener: Listener, *, first_delta: object, idle: object
+        self,
+        chain: Sequence[Model],
+        request: Request,
+        listener: Listener,
+        *,
+        first_delta: object,
+        idle: object,
     ) -> Reply:
         failures = []
         for model in chain:
@@ -51,18 +57,27 @@ class Client:
                 pause = backoff if outcome.retry_after is None else outcome.retry_after
                 if not outcome.retry or attempt == ATTEMPTS or pause > _LONGEST_PAUSE_SECS:
                     tried = f"{attempt} attempt{'s' * (attempt > 1)}"
-                    failures.append(f"{model.model} gave no answer in {tried}: {'timeout: ' * bool(outcome.bound)}{outcome.why}")
+                    failures.append(
+                        f"{model.model} gave no answer in {tried}: {'timeout: ' * bool(outcome.bound)}{outcome.why}"
+                    )
                     break
                 await anyio.sleep(pause)
         raise MurError("E-LLM-002", "; ".join(failures))
 
-    async def _attempt(self, model: Model, request: Request, listener: Listener, bounds: Silence) -> Reply | Trouble:
+    async def _attempt(
+        self, model: Model, request: Request, listener: Listener, bounds: Silence
+    ) -> Reply | Trouble:
         key, draft = await check_key(model), _DRAFTS[api_of(model)](model, listener.text)
         body = json.dumps(model.params | draft.body(request)).encode()
         headers = draft.headers(key) | {"Content-Type": "application/json"}
         pool = self._pool(model)
         try:
-            trouble = await exchange(pool, pool.build_request("POST", endpoint(model), content=body, headers=headers), draft, bounds)
+            trouble = await exchange(
+                pool,
+                pool.build_request("POST", endpoint(model), content=body, headers=headers),
+                draft,
+                bounds,
+            )
         finally:
             # Also on a cancel: what was produced is billed.
             usage = draft.billed(len(body))
@@ -77,7 +92,9 @@ class Client:
         message, ending, detail = draft.conclude()
         bound = trouble.bound if trouble else None
         detail = trouble.why if trouble else detail
-        return Reply(message, ending, model, usage.input, usage.output, detail, bound, bounds.get(bound or ""))
+        return Reply(
+            message, ending, model, usage.input, usage.output, detail, bound, bounds.get(bound or "")
+        )
 
     def _pool(self, model: Model) -> httpx2.AsyncClient:
         """Loopback never goes through the environment's proxy."""

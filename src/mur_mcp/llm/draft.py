@@ -92,7 +92,9 @@ class Draft(ABC):
         """A cut stream loses its usage, and some servers send none; then it is estimated."""
         usage, estimate = self.usage, -(-self.chars // _CHARS_PER_TOKEN)
         output = usage.output if self.finish_reason and usage.output else max(usage.output, estimate)
-        return Usage(usage.input or request_bytes // _CHARS_PER_TOKEN, output, usage.cache_read, usage.cache_write)
+        return Usage(
+            usage.input or request_bytes // _CHARS_PER_TOKEN, output, usage.cache_read, usage.cache_write
+        )
 
     def conclude(self) -> tuple[Message, Ending, str]:
         """Tool calls survive only a reply that ended properly, and only as strict JSON."""

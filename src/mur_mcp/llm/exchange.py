@@ -50,7 +50,9 @@ class _Watched(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-async def exchange(http: httpx2.AsyncClient, request: httpx2.Request, draft: Draft, bounds: Silence) -> Trouble | None:
+async def exchange(
+    http: httpx2.AsyncClient, request: httpx2.Request, draft: Draft, bounds: Silence
+) -> Trouble | None:
     """Fills in `draft`. Returns what went wrong, unless a finish reason arrived."""
     watch, trouble = SilenceWatch(bounds), None
     try:
@@ -60,7 +62,9 @@ async def exchange(http: httpx2.AsyncClient, request: httpx2.Request, draft: Dra
         else:
             trouble = await _receive(http, request, draft, watch)
     except TimeoutError:
-        trouble = Trouble(f"it sent nothing for {bounds.get(watch.bitten or '', 0):g}s ({watch.bitten})", bound=watch.bitten)
+        trouble = Trouble(
+            f"it sent nothing for {bounds.get(watch.bitten or '', 0):g}s ({watch.bitten})", bound=watch.bitten
+        )
     except httpx2.HTTPError as error:
         # A kept-alive connection that the server had just closed; nothing is wrong with the server.
         stale = isinstance(error, httpx2.RemoteProtocolError) and "without sending a response" in str(error)
@@ -75,7 +79,9 @@ async def exchange(http: httpx2.AsyncClient, request: httpx2.Request, draft: Dra
     return trouble or Trouble(f"it closed the stream with finish reason {draft.finish_reason or 'missing'}")
 
 
-async def _receive(http: httpx2.AsyncClient, request: httpx2.Request, draft: Draft, watch: SilenceWatch) -> Trouble | None:
+async def _receive(
+    http: httpx2.AsyncClient, request: httpx2.Request, draft: Draft, watch: SilenceWatch
+) -> Trouble | None:
     response = await http.send(request, stream=True)
     try:
         assert isinstance(response.stream, httpx2.AsyncByteStream)

@@ -42,7 +42,14 @@ def _missing(model: Model, why: str, remedy: str | None = None) -> MurError:
 def _keychain_command(where: str) -> list[str]:
     service, _, account = where.partition("/")
     if sys.platform == "darwin":
-        return ["security", "find-generic-password", "-w", "-s", service, *(["-a", account] if account else [])]
+        return [
+            "security",
+            "find-generic-password",
+            "-w",
+            "-s",
+            service,
+            *(["-a", account] if account else []),
+        ]
     return ["secret-tool", "lookup", "service", service, *(["username", account] if account else [])]
 
 
@@ -63,19 +70,31 @@ async def check_key(model: Model) -> str | None:
             case "none":
                 return None
             case "env" if not os.environ.get(where):
-                raise _missing(model, f"{quoted(where)} is not set", "set it in the `env` of the client's entry for this server")
+                raise _missing(
+                    model,
+                    f"{quoted(where)} is not set",
+                    "set it in the `env` of the client's entry for this server",
+                )
             case "env" | "text":
                 key = os.environ[where] if kind == "env" else where
             case "file":
                 key = key_files(model)[0].read_text("utf-8-sig")
             case "cmd" | "keychain":
-                key = await _from_command(*(["/bin/sh", "-c", where] if kind == "cmd" else _keychain_command(where)))
+                key = await _from_command(
+                    *(["/bin/sh", "-c", where] if kind == "cmd" else _keychain_command(where))
+                )
             case _:
-                raise _missing(model, "its `secret` is not a reference", "write env:NAME, file:PATH, cmd:COMMAND or keychain:NAME")
+                raise _missing(
+                    model,
+                    "its `secret` is not a reference",
+                    "write env:NAME, file:PATH, cmd:COMMAND or keychain:NAME",
+                )
     except (OSError, UnicodeError, subprocess.CalledProcessError) as error:
         # Not the error's own text, which could hold the command or what it printed.
         why = error.strerror if isinstance(error, OSError) else None
-        raise _missing(model, f"its {kind}: secret could not be read ({why or type(error).__name__})") from None
+        raise _missing(
+            model, f"its {kind}: secret could not be read ({why or type(error).__name__})"
+        ) from None
     if not re.fullmatch("[ -~]+", key.strip()):
         raise _missing(model, f"its {kind}: secret is empty, or not one line of ASCII")
     return key.strip()

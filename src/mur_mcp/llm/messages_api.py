@@ -59,7 +59,11 @@ class MessagesDraft(Draft):
 
     def _content(self, message: Message) -> list[Json]:
         if message.role == "tool":
-            result = {"tool_use_id": _plain_id(message.tool_call_id), "content": message.text, "is_error": message.is_error}
+            result = {
+                "tool_use_id": _plain_id(message.tool_call_id),
+                "content": message.text,
+                "is_error": message.is_error,
+            }
             return [{"type": "tool_result", **result}]
         said = [{"type": "text", "text": message.text}] if message.text.strip() else []
         calls = [
@@ -115,7 +119,9 @@ class MessagesDraft(Draft):
     def _count(self, usage: Json | None) -> None:
         self._counts |= {name: count for name, count in (usage or {}).items() if isinstance(count, int)}
         counts, total = self._counts, self.usage
-        total.cache_read, total.cache_write = (counts.get(f"cache_{kind}_input_tokens", 0) for kind in ("read", "creation"))
+        total.cache_read, total.cache_write = (
+            counts.get(f"cache_{kind}_input_tokens", 0) for kind in ("read", "creation")
+        )
         # Anthropic leaves cached tokens out of input_tokens.
         total.input = counts.get("input_tokens", 0) + total.cache_read + total.cache_write
         total.output = counts.get("output_tokens", 0)
@@ -123,6 +129,13 @@ class MessagesDraft(Draft):
     def private(self) -> object:
         """Thinking goes back unchanged, in its place among the other blocks."""
         for index, call in self.calls.items():
-            self._blocks[index] |= {"id": _plain_id(call.id), "input": json.loads(call.arguments.strip() or "{}")}
-        blocks = [block for block in self._blocks.values() if block["type"] != "text" or block.get("text", "").strip()]
+            self._blocks[index] |= {
+                "id": _plain_id(call.id),
+                "input": json.loads(call.arguments.strip() or "{}"),
+            }
+        blocks = [
+            block
+            for block in self._blocks.values()
+            if block["type"] != "text" or block.get("text", "").strip()
+        ]
         return blocks if any("thinking" in block["type"] for block in blocks) else None

@@ -28,7 +28,9 @@ def _listed(model: Model, usage: Usage) -> Any:
         cache_write_tokens=usage.cache_write or None,
     )
     try:
-        return genai_prices.calc_price(tokens, model.model, provider_id=_PRICE_LIST_NAMES.get(model.provider, model.provider))
+        return genai_prices.calc_price(
+            tokens, model.model, provider_id=_PRICE_LIST_NAMES.get(model.provider, model.provider)
+        )
     except LookupError:
         return None
 

@@ -46,7 +46,11 @@ def api_of(model: Model) -> Api:
     if model.provider in ("anthropic", "claude"):
         return "messages"
     # OpenAI's reasoning models take tools only on Responses; its imitators mostly have only chat.
-    return "responses" if model.provider == "codex" or (model.provider == "openai" and at_providers_host(model)) else "chat"
+    return (
+        "responses"
+        if model.provider == "codex" or (model.provider == "openai" and at_providers_host(model))
+        else "chat"
+    )
 
 
 def endpoint(model: Model) -> str:

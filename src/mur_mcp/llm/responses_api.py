@@ -36,7 +36,13 @@ class ResponsesDraft(Draft):
         }
         if request.tools:
             body["tools"] = [
-                {"type": "function", "name": t.name, "description": t.description, "parameters": t.input_schema, "strict": False}
+                {
+                    "type": "function",
+                    "name": t.name,
+                    "description": t.description,
+                    "parameters": t.input_schema,
+                    "strict": False,
+                }
                 for t in request.tools
             ]
         return body | ({"max_output_tokens": self.model.max_tokens} if self.model.max_tokens else {})
@@ -45,7 +51,12 @@ class ResponsesDraft(Draft):
         if message.role == "tool":
             return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": message.text}]
         calls = [
-            {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": json.dumps(call.arguments)}
+            {
+                "type": "function_call",
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": json.dumps(call.arguments),
+            }
             for call in message.tool_calls
         ]
         said = [{"role": message.role, "content": message.text}] if message.text else []
@@ -87,8 +98,12 @@ class ResponsesDraft(Draft):
                 self.add_text(part.get("text") or part.get("refusal"))
         usage = response.get("usage") or {}
         cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
-        self.usage = Usage(int(usage.get("input_tokens") or 0), int(usage.get("output_tokens") or 0), int(cached or 0))
-        self.finish_reason = (response.get("incomplete_details") or {}).get("reason") or response.get("status")
+        self.usage = Usage(
+            int(usage.get("input_tokens") or 0), int(usage.get("output_tokens") or 0), int(cached or 0)
+        )
+        self.finish_reason = (response.get("incomplete_details") or {}).get("reason") or response.get(
+            "status"
+        )
         self.closed = True
 
     def private(self) -> object:

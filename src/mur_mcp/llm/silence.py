@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from dataclasses import dataclass
 from typing import Self
 
 from mur_mcp.config.models import Model
@@ -19,7 +18,10 @@ Silence = dict[str, float]
 
 def silence_bounds(model: Model, first_delta: object, idle: object) -> tuple[Silence, list[str]]:
     """The capsule's values beat the environment's. Returns warnings for those that were refused."""
-    bounds: Silence = {FIRST_DELTA: _FIRST_DELTA_SECS, IDLE: _LOCAL_IDLE_SECS if model.billed_as == "local" else _IDLE_SECS}
+    bounds: Silence = {
+        FIRST_DELTA: _FIRST_DELTA_SECS,
+        IDLE: _LOCAL_IDLE_SECS if model.billed_as == "local" else _IDLE_SECS,
+    }
     warnings = []
     for variable, declared in ((FIRST_DELTA, first_delta), (IDLE, idle)):
         key = f"inference.{variable.removeprefix('MUR_LLM_').lower()}"
@@ -28,7 +30,9 @@ def silence_bounds(model: Model, first_delta: object, idle: object) -> tuple[Sil
                 bounds[variable] = bounds[variable] if value is None else parse_duration(value)
             except ValueError:
                 kept = f"keeping {bounds[variable]:g}s"
-                warnings.append(f"warning: {name}={quoted(value)} is not a number of seconds above zero — {kept}")
+                warnings.append(
+                    f"warning: {name}={quoted(value)} is not a number of seconds above zero — {kept}"
+                )
     return bounds, warnings
 
 

@@ -46,7 +46,9 @@ class Database:
             self._migrate()
             self._reader = self._connect()
             writer = self._connect()
-        self._thread = threading.Thread(target=self._write_forever, args=(writer,), name="mur-store", daemon=True)
+        self._thread = threading.Thread(
+            target=self._write_forever, args=(writer,), name="mur-store", daemon=True
+        )
         self._thread.start()
 
     def rows(self, sql: str, *parameters: object) -> list[sqlite3.Row]:
@@ -133,12 +135,19 @@ class Database:
         try:
             yield
         except OSError as error:
-            raise MurError("E-STO-004", f"cannot be written: {error.strerror}", file=str(self._path)) from None
+            raise MurError(
+                "E-STO-004", f"cannot be written: {error.strerror}", file=str(self._path)
+            ) from None
         except sqlite3.DatabaseError as error:
             match getattr(error, "sqlite_errorcode", 0) & 0xFF:
                 case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
                     code, what = "E-STO-002", "the store is locked by another program"
-                case sqlite3.SQLITE_FULL | sqlite3.SQLITE_IOERR | sqlite3.SQLITE_READONLY | sqlite3.SQLITE_CANTOPEN:
+                case (
+                    sqlite3.SQLITE_FULL
+                    | sqlite3.SQLITE_IOERR
+                    | sqlite3.SQLITE_READONLY
+                    | sqlite3.SQLITE_CANTOPEN
+                ):
                     code, what = "E-STO-004", "the disk is full or cannot be written"
                 case _:
                     code, what = "E-STO-003", "the store is damaged"

@@ -85,7 +85,9 @@ class Doorbell:
         if failure:
             raise failure
 
-    async def serve(self, home: Home, name: str, on_call: Callable[[], None], *, task_status: TaskStatus[Path]) -> None:
+    async def serve(
+        self, home: Home, name: str, on_call: Callable[[], None], *, task_status: TaskStatus[Path]
+    ) -> None:
         async def answer(stream: SocketStream) -> None:
             async with stream, anyio.create_task_group() as group:
                 with suppress(ValueError, *_GONE):

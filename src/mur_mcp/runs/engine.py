@@ -56,19 +56,23 @@ class Engine:
     def executor(self, catalog: Catalog) -> Executor:
         address = catalog.settings.executor.ray
         if address not in self._executors:
-            from mur_mcp.runs.cluster import RayExecutor
+            from mur_mcp.runs.cluster.executor import RayExecutor
 
             assert address
-            self._executors[address] = RayExecutor(address, self.machine, self.tasks)
+            self._executors[address] = RayExecutor(address, catalog.settings.runs, self.machine, self.tasks)
         return self._executors[address]
 
-    async def plan(self, run_id: str, request: RunRequest, jobs: Sequence[JobRequest], nested: bool = False) -> Plan:
+    async def plan(
+        self, run_id: str, request: RunRequest, jobs: Sequence[JobRequest], nested: bool = False
+    ) -> Plan:
         catalog = Catalog(self.store.home, [Path(folder) for folder in request.capsule_folders])
         plan = Plan(run_id, request, catalog, self.executor(catalog))
         await plan.check(self.machine, jobs, nested=nested)
         return plan
 
-    async def start(self, plan: Plan, jobs: Sequence[JobRequest], launcher: Seat | None = None) -> LiveRun | None:
+    async def start(
+        self, plan: Plan, jobs: Sequence[JobRequest], launcher: Seat | None = None
+    ) -> LiveRun | None:
         """Returns None if the run's id is taken."""
         digest = plan.request.digest(jobs)
         new = NewRun(plan.run_id, uuid7_hex(), plan.request, jobs, digest, plan.warnings, plan.billable)
@@ -82,7 +86,9 @@ class Engine:
             self._drive(run, [Order(number, *job) for number, job in enumerate(jobs)], None)
             return run
 
-    async def take_over(self, record: RunRecord, plan: Plan, jobs: Sequence[JobRecord], message: str | None) -> None:
+    async def take_over(
+        self, record: RunRecord, plan: Plan, jobs: Sequence[JobRecord], message: str | None
+    ) -> None:
         with anyio.CancelScope(shield=True):
             owner = await self._become_owner(plan)
             ledger = await Ledger.of(self.store.db, record).claim(owner, plan.request, plan.warnings)
@@ -129,7 +135,9 @@ class Engine:
         if self._bell_path is None:
             async with self._opening:
                 if self._bell_path is None:
-                    self._bell_path = await self.tasks.start(self.bell.serve, self.home, self.id, self._on_call)
+                    self._bell_path = await self.tasks.start(
+                        self.bell.serve, self.home, self.id, self._on_call
+                    )
                     self.tasks.start_soon(self._beat)
         return self._owner()
 
@@ -155,7 +163,11 @@ class Engine:
                 waiting = "SELECT id, run, command FROM commands WHERE server = ? AND reply IS NULL"
                 for number, key, command in db.rows(waiting, self.id):
                     reply = json.dumps(await self._outcome(key, Command.model_validate_json(command)))
-                    db.post("UPDATE commands SET reply = ? WHERE id = ?", [reply, number], partial(self.bell.ring, key))
+                    db.post(
+                        "UPDATE commands SET reply = ? WHERE id = ?",
+                        [reply, number],
+                        partial(self.bell.ring, key),
+                    )
                     await db.catch_up()
             except MurError:
                 return  # the store is at fault, and the caller's own wait says so
@@ -167,12 +179,24 @@ class Engine:
             return [error.code or "E-ARG-006", error.what, error.remedy]
         return []
 
-    def _adopt(self, plan: Plan, ledger: Ledger, folder: Path, spent: float, launcher: Seat | None) -> LiveRun:
+    def _adopt(
+        self, plan: Plan, ledger: Ledger, folder: Path, spent: float, launcher: Seat | None
+    ) -> LiveRun:
         from mur_mcp.runs.fleet.nested import run_nested
 
         purse = Purse(None, spent, launcher.purse) if launcher else Purse(plan.run_cost, spent, None)
         ring = partial(self.bell.ring, ledger.key)
-        run = LiveRun(plan, ledger, folder, purse, self.machine.clock, self._slots, ring, partial(run_nested, self), launcher)
+        run = LiveRun(
+            plan,
+            ledger,
+            folder,
+            purse,
+            self.machine.clock,
+            self._slots,
+            ring,
+            partial(run_nested, self),
+            launcher,
+        )
         self.live[ledger.key] = run
         if plan.billable:
             ledger.set_run(cost_cap=purse.bound and purse.bound.value)
@@ -211,7 +235,7 @@ class Engine:
             raise MurError("E-ARG-006", "the run has just ended", "call again")
         jobs = self.store.jobs(run.ledger.key, "AND job = ?", command.job)
         if command.job is None:
-            jobs = self.store.jobs_in(run.ledger.key, ["stopped"])
+            jobs = self.store.interrupted(run.ledger.key)
         idle = [job for job in jobs if job.job not in run.seats and job.job not in run.queue]
         run.plan, run.purse.bound = plan, plan.run_cost
         if command.limits != Limits():

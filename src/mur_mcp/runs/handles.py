@@ -11,7 +11,11 @@ from mur_mcp.runs.store import RunRecord
 
 
 def _handle(run_id: str, status: str, via: Via) -> dict[str, Any]:
-    follow = f"mur_job_status run_id={run_id} wait_seconds=45" if via == "mcp" else f"mur-mcp status {run_id} --wait 45"
+    follow = (
+        f"mur_job_status run_id={run_id} wait_seconds=45"
+        if via == "mcp"
+        else f"mur-mcp status {run_id} --wait 45"
+    )
     return {"run_id": run_id, "status": status, "follow": follow}
 
 
@@ -36,7 +40,9 @@ def existing(run: RunRecord, request: RunRequest, jobs: Sequence[JobRequest]) ->
         handle = _handle(run.id, "existing", request.via) | _subject(request, jobs)
         return handle | ({"warnings": fitting_warnings(run.warnings, 6000)} if run.warnings else {})
     how = "is running another call" if run.live else "has ended" if run.ended_at else "lost its server"
-    raise MurError("E-ARG-003", f"run_id {run.id} is in use: that run began at {timestamp(run.started_at)} and {how}")
+    raise MurError(
+        "E-ARG-003", f"run_id {run.id} is in use: that run began at {timestamp(run.started_at)} and {how}"
+    )
 
 
 def answered(run: RunRecord, via: Via) -> dict[str, Any]:

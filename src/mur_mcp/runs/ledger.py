@@ -124,8 +124,12 @@ class Ledger:
     def unblock_job(self, number: int) -> None:
         self.set_jobs("job = ? AND state = 'blocked'", number, then=None, state="running", **_NO_QUESTION)
 
-    def block_job(self, number: int, kind: str, text: str, question_id: str, then: Callable[[], object]) -> None:
-        self.set_jobs("job = ?", number, state="blocked", question=text, question_kind=kind, question_id=question_id)
+    def block_job(
+        self, number: int, kind: str, text: str, question_id: str, then: Callable[[], object]
+    ) -> None:
+        self.set_jobs(
+            "job = ?", number, state="blocked", question=text, question_kind=kind, question_id=question_id
+        )
         self.db.post("UPDATE runs SET asked = asked + 1 WHERE key = ?", [self.key], then)
 
     def settle_job(self, number: int, ending: Settlement, then: Callable[[], object] | None) -> None:
@@ -157,11 +161,15 @@ class Ledger:
         self.db.post(sql, [stamp(), stop.reason, before, after, *chosen, self.key, self.attempt])
 
     def spend(self, number: int, usd: float) -> None:
-        self.db.post("UPDATE jobs SET cost_usd = cost_usd + ? WHERE run = ? AND job = ?", [usd, self.key, number])
+        self.db.post(
+            "UPDATE jobs SET cost_usd = cost_usd + ? WHERE run = ? AND job = ?", [usd, self.key, number]
+        )
         self.db.post("UPDATE runs SET cost_usd = coalesce(cost_usd, 0) + ? WHERE key = ?", [usd, self.key])
 
     def say(self, kind: str, sender: str, text: str) -> None:
-        shown = text if len(text) <= _CHANNEL_CHARS else f"{text[:1000]}\n[…]\n{text[1000 - _CHANNEL_CHARS :]}"
+        shown = (
+            text if len(text) <= _CHANNEL_CHARS else f"{text[:1000]}\n[…]\n{text[1000 - _CHANNEL_CHARS :]}"
+        )
         sql = f"INSERT INTO channel (run, at, kind, sender, text) SELECT ?, ?, ?, ?, ? WHERE {_STILL_OURS}"
         self.db.post(sql, [self.key, time.time(), kind, sender, storable(shown), self.key, self.attempt])
 

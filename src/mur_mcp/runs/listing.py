@@ -15,14 +15,23 @@ from mur_mcp.session.fence import inert, one_line
 Fields = dict[str, Any]
 
 
-async def list_catalog(supervisor: Supervisor, name: str | None, cursor: str | None, *, paged: bool) -> Fields:
+async def list_catalog(
+    supervisor: Supervisor, name: str | None, cursor: str | None, *, paged: bool
+) -> Fields:
     catalog = supervisor.catalog()
     capsules, fleets = catalog.capsule_entries(), catalog.fleet_entries()
-    entries = [*(("capsules", entry) for entry in capsules.values()), *(("fleets", entry) for entry in fleets.values())]
+    entries = [
+        *(("capsules", entry) for entry in capsules.values()),
+        *(("fleets", entry) for entry in fleets.values()),
+    ]
     if name is not None and not (entries := [pair for pair in entries if pair[1].name == name]):
-        raise MurError("E-ARG-002", f"no capsule or fleet named {quoted(name)}", nearest(name, [*capsules, *fleets]))
+        raise MurError(
+            "E-ARG-002", f"no capsule or fleet named {quoted(name)}", nearest(name, [*capsules, *fleets])
+        )
     if cursor and not (cursor.isdecimal() and len(cursor) < 9):
-        raise MurError("E-ARG-001", f"cursor {quoted(cursor)} is not one of ours", "pass next_cursor as given")
+        raise MurError(
+            "E-ARG-001", f"cursor {quoted(cursor)} is not one of ours", "pass next_cursor as given"
+        )
     listing: Fields = {"capsules": [], "fleets": []}
     if warnings := [*catalog.config.warnings, *catalog.config.stale]:
         listing["warnings"] = fitting_warnings(warnings, 800)
@@ -35,21 +44,31 @@ async def list_catalog(supervisor: Supervisor, name: str | None, cursor: str | N
     return listing
 
 
-async def _describe(supervisor: Supervisor, catalog: Catalog, group: str, entry: Entry, *, detailed: bool) -> Fields:
+async def _describe(
+    supervisor: Supervisor, catalog: Catalog, group: str, entry: Entry, *, detailed: bool
+) -> Fields:
     fields: Fields = {"name": entry.name, "kind": "fleet" if group == "fleets" else "capsule"}
     if detailed:
         fields["file"] = str(entry.file)
     try:
-        warnings = await (_fleet if group == "fleets" else _capsule)(supervisor, catalog, entry, fields, detailed)
+        warnings = await (_fleet if group == "fleets" else _capsule)(
+            supervisor, catalog, entry, fields, detailed
+        )
     except MurError as error:
         return fields | {"cannot_start": head_within(inert(str(error)), 900)}
     return fields | ({"warnings": fitting_warnings(warnings, 1500 if detailed else 500)} if warnings else {})
 
 
-async def _capsule(supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool) -> Sequence[str]:
+async def _capsule(
+    supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool
+) -> Sequence[str]:
     capsule = catalog.declared(entry)
     grants = capsule.manifest.capabilities
-    fields |= {"kind": capsule.kind, "description": _brief(capsule.manifest.description), "tools": capsule.tools[:40]}
+    fields |= {
+        "kind": capsule.kind,
+        "description": _brief(capsule.manifest.description),
+        "tools": capsule.tools[:40],
+    }
     fields["limits"] = _limits(scopes.for_capsule(catalog, capsule, None), billable=capsule.kind == "agent")
     if detailed:
         fields["resources"] = grants.resources.model_dump(exclude_none=True)
@@ -64,14 +83,21 @@ async def _capsule(supervisor: Supervisor, catalog: Catalog, entry: Entry, field
     return [*await supervisor.engine.executor(catalog).admit(capsule), *capsule.warnings, *capsule.stale]
 
 
-async def _fleet(supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool) -> Sequence[str]:
+async def _fleet(
+    supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool
+) -> Sequence[str]:
     fleet = catalog.fleet(entry.name)
     spec, bounds = fleet.spec, scopes.for_fleet(catalog, fleet, None)
-    fields |= {"description": _brief(spec.description or spec.display_name), "members": list(spec.members[:24])}
+    fields |= {
+        "description": _brief(spec.description or spec.display_name),
+        "members": list(spec.members[:24]),
+    }
     optional = {"router": spec.router, "goal": spec.goal, "done_when": spec.loop.done_when}
     fields |= {key: _brief(value) for key, value in optional.items() if value}
     fields["limits"] = _limits(bounds, billable=True)
-    plan = await supervisor.engine.plan("RUN", supervisor.request(fleet=entry.name, goal="any"), (), nested=True)
+    plan = await supervisor.engine.plan(
+        "RUN", supervisor.request(fleet=entry.name, goal="any"), (), nested=True
+    )
     fields["limits"] = _limits(bounds, billable=plan.billable)
     return [*fleet.warnings, *fleet.stale]
 
@@ -81,7 +107,9 @@ def _brief(text: str) -> str:
 
 
 def _limits(bounds: InForce, *, billable: bool) -> dict[str, str]:
-    shown: dict[str, str] = {key: f"{getattr(bounds, key).show()} ({getattr(bounds, key).source})" for key in KEYS}
+    shown: dict[str, str] = {
+        key: f"{getattr(bounds, key).show()} ({getattr(bounds, key).source})" for key in KEYS
+    }
     return shown if billable else shown | {"cost_usd": "does not apply"}
 
 

@@ -220,7 +220,9 @@ class LiveRun:
             seconds = shared.ends_at and shared.ends_at - self.clock.now()
             cwd, worktree = shared.cwd, shared.worktree
         elif plan.request.isolation == "worktree":
-            worktree = WorktreePlan(f"{self.folder.name}-{self.ledger.attempt}", self.branch(order.number), order.base)
+            worktree = WorktreePlan(
+                f"{self.folder.name}-{self.ledger.attempt}", self.branch(order.number), order.base
+            )
         spec = JobSpec(
             capsule=capsule,
             task=order.task,
@@ -239,4 +241,6 @@ class LiveRun:
             iterations=order.iterations,
         )
         watch = shared.watch if shared else ProgressWatch(bounds.stuck, self.clock, self.warn)
-        return Seat(self, order.number, spec, Purse(plan.job_cost(capsule), order.spent_usd, self.purse), watch, slot)
+        return Seat(
+            self, order.number, spec, Purse(plan.job_cost(capsule), order.spent_usd, self.purse), watch, slot
+        )

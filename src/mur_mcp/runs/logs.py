@@ -54,7 +54,9 @@ class Log:
         if what == "channel":
             events = store.channel(run.key)
             indented = ((event, event.text.replace("\n", "\n    ")) for event in events)
-            self._content = "".join(f"{timestamp(e.at)} {e.kind} {e.sender}: {text}\n" for e, text in indented).encode()
+            self._content = "".join(
+                f"{timestamp(e.at)} {e.kind} {e.sender}: {text}\n" for e, text in indented
+            ).encode()
         elif what == "diff" and run.fleet:
             self.path = JobFolder(run.folder).diff
         else:
@@ -79,7 +81,11 @@ class Log:
             self.facts |= {"stop_reason": job.stop_reason, "settlement": one_line(job.settlement or "", 400)}
         if what == "output" and job.state == "queued":
             self.path = None
-        elif what == "output" and self.path.exists() and (dropped := bytes_written(self.path) - self.path.stat().st_size) > 0:
+        elif (
+            what == "output"
+            and self.path.exists()
+            and (dropped := bytes_written(self.path) - self.path.stat().st_size) > 0
+        ):
             self.facts["dropped_bytes"] = dropped
 
     def open(self) -> BinaryIO:
@@ -89,7 +95,9 @@ class Log:
         with self.open() as file:
             total = file.seek(0, os.SEEK_END)
             if offset is not None and offset > total:
-                raise MurError("E-ARG-001", f"offset {offset} is past the end", f"the log holds {total} bytes")
+                raise MurError(
+                    "E-ARG-001", f"offset {offset} is past the end", f"the log holds {total} bytes"
+                )
             file.seek(offset or 0)
             if tail is not None:
                 page = _last_lines(_matches(file, grep) if grep else file.read(), tail)
@@ -118,7 +126,11 @@ def _around(line: bytes, needle: bytes) -> bytes:
     if len(line) <= _LINE_BYTES + len(needle):
         return line
     start = max(0, line.find(needle) - _LINE_BYTES // 2)
-    return "…".encode() * bool(start) + line[start : start + _LINE_BYTES + len(needle)].rstrip(b"\n") + "…\n".encode()
+    return (
+        "…".encode() * bool(start)
+        + line[start : start + _LINE_BYTES + len(needle)].rstrip(b"\n")
+        + "…\n".encode()
+    )
 
 
 def _finder(grep: str) -> Callable[[bytes], bytes]:

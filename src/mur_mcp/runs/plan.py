@@ -64,13 +64,17 @@ class Plan:
             if capsule.billable and not nested:
                 self.warnings += await self._billable_notice(machine, capsule)
         self.secrets = _secrets(self.catalog, self.capsules.values())
-        self.warnings = list(dict.fromkeys([*self.warnings, *self.catalog.config.warnings, *self.catalog.config.stale]))
+        self.warnings = list(
+            dict.fromkeys([*self.warnings, *self.catalog.config.warnings, *self.catalog.config.stale])
+        )
 
     def _resolve_batch(self, jobs: Sequence[JobRequest]) -> None:
         catalog, request = self.catalog, self.request
         call = scopes.call_scope(request.via, self.run_id, request.limits)
         for name in dict.fromkeys(job.agent for job in jobs):
-            entry = Entry(name, "capsule", Path(request.manifest)) if request.manifest else catalog.entry(name)
+            entry = (
+                Entry(name, "capsule", Path(request.manifest)) if request.manifest else catalog.entry(name)
+            )
             if request.via == "mcp":
                 access.require_target(catalog, entry)
             self.capsules[name] = capsule = catalog.resolved(entry)
@@ -110,7 +114,9 @@ class Plan:
     def _set_run_cost(self, in_force: Bound, configured: Bound) -> None:
         if self.request.via == "mcp" and configured.value and (in_force.value or 0) > configured.value:
             what = f"cost_usd {in_force.show()} is above the configured cap of {configured.show()}"
-            raise Refusal(what, f"a call may only lower it; the operator can run: {configured.command(in_force.show())}")
+            raise Refusal(
+                what, f"a call may only lower it; the operator can run: {configured.command(in_force.show())}"
+            )
         self.run_cost = in_force
 
     async def _check_folders(self, machine: Machine, cwds: set[str | None]) -> None:

@@ -51,7 +51,9 @@ class RunRequest(BaseModel):
         return hashlib.sha256(json.dumps([call, jobs]).encode()).hexdigest()
 
     def with_limits(self, limits: Limits) -> "RunRequest":
-        return self.model_copy(update={"limits": self.limits.model_copy(update=limits.model_dump(exclude_none=True))})
+        return self.model_copy(
+            update={"limits": self.limits.model_copy(update=limits.model_dump(exclude_none=True))}
+        )
 
 
 def check_run_id(run_id: str) -> None:
@@ -82,7 +84,9 @@ def check_jobs(jobs: Sequence[JobRequest]) -> None:
         raise MurError(code, f"jobs has {len(jobs)} entries", f"send 1 to {MAX_JOBS:,} jobs in one call")
     size = sum(check_text(job.task, f"jobs[{number}].description") for number, job in enumerate(jobs))
     if size > MAX_REQUEST_BYTES:
-        raise MurError("E-ARG-005", f"the jobs are too large: {size} bytes, over the limit of {MAX_REQUEST_BYTES}")
+        raise MurError(
+            "E-ARG-005", f"the jobs are too large: {size} bytes, over the limit of {MAX_REQUEST_BYTES}"
+        )
 
 
 def checked_limits(deadline: str | None, stuck: str | None, cost_usd: float | None) -> Limits:

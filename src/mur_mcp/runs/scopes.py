@@ -11,7 +11,11 @@ _SET = "{flag} <{value}>"
 
 def resume_call(via: Via, run_id: str, job: int | None = None) -> str:
     """How this caller resumes a run."""
-    call, flag = (f"mur-mcp resume {run_id}", "--job ") if via == "cli" else (f"mur_job_resume run_id={run_id}", "job=")
+    call, flag = (
+        (f"mur-mcp resume {run_id}", "--job ")
+        if via == "cli"
+        else (f"mur_job_resume run_id={run_id}", "job=")
+    )
     return call if job is None else f"{call} {flag}{job}"
 
 
@@ -27,7 +31,9 @@ def global_scope(catalog: Catalog) -> Scope:
 def for_capsule(catalog: Catalog, capsule: Capsule, call: Scope | None, *, attended: bool = False) -> InForce:
     entry = catalog.find_capsule(capsule.name)
     if entry is None or entry.file != capsule.file:
-        change = f"set limits.{{key}}: <{{value}}> in {str(capsule.file).replace('{', '{{').replace('}', '}}')}"
+        change = (
+            f"set limits.{{key}}: <{{value}}> in {str(capsule.file).replace('{', '{{').replace('}', '}}')}"
+        )
     else:
         # Alone, a name means the fleet when there is one.
         change = f"mur-mcp {'agent ' * bool(catalog.find_fleet(capsule.name))}limits {capsule.name} {_SET}"
@@ -42,7 +48,9 @@ def for_fleet(catalog: Catalog, fleet: Fleet, call: Scope | None, *, attended: b
 
 
 def globally(catalog: Catalog, call: Scope | None = None) -> InForce:
-    return resolve([*filter(None, [call]), global_scope(catalog)], default_deadline=JOB_DEADLINE, attended=False)
+    return resolve(
+        [*filter(None, [call]), global_scope(catalog)], default_deadline=JOB_DEADLINE, attended=False
+    )
 
 
 def describe(bound: Bound, *, billable: bool) -> dict[str, object]:

@@ -39,7 +39,9 @@ class _Pending:
 
 
 class Seat:
-    def __init__(self, run: "LiveRun", number: int, spec: JobSpec, purse: Purse, watch: ProgressWatch, slot: object):
+    def __init__(
+        self, run: "LiveRun", number: int, spec: JobSpec, purse: Purse, watch: ProgressWatch, slot: object
+    ):
         self.run, self.number, self.spec, self.purse, self.watch = run, number, spec, purse, watch
         self.settlement: Settlement | None = None
         self.stop: Stop | None = None
@@ -104,7 +106,9 @@ class Seat:
         self._asking = self._asking or anyio.Lock()
         async with self._asking, self._standing_aside():
             # The caller holds only the outermost run's handle, so that is where a question must show.
-            answer = await (self.run.launcher.ask(question) if self.run.launcher else self._ask_caller(question))
+            answer = await (
+                self.run.launcher.ask(question) if self.run.launcher else self._ask_caller(question)
+            )
         self.watch.progress()
         return answer
 

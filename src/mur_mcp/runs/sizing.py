@@ -29,7 +29,9 @@ def tail_within(text: str, size: int) -> str:
 def fitting_warnings(warnings: Sequence[str], size: int) -> list[str]:
     shown: list[str] = []
     # Those of the run itself say more than a file's unknown keys do.
-    for text in sorted(warnings, key=lambda text: text.startswith(("warning[W-SEC-019]", "warning[W-MAN", "stale"))):
+    for text in sorted(
+        warnings, key=lambda text: text.startswith(("warning[W-SEC-019]", "warning[W-MAN", "stale"))
+    ):
         line = head_within(one_line(text, 700), size - 100)
         if json_size([*shown, line]) > size - 60:
             return [*shown, f"… and {len(warnings) - len(shown)} more warnings"]

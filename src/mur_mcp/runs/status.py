@@ -31,7 +31,11 @@ _FIELD_BYTES = 480
 def is_blocked(run: RunRecord, counts: dict[str, int]) -> bool:
     """Whether nothing in the run can move until somebody answers."""
     blocked = counts.get("blocked", 0)
-    return bool(blocked) and "running" not in counts and ("queued" not in counts or blocked >= run.max_concurrency)
+    return (
+        bool(blocked)
+        and "running" not in counts
+        and ("queued" not in counts or blocked >= run.max_concurrency)
+    )
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,9 @@ class _Cursor:
 
 
 def _bad_cursor(text: str) -> MurError:
-    return MurError("E-ARG-001", f"cursor {quoted(text)} is not one of ours", "pass next_cursor as given, or none")
+    return MurError(
+        "E-ARG-001", f"cursor {quoted(text)} is not one of ours", "pass next_cursor as given, or none"
+    )
 
 
 def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +148,9 @@ class StatusReader:
         return _without_blanks(details)
 
     def _last_change(self, run: RunRecord) -> int:
-        rows = self._store.db.rows("SELECT max(changed) FROM jobs WHERE run = ? AND state IN (?, ?, ?, ?)", run.key, *_FIRST)
+        rows = self._store.db.rows(
+            "SELECT max(changed) FROM jobs WHERE run = ? AND state IN (?, ?, ?, ?)", run.key, *_FIRST
+        )
         return int(rows[0][0] or 0)
 
     def _listing(self, run: RunRecord, start: _Cursor) -> Iterator[tuple[int, JobRecord]]:
@@ -150,29 +158,43 @@ class StatusReader:
         for group in range(start.group, len(_FIRST) + 1):
             after = start.after if group == start.group else -1
             if group < len(_FIRST):
-                jobs = self._store.jobs(run.key, f"AND state = ? AND changed <= ? {page}", _FIRST[group], start.as_of, after)
+                jobs = self._store.jobs(
+                    run.key, f"AND state = ? AND changed <= ? {page}", _FIRST[group], start.as_of, after
+                )
             else:
                 rest = f"AND NOT (+state IN (?, ?, ?, ?) AND changed <= ?) {page}"
                 jobs = self._store.jobs(run.key, rest, *_FIRST, start.as_of, after)
             yield from ((group, job) for job in jobs)
 
-    def _job(self, run: RunRecord, job: JobRecord, status: dict[str, Any], size: int, total: int) -> dict[str, Any]:
+    def _job(
+        self, run: RunRecord, job: JobRecord, status: dict[str, Any], size: int, total: int
+    ) -> dict[str, Any]:
         folder, started = job_folder(run.folder, job.job), job.state != "queued"
         abandoned = status["state"] == "abandoned" and job.state in UNFINISHED
-        written = job.output_bytes if job.output_bytes is not None else bytes_written(folder.result) if started else 0
+        written = (
+            job.output_bytes
+            if job.output_bytes is not None
+            else bytes_written(folder.result)
+            if started
+            else 0
+        )
         output, used = read_tail(folder.result, size) if written else ("", 0)
         detailed = job.state in _TROUBLE or total <= _FEW_JOBS
         shown = {
             "job": job.job,
             "agent": job.agent,
             "state": "abandoned" if abandoned else job.state,
-            "description": head_within(one_line(job.task, 80), 160) if detailed or job.state == "running" else None,
+            "description": head_within(one_line(job.task, 80), 160)
+            if detailed or job.state == "running"
+            else None,
             "output": output,
             "output_bytes": written,
             "output_omitted_bytes": written - used if written > used else None,
             "exit_code": job.exit_code,
             "stop_reason": job.stop_reason,
-            "settlement": status["settlement"] if abandoned else _short(job.settlement if detailed else None, 700),
+            "settlement": status["settlement"]
+            if abandoned
+            else _short(job.settlement if detailed else None, 700),
             "resource_limit": job.resource_limit,
             "advice": job.advice and head_within(inert(job.advice), 700),
             "error": _short(job.error, 700),
@@ -182,7 +204,10 @@ class StatusReader:
             "cost_usd": round(job.cost_usd, 8) or None,
         }
         if job.question and status["liveness"] != "dead":
-            shown |= {"question": head_within(inert(job.question), 1200), "answer_with": self._answer_with(run, job)}
+            shown |= {
+                "question": head_within(inert(job.question), 1200),
+                "answer_with": self._answer_with(run, job),
+            }
         return _without_blanks(shown)
 
     def _answer_with(self, run: RunRecord, job: JobRecord) -> str:

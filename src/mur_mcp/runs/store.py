@@ -114,7 +114,9 @@ class Store:
         raise MurError("E-ARG-002", f"no run recorded with id {quoted(run_id)}", remedy)
 
     def request(self, run: RunRecord) -> RunRequest:
-        return RunRequest.model_validate_json(self.db.rows("SELECT request FROM runs WHERE key = ?", run.key)[0][0])
+        return RunRequest.model_validate_json(
+            self.db.rows("SELECT request FROM runs WHERE key = ?", run.key)[0][0]
+        )
 
     def checkpoint(self, run: RunRecord) -> str | None:
         checkpoint: str | None = self.db.rows("SELECT checkpoint FROM runs WHERE key = ?", run.key)[0][0]
@@ -133,7 +135,15 @@ class Store:
         return [JobRecord(*row) for row in self.db.rows(f"{_JOBS} {clause}", key, *parameters)]
 
     def jobs_in(self, key: int, states: Sequence[str]) -> list[JobRecord]:
-        return self.jobs(key, "AND state IN (SELECT value FROM json_each(?)) ORDER BY job", json.dumps(states))
+        return self.jobs(
+            key, "AND state IN (SELECT value FROM json_each(?)) ORDER BY job", json.dumps(states)
+        )
+
+    def interrupted(self, key: int, also: Sequence[str] = ()) -> list[JobRecord]:
+        """Jobs that were stopped, or lost with their node or fork server, or are in a state in `also`."""
+        lost = "substr(error, 7, 9) IN ('E-RAY-001', 'E-RUN-014')"
+        clause = f"AND (state IN (SELECT value FROM json_each(?)) OR {lost}) ORDER BY job"
+        return self.jobs(key, clause, json.dumps(["stopped", *also]))
 
     def job(self, run: RunRecord, number: int) -> JobRecord:
         if found := abs(number) < 2**31 and self.jobs(run.key, "AND job = ?", number):
@@ -143,7 +153,9 @@ class Store:
         raise MurError("E-ARG-002", f"run {run.id} has no job {quoted(number)}", remedy)
 
     def channel(self, key: int, last: int = -1) -> list[ChannelEvent]:
-        rows = self.db.rows("SELECT at, kind, sender, text FROM channel WHERE run = ? ORDER BY seq DESC LIMIT ?", key, last)
+        rows = self.db.rows(
+            "SELECT at, kind, sender, text FROM channel WHERE run = ? ORDER BY seq DESC LIMIT ?", key, last
+        )
         return [ChannelEvent(*row) for row in reversed(rows)]
 
     def _run(self, row: sqlite3.Row) -> RunRecord:

@@ -58,9 +58,13 @@ class Supervisor:
         return _settings_or_defaults(self.catalog())
 
     def request(self, **call: Any) -> RunRequest:
-        return RunRequest(via=self.via, attended=self._attended, capsule_folders=tuple(map(str, self._folders)), **call)
+        return RunRequest(
+            via=self.via, attended=self._attended, capsule_folders=tuple(map(str, self._folders)), **call
+        )
 
-    async def dispatch(self, request: RunRequest, jobs: Sequence[JobRequest] = (), run_id: str | None = None) -> Reply:
+    async def dispatch(
+        self, request: RunRequest, jobs: Sequence[JobRequest] = (), run_id: str | None = None
+    ) -> Reply:
         if request.fleet is None:
             check_jobs(jobs)
         elif request.goal is not None:
@@ -109,7 +113,9 @@ class Supervisor:
         if run.liveness() == "dead":
             await self._cancel_dead(run, job)
         elif not ended(run):
-            raise MurError("E-ARG-006", f"run {run.id} was told to stop, and has not ended after {_CANCEL_SECS}s")
+            raise MurError(
+                "E-ARG-006", f"run {run.id} was told to stop, and has not ended after {_CANCEL_SECS}s"
+            )
         return await self.status(run_id)
 
     async def resume(self, run_id: str, job: int | None, message: str | None, limits: Limits) -> Reply:
@@ -134,7 +140,9 @@ class Supervisor:
 
     async def answer(self, run_id: str, asker: JobRecord, *, approved: bool, text: str | None = None) -> None:
         """Answers the question that `asker` had when it was read, and no later one."""
-        command = Command(verb="answer", job=asker.job, question_id=asker.question_id or "", approved=approved, text=text)
+        command = Command(
+            verb="answer", job=asker.job, question_id=asker.question_id or "", approved=approved, text=text
+        )
         await self._command(self.store.run(run_id), command)
 
     def _reader(self) -> StatusReader:
@@ -150,7 +158,11 @@ class Supervisor:
         return is_blocked(run, counts) or (unseen and "blocked" in counts)
 
     async def _wait(
-        self, run: RunRecord, seconds: float, until: Callable[[RunRecord], bool], on_change: OnChange | None = None
+        self,
+        run: RunRecord,
+        seconds: float,
+        until: Callable[[RunRecord], bool],
+        on_change: OnChange | None = None,
     ) -> RunRecord:
         bell, ours = self.engine.bell, run.owner.id == self.engine.id
         async with bell.listen(run.key, None if ours else run.owner.bell) as ear:
@@ -179,7 +191,9 @@ class Supervisor:
         run = await self._wait(run, _OWNER_REPLY_SECS, lambda run: bool(reply()) or not run.live)
         if not reply() and run.live:
             what = f"the server that owns run {run.id} (pid {run.owner.pid}) is stalled: it did not answer in {_OWNER_REPLY_SECS}s"
-            raise MurError("E-ARG-006", what, "it will obey when it wakes; or end that process, and call again")
+            raise MurError(
+                "E-ARG-006", what, "it will obey when it wakes; or end that process, and call again"
+            )
         failure = json.loads(reply() or "[]")
         db.post("DELETE FROM commands WHERE id = ?", [number])
         if failure:
@@ -196,13 +210,15 @@ class Supervisor:
             ledger.settle_run(Settlement.stopped(stop, run.round or 0) if run.fleet else None)
 
     def _resumable(self, run: RunRecord, message: str | None) -> list[JobRecord]:
-        jobs = self.store.jobs_in(run.key, ["stopped", *UNFINISHED])
+        jobs = self.store.interrupted(run.key, UNFINISHED)
         if message and not jobs and len(only := self.store.jobs(run.key, "LIMIT 2")) == 1:
             return only
         if jobs or run.state == "running" or (run.fleet and (run.state != "done" or message)):
             return jobs
         remedy = "pass a message to send it round again" if run.fleet else "name a job to run it again"
-        raise MurError("E-ARG-006", f"run {run.id} is {run.state}, with no stopped or dead job to resume", remedy)
+        raise MurError(
+            "E-ARG-006", f"run {run.id} is {run.state}, with no stopped or dead job to resume", remedy
+        )
 
     def _resumed_request(self, run: RunRecord, limits: Limits) -> RunRequest:
         request = self.store.request(run).with_limits(limits)
@@ -212,23 +228,29 @@ class Supervisor:
         changes = {"via": self.via, "attended": self._attended, "yes": yes, "capsule_folders": folders}
         return request.model_copy(update=changes)
 
-    async def _resume_live(self, run: RunRecord, named: list[JobRecord], message: str | None, limits: Limits) -> Reply:
+    async def _resume_live(
+        self, run: RunRecord, named: list[JobRecord], message: str | None, limits: Limits
+    ) -> Reply:
         askers = self.questions(run.id, named[0].job if named else None)
-        if askers and (message or named or not self.store.jobs_in(run.key, ["stopped"])):
+        if askers and (message or named or not self.store.interrupted(run.key)):
             await self._answer_by_resume(run, askers, message)
             return handles.answered(run, self.via)
-        jobs = [job for job in named or self.store.jobs_in(run.key, ["stopped"]) if job.state not in UNFINISHED]
+        jobs = [job for job in named or self.store.interrupted(run.key) if job.state not in UNFINISHED]
         if run.fleet or not jobs:
             raise MurError("E-ARG-006", f"run {run.id} is still running", "wait for it, or cancel it first")
         # Checked as this caller's own call; the owner then acts on its word.
         plan = await self.engine.plan(run.id, self._resumed_request(run, limits), requests_of(jobs))
-        await self._command(run, Command(verb="requeue", job=named[0].job if named else None, text=message, limits=limits))
+        await self._command(
+            run, Command(verb="requeue", job=named[0].job if named else None, text=message, limits=limits)
+        )
         return handles.dispatched(plan, requests_of(jobs), resumed=True)
 
     async def _answer_by_resume(self, run: RunRecord, askers: list[JobRecord], message: str | None) -> None:
         if len(askers) > 1:
             numbers = ", ".join(str(asker.job) for asker in askers[:20])
-            raise MurError("E-ARG-001", f"{len(askers)} jobs are waiting for an answer", f"name one as job: {numbers}")
+            raise MurError(
+                "E-ARG-001", f"{len(askers)} jobs are waiting for an answer", f"name one as job: {numbers}"
+            )
         if askers[0].question_kind == "input":
             if message is None:
                 raise MurError("E-ARG-001", f"job {askers[0].job} waits for an answer", "pass it as message")
@@ -237,7 +259,9 @@ class Supervisor:
             access.require_yes(self.catalog())
         verdict = (message or "").strip().lower().rstrip(".")
         if verdict not in ("approve", "approved", "yes", "deny", "no"):
-            raise MurError("E-ARG-001", f"job {askers[0].job} waits for approval", "pass message 'approve' or 'deny'")
+            raise MurError(
+                "E-ARG-001", f"job {askers[0].job} waits for approval", "pass message 'approve' or 'deny'"
+            )
         return await self.answer(run.id, askers[0], approved=verdict not in ("deny", "no"))
 
     async def keep_tidy(self) -> None:
@@ -259,11 +283,19 @@ def _settings_or_defaults(catalog: Catalog) -> Settings:
 
 @asynccontextmanager
 async def open_supervisor(
-    home: Home, via: Via, capsule_folders: Sequence[Path] = (), *, attended: bool = False, clock: Clock | None = None
+    home: Home,
+    via: Via,
+    capsule_folders: Sequence[Path] = (),
+    *,
+    attended: bool = False,
+    clock: Clock | None = None,
 ) -> AsyncIterator[Supervisor]:
     """Runs end with this block, as `server_exit`."""
     host_settings = _settings_or_defaults(Catalog(home)).host
-    async with open_machine(home, host_settings, clock or Clock()) as machine, anyio.create_task_group() as tasks:
+    async with (
+        open_machine(home, host_settings, clock or Clock()) as machine,
+        anyio.create_task_group() as tasks,
+    ):
         engine = Engine(home, machine, tasks)
         try:
             yield Supervisor(engine, via, capsule_folders, attended)

@@ -53,7 +53,9 @@ async def collect(store: Store, machine: Machine, keep: float) -> int:
 
 
 def _forget(run: RunRecord, connection: sqlite3.Connection) -> int:
-    return connection.execute("DELETE FROM runs WHERE key = ? AND attempt = ?", (run.key, run.attempt)).rowcount
+    return connection.execute(
+        "DELETE FROM runs WHERE key = ? AND attempt = ?", (run.key, run.attempt)
+    ).rowcount
 
 
 def _remove_strays(runs: Path, known: set[str], cutoff: float) -> None:

@@ -21,7 +21,9 @@ def counts_text(counts: dict[str, int]) -> str:
 
 def _facts(run: Fields) -> str:
     counts = counts_text(run["counts"])
-    return " · ".join([f"jobs: {counts}", *_labelled(run, "fleet", "round", "cost_usd", "stop_reason", "started")])
+    return " · ".join(
+        [f"jobs: {counts}", *_labelled(run, "fleet", "round", "cost_usd", "stop_reason", "started")]
+    )
 
 
 def run_lines(run: Fields) -> str:
@@ -62,11 +64,28 @@ def recent_text(recent: Fields) -> str:
 def handle_text(handle: Fields) -> str:
     heading = f"run {handle['run_id']} — state: running, liveness: alive"
     facts = " · ".join(_labelled(handle, "status", "jobs", "fleet"))
-    return "\n".join([heading, facts, *_labelled(handle, "note"), *handle.get("warnings", ()), *_labelled(handle, "follow")])
+    return "\n".join(
+        [
+            heading,
+            facts,
+            *_labelled(handle, "note"),
+            *handle.get("warnings", ()),
+            *_labelled(handle, "follow"),
+        ]
+    )
 
 
 def page_text(page: Fields) -> str:
-    names = ("job", "state", "stop_reason", "total_bytes", "dropped_bytes", "omitted_bytes", "next_offset", "note")
+    names = (
+        "job",
+        "state",
+        "stop_reason",
+        "total_bytes",
+        "dropped_bytes",
+        "omitted_bytes",
+        "next_offset",
+        "note",
+    )
     heading = " · ".join([f"run {page['run_id']}", *_labelled(page, *names)])
     return "\n".join([heading, fenced(page["text"]), *filter(None, [page.get("settlement")])])
 
@@ -78,7 +97,9 @@ def _entry_lines(entry: Fields) -> str:
     if "limits" in entry:
         lines.append(f"  limits: {', '.join(f'{key} {shown}' for key, shown in entry['limits'].items())}")
     if "resources" in entry:
-        lines.append(f"  resources: {', '.join(f'{key} {value}' for key, value in entry['resources'].items())}")
+        lines.append(
+            f"  resources: {', '.join(f'{key} {value}' for key, value in entry['resources'].items())}"
+        )
     details = _labelled(entry, "router", "goal", "done_when", "model", "network", "file", "cannot_start")
     return "\n".join([*lines, *(f"  {line}" for line in (*details, *entry.get("warnings", ())))])
 

@@ -27,12 +27,19 @@ class MurServer(MCPServer[Any]):
         self._supervisor = supervisor
         self._dismissed: set[str] = set()
         tasks = Tasks(supervisor, self._dismissed)
-        super().__init__("mur-mcp", version=__version__, instructions=INSTRUCTIONS, extensions=[tasks], log_level=None)
+        super().__init__(
+            "mur-mcp", version=__version__, instructions=INSTRUCTIONS, extensions=[tasks], log_level=None
+        )
 
     async def list_tools(self) -> list[Tool]:
-        return [*(tool.listed for tool in CORE_TOOLS.values()), *capsule_tools.listed(self._supervisor.catalog())]
+        return [
+            *(tool.listed for tool in CORE_TOOLS.values()),
+            *capsule_tools.listed(self._supervisor.catalog()),
+        ]
 
-    async def call_tool(self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None) -> Result:
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
+    ) -> Result:
         assert context
         try:
             return await self._call(Call(self._supervisor, context, self._dismissed), name, arguments)
@@ -50,7 +57,9 @@ class MurServer(MCPServer[Any]):
         catalog = self._supervisor.catalog()
         entries = capsule_tools.entries(catalog)
         if name not in entries:
-            raise MurError("E-ARG-002", f"no tool named {quoted(name)}", nearest(name, [*CORE_TOOLS, *entries]))
+            raise MurError(
+                "E-ARG-002", f"no tool named {quoted(name)}", nearest(name, [*CORE_TOOLS, *entries])
+            )
         return await capsule_tools.run(call, catalog, entries[name], arguments)
 
     async def list_resources(self) -> list[Resource]:
@@ -62,7 +71,9 @@ class MurServer(MCPServer[Any]):
     async def list_resource_templates(self) -> list[ResourceTemplate]:
         return resources.TEMPLATES
 
-    async def read_resource(self, uri: Any, context: Context[Any, Any] | None = None) -> Iterable[ReadResourceContents]:
+    async def read_resource(
+        self, uri: Any, context: Context[Any, Any] | None = None
+    ) -> Iterable[ReadResourceContents]:
         try:
             return [await resources.read(self._supervisor, str(uri))]
         except MurError as error:

@@ -18,18 +18,25 @@ def _job_list(value: object) -> object:
     # Some clients send an array as its JSON text.
     jobs = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
     if isinstance(jobs, list) and len(jobs) > MAX_JOBS:
-        raise MurError("E-ARG-005", f"jobs has {len(jobs)} entries", f"send 1 to {MAX_JOBS:,} jobs in one call")
+        raise MurError(
+            "E-ARG-005", f"jobs has {len(jobs)} entries", f"send 1 to {MAX_JOBS:,} jobs in one call"
+        )
     return jobs
 
 
 Wait = Annotated[
     float,
-    Field(ge=0, allow_inf_nan=False, description=f"Wait up to this long for the end (at most {LONGEST_WAIT})"),
+    Field(
+        ge=0, allow_inf_nan=False, description=f"Wait up to this long for the end (at most {LONGEST_WAIT})"
+    ),
     AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT)),
 ]
-Cwd = Annotated[str | None, Field(description="Absolute path of the folder to work in. Default: a new, empty one")]
+Cwd = Annotated[
+    str | None, Field(description="Absolute path of the folder to work in. Default: a new, empty one")
+]
 Isolation = Annotated[
-    Literal["none", "worktree"], Field(description="worktree: work on a copy of the git repository; changes go to a branch")
+    Literal["none", "worktree"],
+    Field(description="worktree: work on a copy of the git repository; changes go to a branch"),
 ]
 Number = Annotated[int, Field(ge=0)]
 
@@ -40,7 +47,9 @@ class Arguments(BaseModel):
 
 class Bounded(Arguments):
     deadline: str | None = Field(default=None, description="Time limit, such as 90s or 1h30m")
-    stuck: str | None = Field(default=None, description="Stop an agent after this long without progress, or off")
+    stuck: str | None = Field(
+        default=None, description="Stop an agent after this long without progress, or off"
+    )
     cost_usd: float | None = Field(default=None, description="Spending cap for the whole run")
 
     @property
@@ -68,7 +77,9 @@ class FleetRun(Bounded):
     fleet: str
     goal: str | None = Field(default=None, description="Absent: the fleet loops on its own goal")
     cwd: Cwd = None
-    loop: bool | None = Field(default=None, description="Repeat rounds until done. Default with a goal: one round")
+    loop: bool | None = Field(
+        default=None, description="Repeat rounds until done. Default with a goal: one round"
+    )
     isolation: Isolation = "none"
     run_id: str | None = None
 
@@ -127,11 +138,17 @@ def _explain(model: type[Arguments], error: ValidationError) -> MurError:
     problems = error.errors(include_url=False)
     # A misspelt name also shows as a missing one; the misspelling is the cause.
     problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).removeprefix(".")
+    place = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]
+    ).removeprefix(".")
     if problem["type"] == "extra_forbidden":
         known = (Job if len(problem["loc"]) > 1 else model).model_fields
-        return MurError("E-ARG-001", f"unknown argument {quoted(place)}", nearest(str(problem["loc"][-1]), known))
+        return MurError(
+            "E-ARG-001", f"unknown argument {quoted(place)}", nearest(str(problem["loc"][-1]), known)
+        )
     if problem["type"] == "missing":
         return MurError("E-ARG-001", f"missing argument {quoted(place)}", "add it and call again")
-    wrong = 'must be an object: {"description": …}' if problem["type"] == "model_type" else problem_text(error)
+    wrong = (
+        'must be an object: {"description": …}' if problem["type"] == "model_type" else problem_text(error)
+    )
     return MurError("E-ARG-001", f"bad argument {quoted(place)}: {wrong}, not {quoted(problem['input'], 60)}")

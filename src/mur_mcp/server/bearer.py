@@ -28,5 +28,7 @@ def ensure_token(home: Home) -> str:
     file.chmod(0o600)
     token = file.read_text("ascii", "replace").strip()
     if len(token) < _SHORTEST or not token.isascii():
-        raise MurError("E-NET-001", f"the token in {file} is too short or not ASCII", "delete the file for a new one")
+        raise MurError(
+            "E-NET-001", f"the token in {file} is too short or not ASCII", "delete the file for a new one"
+        )
     return token

@@ -42,10 +42,18 @@ class _Bridge:
                 try:
                     message = dict(json.loads(line))
                 except (ValueError, TypeError):
-                    _emit({"jsonrpc": "2.0", "id": None, "error": {"code": PARSE_ERROR, "message": "not a JSON object"}})
+                    _emit(
+                        {
+                            "jsonrpc": "2.0",
+                            "id": None,
+                            "error": {"code": PARSE_ERROR, "message": "not a JSON object"},
+                        }
+                    )
                     continue
                 if message.get("method") == "notifications/cancelled":
-                    self._calls.get(str(message.get("params", {}).get("requestId")), anyio.CancelScope()).cancel()
+                    self._calls.get(
+                        str(message.get("params", {}).get("requestId")), anyio.CancelScope()
+                    ).cancel()
                 if "id" in message and message.get("method") not in (None, "initialize"):
                     calls.start_soon(self._forward, message)
                 else:
@@ -64,12 +72,20 @@ class _Bridge:
             problem = MurError("E-NET-001", f"{self._url}: {error or type(error).__name__}")
             print(problem, file=sys.stderr)
             if is_request:
-                _emit({"jsonrpc": "2.0", "id": message["id"], "error": {"code": INTERNAL_ERROR, "message": str(problem)}})
+                _emit(
+                    {
+                        "jsonrpc": "2.0",
+                        "id": message["id"],
+                        "error": {"code": INTERNAL_ERROR, "message": str(problem)},
+                    }
+                )
         finally:
             self._calls.pop(key, None)
 
     async def _post(self, message: Message, *, quiet: bool = False, again: bool = False) -> None:
-        async with self._http.stream("POST", self._url, json=message, headers=self._headers(message)) as response:
+        async with self._http.stream(
+            "POST", self._url, json=message, headers=self._headers(message)
+        ) as response:
             if response.status_code == 404 and self._greeting and self._session and not (again or quiet):
                 self._session = {}
                 await self._post(self._greeting, quiet=True)
@@ -114,7 +130,9 @@ def connect(url: str) -> NoReturn:
     parts = urlsplit(url)
     local = parts.hostname in LOOPBACK_HOSTS
     if not (parts.scheme == "https" or (local and parts.scheme == "http")):
-        raise MurError("E-NET-001", f"the token may not be sent to {quoted(url)}", "use https, or http on loopback")
+        raise MurError(
+            "E-NET-001", f"the token may not be sent to {quoted(url)}", "use https, or http on loopback"
+        )
     token = os.environ.get(TOKEN_VARIABLE) or (ensure_token(Home.from_environment()) if local else None)
     if not token:
         raise MurError("E-NET-001", "a server on another machine has its own token", f"set {TOKEN_VARIABLE}")

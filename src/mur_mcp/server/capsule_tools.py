@@ -20,7 +20,12 @@ from mur_mcp.server.tools import STARTS_WORK, Result
 from mur_mcp.server.waiting import continued_run, wait_for_status
 from mur_mcp.session.fence import one_line
 
-_TASKS = {"command": "task is a command line.", "agent": "task is the prompt.", "script": "task is its input.", "tool": ""}
+_TASKS = {
+    "command": "task is a command line.",
+    "agent": "task is the prompt.",
+    "script": "task is its input.",
+    "tool": "",
+}
 
 
 def entries(catalog: Catalog) -> dict[str, Entry]:
@@ -37,7 +42,11 @@ def listed(catalog: Catalog) -> Iterator[Tool]:
         with suppress(MurError):
             if access.may_call(catalog, entry):
                 capsule = catalog.declared(entry)
-                words = (one_line(capsule.manifest.description, 1000), _TASKS[capsule.kind], "Runs in the background.")
+                words = (
+                    one_line(capsule.manifest.description, 1000),
+                    _TASKS[capsule.kind],
+                    "Runs in the background.",
+                )
                 yield Tool(
                     name=name,
                     description=" ".join(filter(None, words)),
@@ -70,7 +79,9 @@ def _task(capsule: Capsule, arguments: dict[str, Any]) -> tuple[str, CapsuleOpti
     ours = set(CapsuleOptions.model_fields) - set(own["properties"])
     theirs = {name: value for name, value in arguments.items() if name not in ours}
     _check_against(own, theirs, ours)
-    return json.dumps(theirs, ensure_ascii=False), parse(CapsuleOptions, {name: arguments.get(name) for name in ours})
+    return json.dumps(theirs, ensure_ascii=False), parse(
+        CapsuleOptions, {name: arguments.get(name) for name in ours}
+    )
 
 
 def _check_against(schema: schemas.Schema, arguments: dict[str, Any], ours: set[str]) -> None:
@@ -78,11 +89,15 @@ def _check_against(schema: schemas.Schema, arguments: dict[str, Any], ours: set[
 
     known = schema["properties"]
     if known and not schema.get("additionalProperties") and (unknown := sorted(set(arguments) - set(known))):
-        raise MurError("E-ARG-001", f"unknown argument {quoted(unknown[0])}", nearest(unknown[0], [*known, *ours]))
+        raise MurError(
+            "E-ARG-001", f"unknown argument {quoted(unknown[0])}", nearest(unknown[0], [*known, *ours])
+        )
     try:
         jsonschema.validate(arguments, schema)
     except jsonschema.ValidationError as error:
-        raise MurError("E-ARG-001", f"bad argument at {error.json_path[:80]}: {error.message[-200:]}") from None
+        raise MurError(
+            "E-ARG-001", f"bad argument at {error.json_path[:80]}: {error.message[-200:]}"
+        ) from None
     except jsonschema.SchemaError as error:
         raise MurError("E-ART-001", f"the tool's input_schema is not valid: {error.message[:200]}") from None
 
@@ -92,7 +107,9 @@ async def run(call: Call, catalog: Catalog, entry: Entry, arguments: dict[str, A
     task, options = _task(catalog.declared(entry), arguments)
     if earlier := continued_run(call):
         return await wait_for_status(call, earlier, options.wait_seconds)
-    handle = await call.supervisor.dispatch(call.supervisor.request(), [JobRequest(entry.name, task, options.cwd)])
+    handle = await call.supervisor.dispatch(
+        call.supervisor.request(), [JobRequest(entry.name, task, options.cwd)]
+    )
     if options.wait_seconds:
         result = await wait_for_status(call, handle["run_id"], options.wait_seconds)
         if (getattr(result, "structured_content", None) or {}).get("state") != "running":

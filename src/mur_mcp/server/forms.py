@@ -28,14 +28,18 @@ def form(run_id: str, asker: JobRecord) -> ElicitRequestFormParams:
         rest = f"{len(question) - _SHOWN_CHARS} more characters; `mur-mcp approve {run_id}` shows them all"
         question = f"{question[:_SHOWN_CHARS]}… [{rest}]"
     schema = {"type": "object", "properties": _FIELDS[asker.question_kind or "input"]}
-    return ElicitRequestFormParams(message=f"Run {run_id}, job {asker.job}: {question}", requested_schema=schema)
+    return ElicitRequestFormParams(
+        message=f"Run {run_id}, job {asker.job}: {question}", requested_schema=schema
+    )
 
 
 def requests(run_id: str, askers: list[JobRecord]) -> dict[str, ElicitRequest]:
     return {asker.question_id or "": ElicitRequest(params=form(run_id, asker)) for asker in askers}
 
 
-async def deliver(supervisor: Supervisor, run_id: str, responses: Mapping[str, object], dismissed: set[str]) -> None:
+async def deliver(
+    supervisor: Supervisor, run_id: str, responses: Mapping[str, object], dismissed: set[str]
+) -> None:
     """A form that was closed leaves its question open."""
     for asker in supervisor.questions(run_id):
         response = responses.get(asker.question_id or "")
@@ -46,7 +50,11 @@ async def deliver(supervisor: Supervisor, run_id: str, responses: Mapping[str, o
             continue
         content = response.content or {}
         approved = response.action == "accept" and content.get("approve", True) is True
-        text = str(content.get("answer", "The person declined to answer.")) if asker.question_kind == "input" else None
+        text = (
+            str(content.get("answer", "The person declined to answer."))
+            if asker.question_kind == "input"
+            else None
+        )
         # Somebody may have answered from the command line meanwhile.
         with suppress(MurError):
             await supervisor.answer(run_id, asker, approved=approved, text=text)

@@ -17,7 +17,9 @@ _JSON, _TEXT = "application/json", "text/plain"
 _URI = re.compile(r"mur://runs(?:/([^/]+)(?:/(?:jobs/([0-9]{1,9})/)?(output|trace|diff|channel))?)?")
 
 TEMPLATES = [
-    ResourceTemplate(uri_template=f"mur://runs/{{run_id}}{path}", name=name, description=description, mime_type=kind)
+    ResourceTemplate(
+        uri_template=f"mur://runs/{{run_id}}{path}", name=name, description=description, mime_type=kind
+    )
     for path, name, description, kind in (
         ("", "run", "A run's status", _JSON),
         ("/jobs/{job}/output", "output", "A job's output", _TEXT),
@@ -30,7 +32,9 @@ TEMPLATES = [
 
 async def listed(supervisor: Supervisor) -> list[Resource]:
     runs = [
-        Resource(uri=f"mur://runs/{run['run_id']}", name=run["run_id"], description=run["state"], mime_type=_JSON)
+        Resource(
+            uri=f"mur://runs/{run['run_id']}", name=run["run_id"], description=run["state"], mime_type=_JSON
+        )
         for run in (await supervisor.recent())["runs"]
     ]
     return [Resource(uri="mur://runs", name="runs", description="Recent runs", mime_type=_JSON), *runs]
@@ -41,7 +45,9 @@ async def read(supervisor: Supervisor, uri: str) -> ReadResourceContents:
         raise MurError("E-ARG-002", f"no resource {quoted(uri)}", "see resources/templates/list")
     run_id, job, what = match.groups()
     if not what:
-        return ReadResourceContents(json.dumps(await (supervisor.status(run_id) if run_id else supervisor.recent())), _JSON)
+        return ReadResourceContents(
+            json.dumps(await (supervisor.status(run_id) if run_id else supervisor.recent())), _JSON
+        )
     log = await Log.find(supervisor.store, run_id, int(job) if job else None, what)  # type: ignore[arg-type]
     with log.open() as file:
         skipped = file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))

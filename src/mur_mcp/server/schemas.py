@@ -36,7 +36,9 @@ def _flatten(part: Any, root: Schema, depth: int) -> Schema:
     return flat
 
 
-def _object(required: str, *, string: str = "", integer: str = "", number: str = "", **others: Schema) -> Schema:
+def _object(
+    required: str, *, string: str = "", integer: str = "", number: str = "", **others: Schema
+) -> Schema:
     kinds = {"string": string, "integer": integer, "number": number}
     leaves = {name: {"type": kind} for kind, names in kinds.items() for name in names.split()}
     return {"type": "object", "properties": leaves | others, "required": required.split()}
@@ -76,5 +78,9 @@ PAGE = _object(
     string="run_id text state stop_reason settlement note",
     integer="job total_bytes next_offset dropped_bytes omitted_bytes",
 )
-_ENTRY = _object("name kind", string="name kind description cannot_start", tools=_STRINGS, limits={"type": "object"})
-CATALOG = _object("capsules fleets", string="next_cursor", capsules=_array(_ENTRY), fleets=_array(_ENTRY), warnings=_STRINGS)
+_ENTRY = _object(
+    "name kind", string="name kind description cannot_start", tools=_STRINGS, limits={"type": "object"}
+)
+CATALOG = _object(
+    "capsules fleets", string="next_cursor", capsules=_array(_ENTRY), fleets=_array(_ENTRY), warnings=_STRINGS
+)

@@ -35,7 +35,9 @@ class UpdateParams(TaskParams):
 def _declared(request: Request) -> bool:
     # The inspector declares the extension in the older protocol too, where it does not exist.
     capabilities = request.session.client_capabilities
-    return request.protocol_version == MODERN and bool(capabilities and TASKS in (capabilities.extensions or {}))
+    return request.protocol_version == MODERN and bool(
+        capabilities and TASKS in (capabilities.extensions or {})
+    )
 
 
 def _task_id(run: RunRecord) -> str:
@@ -57,12 +59,16 @@ class Tasks(Extension):
             MethodBinding("tasks/cancel", TaskParams, self._cancel, versions),
         ]
 
-    async def intercept_tool_call(self, params: CallToolRequestParams, ctx: Request, call_next: CallNext) -> HandlerResult:
+    async def intercept_tool_call(
+        self, params: CallToolRequestParams, ctx: Request, call_next: CallNext
+    ) -> HandlerResult:
         result = await call_next(ctx)
         handle = result.structured_content if isinstance(result, CallToolResult) else None
         if not (handle and "follow" in handle and _declared(ctx)):
             return result
-        task = self._task(self._supervisor.store.run(handle["run_id"]), "working", wording.handle_text(handle))
+        task = self._task(
+            self._supervisor.store.run(handle["run_id"]), "working", wording.handle_text(handle)
+        )
         return {"resultType": "task", **task}
 
     def _task(self, run: RunRecord, status: str, message: str) -> dict[str, Any]:

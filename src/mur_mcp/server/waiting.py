@@ -30,7 +30,9 @@ async def wait_for_status(
 
     async def report(run: RunRecord) -> None:
         counts = wording.counts_text(supervisor.store.counts(run.key))
-        await context.report_progress(time.monotonic() - started, None, f"turn/heartbeat · run {run.id}: {counts}")
+        await context.report_progress(
+            time.monotonic() - started, None, f"turn/heartbeat · run {run.id}: {counts}"
+        )
 
     if context.input_responses:
         await forms.deliver(supervisor, run_id, context.input_responses, call.dismissed)
@@ -51,7 +53,9 @@ def _awaiting_approval(call: Call, status: dict[str, Any]) -> list[JobRecord]:
     if "blocked" not in status["counts"] or not forms.can_show_forms(call.context.client_capabilities):
         return []
     askers = call.supervisor.questions(status["run_id"])
-    return [job for job in askers if job.question_kind == "approval" and job.question_id not in call.dismissed]
+    return [
+        job for job in askers if job.question_kind == "approval" and job.question_id not in call.dismissed
+    ]
 
 
 async def _ask_now(call: Call, run_id: str, asker: JobRecord, seconds: float) -> bool:
@@ -60,7 +64,9 @@ async def _ask_now(call: Call, run_id: str, asker: JobRecord, seconds: float) ->
     call.dismissed.add(question_id)  # so that two waits do not show it twice
     try:
         with anyio.move_on_after(seconds):
-            response = await call.context.session.elicit_form(form.message, form.requested_schema, call.context.request_id)
+            response = await call.context.session.elicit_form(
+                form.message, form.requested_schema, call.context.request_id
+            )
             call.dismissed.discard(question_id)
             await forms.deliver(call.supervisor, run_id, {question_id: response}, call.dismissed)
             return response.action != "cancel"

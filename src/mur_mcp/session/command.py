@@ -22,7 +22,9 @@ def split_words(line: str) -> list[str]:
     try:
         return shlex.split(line)
     except ValueError as error:
-        raise MurError("E-ARG-001", f"the command {quoted(line)} cannot be split into words: {error}") from None
+        raise MurError(
+            "E-ARG-001", f"the command {quoted(line)} cannot be split into words: {error}"
+        ) from None
 
 
 def shell_argv(shell: str, line: str) -> list[str]:

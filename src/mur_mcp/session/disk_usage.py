@@ -42,7 +42,9 @@ class DiskUsage:
     async def shared_size(self, folder: Path) -> int:
         now = time.monotonic()
         self._walks = {
-            key: walk for key, walk in self._walks.items() if not walk.done() or now - walk.result()[1] < _FRESH_SECS
+            key: walk
+            for key, walk in self._walks.items()
+            if not walk.done() or now - walk.result()[1] < _FRESH_SECS
         }
         if folder not in self._walks:
             self._walks[folder] = self._walkers.submit(lambda: (size_of(folder), time.monotonic()))
@@ -50,4 +52,6 @@ class DiskUsage:
         return (walk.result() if walk.done() else await asyncio.shield(asyncio.wrap_future(walk)))[0]
 
     async def sizes(self, *folders: Path) -> list[int]:
-        return await asyncio.wrap_future(self._walkers.submit(lambda: [size_of(folder) for folder in folders]))
+        return await asyncio.wrap_future(
+            self._walkers.submit(lambda: [size_of(folder) for folder in folders])
+        )

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from mur_mcp.session.output_log import CAP_BYTES
+
 
 class JobFolder:
     def __init__(self, root: Path) -> None:
@@ -47,8 +49,13 @@ class JobFolder:
                 os.mkdir(f"{self.root}/{name}")
 
     def log(self, *lines: str) -> None:
-        with open(f"{self.root}/logs/bootstrap.log", "ab", buffering=0) as file:
-            file.write("".join(f"{line}\n" for line in lines).encode(errors="replace"))
+        self.append_log("bootstrap", "".join(f"{line}\n" for line in lines).encode(errors="replace"))
+
+    def append_log(self, name: str, data: bytes) -> None:
+        if data:
+            with open(f"{self.root}/logs/{name}.log", "ab", buffering=0) as file:
+                if file.tell() < CAP_BYTES:
+                    file.write(data)
 
 
 def remove_tree(root: Path) -> None:

@@ -32,7 +32,9 @@ class Git:
     env: tuple[tuple[str, str], ...] = ()
 
     def __call__(self, *args: str, accept: tuple[int, ...] = (0,)) -> str:
-        env = {name: value for name, value in os.environ.items() if name in ("PATH", "HOME", "XDG_CONFIG_HOME")}
+        env = {
+            name: value for name, value in os.environ.items() if name in ("PATH", "HOME", "XDG_CONFIG_HOME")
+        }
         try:
             done = subprocess.run(
                 ["git", *_INERT, *args],

@@ -69,7 +69,9 @@ class _Job:
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             error = MurError("E-STO-004", f"cannot write in {self.folder.root}: {error.strerror}")
         with suppress(OSError):
-            self.folder.log(str(error) if isinstance(error, MurError) else "".join(traceback.format_exception(error)))
+            self.folder.log(
+                str(error) if isinstance(error, MurError) else "".join(traceback.format_exception(error))
+            )
         if not isinstance(error, MurError):
             error = MurError("E-RUN-099", f"{type(error).__name__}: {error}")
         return Settlement.failed(error)
@@ -112,13 +114,23 @@ class _Job:
         try:
             async with self.machine.host.sandbox(sandbox_spec(spec, self.folder, work, worktree)) as sandbox:
                 session = Session(
-                    spec, spec.capsule, self.host, self.machine, self.folder, trace, sandbox, output, self.totals
+                    spec,
+                    spec.capsule,
+                    self.host,
+                    self.machine,
+                    self.folder,
+                    trace,
+                    sandbox,
+                    output,
+                    self.totals,
                 )
 
                 async def breach() -> Settlement:
                     error = await wait_for_breach(session, callers_cwd, worktree.root if worktree else work)
                     advice = f"resource_limit: workdir_max_bytes — {error.what}. Write less, or raise it."
-                    return replace(Settlement.failed(error), resource_limit="workdir_max_bytes", advice=advice)
+                    return replace(
+                        Settlement.failed(error), resource_limit="workdir_max_bytes", advice=advice
+                    )
 
                 return await _first(lambda: self.guarded(lambda: _run_session(session)), breach)
         finally:
@@ -168,8 +180,12 @@ async def _run_session(session: Session) -> Settlement:
         effective_grants=session.sandbox.effective_grants,
     )
     await session.fire("stage", shell_allow=list(manifest.capabilities.shell.allow))
-    await session.fire("session-start", **identity, session_id=session.trace.session_id, capabilities=capsule.tools)
+    await session.fire(
+        "session-start", **identity, session_id=session.trace.session_id, capabilities=capsule.tools
+    )
     settlement = await run_task(session, session.spec.task)
     totals = {f"total_{name}": count for name, count in asdict(session.totals).items()}
-    await session.fire("session-end", **totals, duration_ms=elapsed_ms(started), exit_status=exit_status(settlement))
+    await session.fire(
+        "session-end", **totals, duration_ms=elapsed_ms(started), exit_status=exit_status(settlement)
+    )
     return settlement

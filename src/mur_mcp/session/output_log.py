@@ -57,7 +57,9 @@ class OutputLog:
 
     def _drop_the_middle(self) -> None:
         descriptor = self._file.fileno()
-        rest = _MARK % (self.total - 2 * KEPT_BYTES) + os.pread(descriptor, KEPT_BYTES, self._size - KEPT_BYTES)
+        rest = _MARK % (self.total - 2 * KEPT_BYTES) + os.pread(
+            descriptor, KEPT_BYTES, self._size - KEPT_BYTES
+        )
         self._size = KEPT_BYTES + os.pwrite(descriptor, rest, KEPT_BYTES)
         self._file.truncate(self._size)
 

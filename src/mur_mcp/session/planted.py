@@ -8,7 +8,13 @@ from mur_mcp.errors import quoted, warning
 
 _FILES = (
     *(".git", ".git/config", ".git/config.worktree", ".git/commondir", ".git/hooks", ".mcp.json", ".envrc"),
-    *(".vscode/tasks.json", ".vscode/settings.json", ".vscode/mcp.json", ".cursor/mcp.json", ".codex/config.toml"),
+    *(
+        ".vscode/tasks.json",
+        ".vscode/settings.json",
+        ".vscode/mcp.json",
+        ".cursor/mcp.json",
+        ".codex/config.toml",
+    ),
     *(".claude/settings.json", ".claude/settings.local.json", ".gemini/settings.json"),
 )
 
@@ -18,13 +24,17 @@ Marks = dict[str, tuple[int, ...]]
 def marks(cwd: Path) -> Marks:
     names = list(_FILES)
     with suppress(OSError):
-        names += [f".git/hooks/{name}" for name in os.listdir(f"{cwd}/.git/hooks") if not name.endswith(".sample")]
+        names += [
+            f".git/hooks/{name}" for name in os.listdir(f"{cwd}/.git/hooks") if not name.endswith(".sample")
+        ]
     found: Marks = {}
     for name in names:
         with suppress(OSError):
             item = os.stat(f"{cwd}/{name}")
             # A folder's times move with every commit; only its replacement matters.
-            found[name] = (item.st_ino,) if name in (".git", ".git/hooks") else (item.st_ino, item.st_ctime_ns)
+            found[name] = (
+                (item.st_ino,) if name in (".git", ".git/hooks") else (item.st_ino, item.st_ctime_ns)
+            )
     return found
 
 
@@ -33,4 +43,6 @@ def changes(cwd: Path, before: Marks) -> str | None:
     if not changed:
         return None
     names = ", ".join(quoted(name) for name in changed[:8]) + (" and more" if len(changed) > 8 else "")
-    return warning("W-RUN-001", f"{names} changed in {cwd} while a job ran there, and can run unconfined later")
+    return warning(
+        "W-RUN-001", f"{names} changed in {cwd} while a job ran there, and can run unconfined later"
+    )

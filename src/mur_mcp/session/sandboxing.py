@@ -14,7 +14,9 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktre
     capsule = spec.capsule
     grants = effective_capabilities(capsule)
     if spec.secrets.files:
-        filesystem = grants.filesystem.model_copy(update={"deny": grants.filesystem.deny + spec.secrets.files})
+        filesystem = grants.filesystem.model_copy(
+            update={"deny": grants.filesystem.deny + spec.secrets.files}
+        )
         grants = grants.model_copy(update={"filesystem": filesystem})
     read, write = own_files(capsule, folder), []
     env = dict(spec.env)
@@ -44,5 +46,9 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktre
 def own_files(capsule: Capsule, folder: JobFolder) -> list[Path]:
     """An agent's full command logs, and the artifacts of the capsule and its sub-capsules."""
     files = [folder.logs] if capsule.kind == "agent" else []
-    files += [artifact.folder for artifact in capsule.artifacts if artifact.manifest.native or artifact.role == "skill"]
+    files += [
+        artifact.folder
+        for artifact in capsule.artifacts
+        if artifact.manifest.native or artifact.role == "skill"
+    ]
     return files + [file for child in capsule.children for file in own_files(child, folder)]

@@ -49,7 +49,7 @@ class Session:
 
     async def fire(self, event: str, **fields: object) -> HookEffects:
         """Tells the capsule's lifecycle hooks of an event."""
-        if not any(artifact.role == "hook" for artifact in self.capsule.artifacts):
+        if not self.capsule.has_hooks:
             return HookEffects()
         from mur_mcp.session.artifacts import fire_hooks
 

@@ -33,7 +33,11 @@ class Stop:
         return cls(bound.key, bound.remedy)
 
     def card(self, iterations: int) -> str:
-        name = self.reason if self.reason in ("cost_usd", "max_tokens", "max_turns") else self.reason.replace("_", " ")
+        name = (
+            self.reason
+            if self.reason in ("cost_usd", "max_tokens", "max_turns")
+            else self.reason.replace("_", " ")
+        )
         return f"⚠ stopped at {name} ({iterations} iterations) — output may be incomplete · {self.remedy}"
 
 

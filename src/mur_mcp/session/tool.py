@@ -40,10 +40,14 @@ def typed_tool(
         try:
             parsed = model.model_validate(arguments)
         except ValidationError as error:
-            raise ToolFailure(f"bad argument '{error.errors()[0]['loc'][0]}': {problem_text(error)}") from None
+            raise ToolFailure(
+                f"bad argument '{error.errors()[0]['loc'][0]}': {problem_text(error)}"
+            ) from None
         return await run(parsed)
 
-    return Tool(ToolSpec(name=name, description=description, input_schema=_schema(model)), validate_and_run, advances)
+    return Tool(
+        ToolSpec(name=name, description=description, input_schema=_schema(model)), validate_and_run, advances
+    )
 
 
 @cache

@@ -29,6 +29,10 @@ class Trace:
         self._file.close()
 
     def write(self, event_type: str, **fields: object) -> None:
-        event = {"event_type": event_type, "session_id": self.session_id, "timestamp": time.time_ns() // 1_000_000}
+        event = {
+            "event_type": event_type,
+            "session_id": self.session_id,
+            "timestamp": time.time_ns() // 1_000_000,
+        }
         event.update((key, value) for key, value in fields.items() if value is not None)
         self._file.write(json.dumps(event, default=str).encode() + b"\n")

@@ -52,7 +52,9 @@ class Crew:
     def save(self) -> None:
         self._run.ledger.set_run(checkpoint=self.state.model_dump_json(), round=self.state.round)
 
-    async def perform(self, purpose: str, agent: str, task: str, *, context: str = "", check: bool = False) -> Result:
+    async def perform(
+        self, purpose: str, agent: str, task: str, *, context: str = "", check: bool = False
+    ) -> Result:
         """Runs a job, unless this round already has a finished one for `purpose`; a stopped one is continued."""
         run, state = self._run, self.state
         env = (("MUR_FLEET_CONTEXT", context[-30_000:]),) if context else ()

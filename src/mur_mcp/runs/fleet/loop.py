@@ -27,7 +27,9 @@ _FEEDBACK_CHARS = 24_000
 
 
 class FleetLoop:
-    def __init__(self, run: LiveRun, store: Store, machine: Machine, again: Sequence[Order], message: str | None):
+    def __init__(
+        self, run: LiveRun, store: Store, machine: Machine, again: Sequence[Order], message: str | None
+    ):
         assert run.plan.fleet
         self._run, self._store, self._machine = run, store, machine
         self._spec, request = run.plan.fleet.spec, run.plan.request
@@ -38,7 +40,9 @@ class FleetLoop:
         self._loops = bool(can_judge) and (request.goal is None if request.loop is None else request.loop)
         self._crew = Crew(run, store, again, message)
         self._state = self._crew.state
-        run.posts = [(event.sender, event.text) for event in store.channel(run.ledger.key) if event.kind == "message"]
+        run.posts = [
+            (event.sender, event.text) for event in store.channel(run.ledger.key) if event.kind == "message"
+        ]
         if message:
             self._state.instructions.append(message)
             run.ledger.say("message", "caller", message)
@@ -65,7 +69,11 @@ class FleetLoop:
         run = self._run
         try:
             async with workspace(run, self._store, self._machine) as (cwd, worktree):
-                watch = run.launcher.watch if run.launcher else ProgressWatch(self._bounds.stuck, run.clock, run.warn)
+                watch = (
+                    run.launcher.watch
+                    if run.launcher
+                    else ProgressWatch(self._bounds.stuck, run.clock, run.warn)
+                )
                 is_callers = bool(run.plan.cwds) and not worktree
                 run.shared = Shared(cwd, is_callers, worktree, watch, ends_at)
                 while not (ending := await self._round(run.shared)):
@@ -95,7 +103,9 @@ class FleetLoop:
         run.ledger.set_run(result=results[0].output if len(results) == 1 else summary)
         self._require_whole(results, shared)
         if self._loops and all(result.job.error for result in results):
-            return Settlement("failed", f"{results[0].job.settlement} (every step of round {state.round} failed)")
+            return Settlement(
+                "failed", f"{results[0].job.settlement} (every step of round {state.round} failed)"
+            )
         done, finding = await self._judge(results, summary)
         if done or not self._loops:
             return self._settle(results, done)
@@ -128,7 +138,10 @@ class FleetLoop:
         parts = [f"The fleet's goal: {self._goal}", *(f"Rule: {rule}" for rule in self._spec.rules)]
         parts += [f"The caller adds: {message}" for message in state.instructions]
         if posts:
-            parts.append("Messages from the fleet:\n" + fenced("\n".join(f"{who}: {text[:2000]}" for who, text in posts)))
+            parts.append(
+                "Messages from the fleet:\n"
+                + fenced("\n".join(f"{who}: {text[:2000]}" for who, text in posts))
+            )
         if state.feedback:
             parts.append(f"The last round's results:\n{state.feedback}")
         return "\n\n".join(parts)
@@ -154,7 +167,9 @@ class FleetLoop:
                 except BadAnswer as reason:
                     self._run.ledger.say("bad-plan", self._spec.router, str(reason))
                     prompt = routing.replan_prompt(first, answer.output, reason)
-            self._run.warn(f"round {self._state.round}: the router gave no usable plan, so every member got the goal")
+            self._run.warn(
+                f"round {self._state.round}: the router gave no usable plan, so every member got the goal"
+            )
         return routing.everyone(self._goal, self._spec.members)
 
     async def _execute(self, steps: Sequence[Step]) -> list[Result]:
@@ -195,7 +210,9 @@ class FleetLoop:
             task = f"{task}\n\n{given}"
         if purpose not in self._state.jobs:
             self._run.ledger.say("delegation", self._spec.router or "fleet", f"to {step.member}: {step.task}")
-        result = await self._crew.perform(purpose, step.member, task, context=context * (capsule.kind == "command"))
+        result = await self._crew.perform(
+            purpose, step.member, task, context=context * (capsule.kind == "command")
+        )
         self._flag(result)
         return result
 
@@ -219,20 +236,32 @@ class FleetLoop:
         if self._kind == "marker":
             # A reply that was cut short could end in the marker by accident.
             texts = [result.output for result in results if result.job.state == "done"]
-            lines = (line.strip() for text in (*texts, *(text for _, text in self._run.posts)) for line in text.split("\n"))
+            lines = (
+                line.strip()
+                for text in (*texts, *(text for _, text in self._run.posts))
+                for line in text.split("\n")
+            )
             return self._condition in lines, "nobody has written the marker"
         prompt = routing.verdict_prompt(self._brief(), self._spec.loop.done_when, summary[-_FEEDBACK_CHARS:])
         answer = await self._ask_router("judging", prompt)
-        return routing.read_verdict(answer.output) if answer.job.state == "done" else (False, "the router gave no verdict")
+        return (
+            routing.read_verdict(answer.output)
+            if answer.job.state == "done"
+            else (False, "the router gave no verdict")
+        )
 
     def _settle(self, results: Sequence[Result], done: bool | None) -> Settlement:
         rounds = self._state.round
         if done is False:
-            return Settlement("failed", "✗ failed: the done_when command did not pass · run it with loop to keep trying")
+            return Settlement(
+                "failed", "✗ failed: the done_when command did not pass · run it with loop to keep trying"
+            )
         if not self._loops:
             jobs = [result.job for result in results]
             if failed := [job for job in jobs if job.state == "failed"]:
-                return Settlement("failed", f"✗ failed: {len(failed)} of {len(jobs)} steps · read job {failed[0].job}")
+                return Settlement(
+                    "failed", f"✗ failed: {len(failed)} of {len(jobs)} steps · read job {failed[0].job}"
+                )
             for job in jobs:
                 if job.stop_reason:
                     return Settlement("stopped", job.settlement or "", Stop(job.stop_reason, ""))

@@ -30,8 +30,13 @@ def _require_allowed(launcher: Seat, name: str) -> None:
     if len(lineage) > MAX_DEPTH:
         raise Refusal(f"fleets may nest at most {MAX_DEPTH} deep", "do this work yourself")
     for seat in lineage:
-        if seat.run.plan.request.fleet == name or seat.spec.capsule.name in (*fleet.spec.members, fleet.spec.router):
-            raise Refusal(f"fleet '{name}' would form a cycle: {seat.spec.capsule.name} is part of it", "pick another")
+        if seat.run.plan.request.fleet == name or seat.spec.capsule.name in (
+            *fleet.spec.members,
+            fleet.spec.router,
+        ):
+            raise Refusal(
+                f"fleet '{name}' would form a cycle: {seat.spec.capsule.name} is part of it", "pick another"
+            )
 
 
 async def run_nested(engine: "Engine", launcher: Seat, fleet: str, goal: str | None, cwd: Path) -> str:
@@ -39,7 +44,14 @@ async def run_nested(engine: "Engine", launcher: Seat, fleet: str, goal: str | N
     _require_allowed(launcher, fleet)
     if goal:
         check_text(goal, "goal")
-    call = {"fleet": fleet, "goal": goal, "cwd": str(cwd), "loop": None, "isolation": "none", "manifest": None}
+    call = {
+        "fleet": fleet,
+        "goal": goal,
+        "cwd": str(cwd),
+        "loop": None,
+        "isolation": "none",
+        "manifest": None,
+    }
     request = launcher.run.plan.request.model_copy(update=call | {"limits": Limits(), "max_concurrency": 32})
     plan = await engine.plan(f"fleet-{os.urandom(5).hex()}", request, (), nested=True)
     child = await engine.start(plan, (), launcher)
@@ -54,6 +66,8 @@ async def run_nested(engine: "Engine", launcher: Seat, fleet: str, goal: str | N
                 await child.ended.wait()
     record = engine.store.run(child.id)
     if record.state != "done":
-        launcher.run.warn(f"fleet {fleet}, started by {launcher.spec.capsule.name} as run {record.id}: {record.settlement}")
+        launcher.run.warn(
+            f"fleet {fleet}, started by {launcher.spec.capsule.name} as run {record.id}: {record.settlement}"
+        )
     lines = (f"run {record.id} — state: {record.state}", record.settlement, *record.warnings)
     return "\n".join([*filter(None, lines), fenced((record.result or "")[-12_000:])])

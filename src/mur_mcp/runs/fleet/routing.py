@@ -40,7 +40,8 @@ class BadAnswer(Exception):
 
 def plan_prompt(brief: str, members: Mapping[str, Capsule]) -> str:
     team = "\n".join(
-        f"- {name} (its task is {_TAKES[capsule.kind]}): {capsule.manifest.description}" for name, capsule in members.items()
+        f"- {name} (its task is {_TAKES[capsule.kind]}): {capsule.manifest.description}"
+        for name, capsule in members.items()
     )
     return (
         f"You are the router of a fleet. Plan its next round.\n\n{brief}\n\nMembers:\n{team}\n\n"

@@ -16,7 +16,9 @@ from mur_mcp.session.worktree import Snapshot, Worktree
 
 
 @asynccontextmanager
-async def workspace(run: LiveRun, store: Store, machine: Machine) -> AsyncIterator[tuple[Path, Worktree | None]]:
+async def workspace(
+    run: LiveRun, store: Store, machine: Machine
+) -> AsyncIterator[tuple[Path, Worktree | None]]:
     request, folder = run.plan.request, JobFolder(run.folder)
     folder.create()
     if run.launcher:

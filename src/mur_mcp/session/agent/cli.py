@@ -25,7 +25,9 @@ async def run_agent_cli(session: Session, program: str, task: str, message: str 
     earlier = saved_id.read_text() if saved_id.exists() else None
     argv, stdin = agent_cli.launch(
         program,
-        task=(message or "Continue from where you stopped.") if earlier else "\n\n".join(filter(None, (task, message))),
+        task=(message or "Continue from where you stopped.")
+        if earlier
+        else "\n\n".join(filter(None, (task, message))),
         system=capsule.system_prompt,
         model=capsule.models[0].model,
         resume=earlier,
@@ -46,7 +48,9 @@ async def run_agent_cli(session: Session, program: str, task: str, message: str 
     async def watch_calls() -> None:
         async for name, arguments in calls:
             session.totals.tool_calls += 1
-            session.trace.write("tool_call", turn=session.totals.turns, tool_name=name, input=str(arguments)[:4096])
+            session.trace.write(
+                "tool_call", turn=session.totals.turns, tool_name=name, input=str(arguments)[:4096]
+            )
             session.host.emit(Acted(frozenset({signature(name, arguments)}), advanced=False))
             await session.host.permit_model_call()
 
@@ -61,7 +65,9 @@ async def run_agent_cli(session: Session, program: str, task: str, message: str 
         session.output.clear()
         session.output.write_text(transcript.text)
         settlement = _settle(session, program, verdict, detail, errors.tail(500))
-        return replace(settlement, resource_limit=ended.resource_limit, advice=advice_on(session, ended, errors))
+        return replace(
+            settlement, resource_limit=ended.resource_limit, advice=advice_on(session, ended, errors)
+        )
 
 
 def _settle(session: Session, program: str, verdict: str, detail: str, stderr: str) -> Settlement:

@@ -19,7 +19,9 @@ class Conversation:
         # What follows the last newline was cut by a crash.
         saved = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         self.messages: list[Message] = []
-        self.replace([Message.model_validate_json(line) for line in saved] or [Message(role="user", text=task)])
+        self.replace(
+            [Message.model_validate_json(line) for line in saved] or [Message(role="user", text=task)]
+        )
         for call in self._unanswered():
             self.add(Message(role="tool", text=_INTERRUPTED, tool_call_id=call.id, is_error=True))
         if message or self.messages[-1].role == "assistant":

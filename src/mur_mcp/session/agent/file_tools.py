@@ -50,7 +50,9 @@ def _read(sandbox: Sandbox, call: Read) -> str:
 def _store(sandbox: Sandbox, path: str, content: bytes) -> None:
     limit = sandbox.spec.capabilities.resources.max_file_size_bytes
     if len(content) > limit:
-        raise ToolFailure(f"resource_limit: max_file_size_bytes — {len(content)} bytes is over {limit}. Write less.")
+        raise ToolFailure(
+            f"resource_limit: max_file_size_bytes — {len(content)} bytes is over {limit}. Write less."
+        )
     with sandbox.open_file(path, "w") as file:
         file.write(content)
 
@@ -64,9 +66,13 @@ def _edit(sandbox: Sandbox, call: Edit) -> str:
     with sandbox.open_file(call.path, "r") as file:
         content = file.read(_EDITABLE_BYTES + 1)
     if len(content) > _EDITABLE_BYTES:
-        raise ToolFailure(f"{call.path} is over {_EDITABLE_BYTES >> 20} MiB; change it with a command instead")
+        raise ToolFailure(
+            f"{call.path} is over {_EDITABLE_BYTES >> 20} MiB; change it with a command instead"
+        )
     old = call.old_string.encode()
     if (count := content.count(old)) != 1:
-        raise ToolFailure(f"old_string occurs {count} times in {call.path}; give text that occurs exactly once")
+        raise ToolFailure(
+            f"old_string occurs {count} times in {call.path}; give text that occurs exactly once"
+        )
     _store(sandbox, call.path, content.replace(old, call.new_string.encode()))
     return f"Edited {call.path}."

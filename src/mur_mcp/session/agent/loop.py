@@ -70,7 +70,9 @@ async def _record(session: Session, reply: Reply) -> None:
     }
     session.totals.turns += 1
     session.host.emit(Iterated(session.totals.turns))
-    session.trace.write("inference", **facts, model=reply.model.model, ending=reply.ending, detail=reply.detail or None)
+    session.trace.write(
+        "inference", **facts, model=reply.model.model, ending=reply.ending, detail=reply.detail or None
+    )
     if reply.ending == "interrupted" and not reply.message.text:
         # The text on show is an earlier, whole reply; it must not read as the one that was cut.
         session.output.clear()

@@ -48,7 +48,9 @@ class ShellTools:
     def tools(self) -> list[Tool]:
         tools = []
         for binary in self._session.capsule.manifest.capabilities.shell.allow:
-            description = f"Run a {binary} command line." if binary in SHELLS else f"Run {binary}; give its arguments."
+            description = (
+                f"Run a {binary} command line." if binary in SHELLS else f"Run {binary}; give its arguments."
+            )
             tools.append(typed_tool(binary, description, Command, partial(self._call, binary)))
         return tools
 
@@ -91,7 +93,11 @@ class ShellTools:
 
     async def _run(self, work: _Work, argv: list[str]) -> None:
         started, logs = time.monotonic(), self._session.folder.logs
-        with OutputLog(logs / f"{work.id}.log") as stdout, OutputLog(logs / f"{work.id}.err.log") as stderr, work.scope:
+        with (
+            OutputLog(logs / f"{work.id}.log") as stdout,
+            OutputLog(logs / f"{work.id}.err.log") as stderr,
+            work.scope,
+        ):
             try:
                 ended = await run_traced(self._session, argv, work.line, stdout, stderr)
             except MurError as error:
@@ -104,7 +110,9 @@ class ShellTools:
                 self._finish(work, ended, stdout, stderr, elapsed_ms(started))
         work.ended.set()
 
-    def _finish(self, work: _Work, ended: Exit, stdout: OutputLog, stderr: OutputLog, duration_ms: int) -> None:
+    def _finish(
+        self, work: _Work, ended: Exit, stdout: OutputLog, stderr: OutputLog, duration_ms: int
+    ) -> None:
         advice = advice_on(self._session, ended, stderr if stderr.total else stdout)
         advice = f"\n{advice}" if advice else ""
         if work.id not in self.background:
@@ -113,10 +121,17 @@ class ShellTools:
             streams = f"Stdout:\n{fenced(shown)}\nStderr:\n{fenced(errors)}"
             work.outcome = f"$ {work.line}\nExit code: {ended.code}\n{streams}{advice}"
             return
-        facts = {"status": "error" if ended.code else "ok", "exit_code": ended.code, "duration_ms": duration_ms}
+        facts = {
+            "status": "error" if ended.code else "ok",
+            "exit_code": ended.code,
+            "duration_ms": duration_ms,
+        }
         self._trace("shell_completed", work, **facts, output_path=stdout.path, output_bytes=stdout.total)
         lines = [f"{key}: {value}" for key, value in {"work_id": work.id, **facts}.items()]
-        lines += [f"output: {stdout.path} ({stdout.total} bytes)", f"stderr: {stderr.path} ({stderr.total} bytes)"]
+        lines += [
+            f"output: {stdout.path} ({stdout.total} bytes)",
+            f"stderr: {stderr.path} ({stderr.total} bytes)",
+        ]
         self._note(work, "\n".join(lines) + advice)
 
     def _note(self, work: _Work, text: str) -> None:
@@ -134,4 +149,6 @@ class ShellTools:
         return f"Ended {work.id}."
 
     def _trace(self, event: str, work: _Work, **fields: object) -> None:
-        self._session.trace.write(event, work_id=work.id, binary=work.binary, command=work.line[:4096], **fields)
+        self._session.trace.write(
+            event, work_id=work.id, binary=work.binary, command=work.line[:4096], **fields
+        )

@@ -33,4 +33,7 @@ def out_of_tokens(session: Session) -> Stop:
 
 
 def out_of_turns(session: Session) -> Stop:
-    return Stop("max_turns", f"raise {_manifest_key(session, 'max_turns')}, or continue it: {session.spec.resume_with}")
+    return Stop(
+        "max_turns",
+        f"raise {_manifest_key(session, 'max_turns')}, or continue it: {session.spec.resume_with}",
+    )

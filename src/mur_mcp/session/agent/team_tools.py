@@ -1,6 +1,5 @@
 """Tools that reach beyond the agent: its caller, its fleet, sub-capsules and other fleets."""
 
-import math
 import os
 from dataclasses import replace
 from functools import partial
@@ -10,8 +9,9 @@ from pydantic import Field
 from mur_mcp.errors import Refusal, quoted
 from mur_mcp.session.fence import fenced
 from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.questions import request_input
 from mur_mcp.session.sandboxing import own_files
-from mur_mcp.session.seam import Posted, Question, Warned
+from mur_mcp.session.seam import Posted, Warned
 from mur_mcp.session.session import Session
 from mur_mcp.session.task import run_task
 from mur_mcp.session.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
@@ -36,20 +36,19 @@ class RunFleet(Arguments):
 
 
 def team_tools(session: Session) -> list[Tool]:
-    helpers = "; ".join(f"{child.name} ({child.manifest.description or child.kind})" for child in session.capsule.children)
+    helpers = "; ".join(
+        f"{child.name} ({child.manifest.description or child.kind})" for child in session.capsule.children
+    )
     return [
         typed_tool("request_input", "Ask your caller a question, and wait.", Prompt, partial(_ask, session)),
         typed_tool("post_message", "Tell the rest of your fleet something.", Post, partial(_post, session)),
-        typed_tool("spawn_capsule", f"Have one of these do a task: {helpers}", Spawn, partial(_spawn, session)),
-        typed_tool("fleet_run", "Run a fleet on your budget, and wait for it.", RunFleet, partial(_fleet, session)),
+        typed_tool(
+            "spawn_capsule", f"Have one of these do a task: {helpers}", Spawn, partial(_spawn, session)
+        ),
+        typed_tool(
+            "fleet_run", "Run a fleet on your budget, and wait for it.", RunFleet, partial(_fleet, session)
+        ),
     ]
-
-
-async def request_input(session: Session, prompt: str) -> str:
-    timeout, clock = session.capsule.manifest.lifecycle.input_timeout_secs, session.machine.clock
-    with clock.until(clock.now() + (timeout or math.inf)):
-        return (await session.host.ask(Question("input", prompt))).text
-    raise ToolFailure(f"nobody answered within {timeout:g}s; go on without an answer")
 
 
 async def _ask(session: Session, call: Prompt) -> str:
@@ -69,10 +68,16 @@ async def _spawn(session: Session, call: Spawn) -> str:
         raise Refusal(f"{quoted(call.capsule)} is not in spawn.allow", f"choose from: {', '.join(children)}")
     records = session.folder.logs / f"{child.name}-{os.urandom(4).hex()}"
     records.mkdir()
-    sandbox = session.sandbox.narrowed(child.manifest.capabilities, read=tuple(own_files(child, session.folder)))
+    sandbox = session.sandbox.narrowed(
+        child.manifest.capabilities, read=tuple(own_files(child, session.folder))
+    )
     with OutputLog(records / "result.txt") as output:
-        settlement = await run_task(replace(session, capsule=child, sandbox=sandbox, output=output), call.task)
-        report = "\n".join(filter(None, (settlement.card, fenced(output.clipped(REPLY_BYTES)), settlement.advice)))
+        settlement = await run_task(
+            replace(session, capsule=child, sandbox=sandbox, output=output), call.task
+        )
+        report = "\n".join(
+            filter(None, (settlement.card, fenced(output.clipped(REPLY_BYTES)), settlement.advice))
+        )
     if settlement.stop:
         session.host.emit(Warned(f"sub-capsule {child.name}: {settlement.card}"))
     if settlement.state != "done":

@@ -42,7 +42,9 @@ class Recorder:
 def clip(text: str, size: int) -> str:
     if len(text) <= size:
         return text
-    return f"{text[: size // 2]}\n[… {len(text) - size} characters left out …]\n{text[len(text) - size // 2 :]}"
+    return (
+        f"{text[: size // 2]}\n[… {len(text) - size} characters left out …]\n{text[len(text) - size // 2 :]}"
+    )
 
 
 class Thinker:
@@ -110,7 +112,9 @@ class Thinker:
             except ContextOverflow:
                 size //= 2
             else:
-                notes = reply.message.text + ("" if reply.ending == "end_turn" else "\n[these notes were cut short]")
+                notes = reply.message.text + (
+                    "" if reply.ending == "end_turn" else "\n[these notes were cut short]"
+                )
                 break
         text = (
             f"{self._task}\n\n[The conversation so far was compacted to fit. Notes on it:]\n{clip(notes, size // 2)}"

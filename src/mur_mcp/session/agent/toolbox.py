@@ -18,7 +18,7 @@ from mur_mcp.session.approval import authorize
 from mur_mcp.session.disk_usage import fingerprint
 from mur_mcp.session.seam import Acted
 from mur_mcp.session.session import Session
-from mur_mcp.session.tool import Tool, ToolFailure
+from mur_mcp.session.tool import ToolFailure
 from mur_mcp.session.trace import elapsed_ms
 
 _TRACED_CHARS = 4096
@@ -112,5 +112,7 @@ class Toolbox:
         }
         shown = call.arguments if len(arguments) <= _TRACED_CHARS else arguments[:_TRACED_CHARS]
         output = text if tracing.include_tool_output or tracing.capture == "content" else None
-        session.trace.write("tool_call", **facts, input=None if tracing.capture == "none" else shown, output=output)
+        session.trace.write(
+            "tool_call", **facts, input=None if tracing.capture == "none" else shown, output=output
+        )
         await session.fire("tool-call", **facts)

@@ -1,0 +1,1 @@
+"""Running jobs on a Ray cluster, through the same seam as in this process."""

@@ -1,0 +1,33 @@
+"""What a node tells the server, beyond a job's own events."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mur_mcp.runs.cluster.luggage import Files
+from mur_mcp.session.seam import Event
+
+Method = Literal["permit_model_call", "ask", "run_fleet"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call to the job's JobHost."""
+
+    number: int
+    method: Method
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Withdrawn:
+    """The job no longer waits for that request."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Records:
+    files: Files
+
+
+Frame = Event | Request | Withdrawn | Records

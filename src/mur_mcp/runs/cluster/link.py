@@ -1,0 +1,96 @@
+"""The server's link to one node's actor."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anyio
+import ray
+from anyio.streams.memory import MemoryObjectSendStream
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from mur_mcp import __version__
+from mur_mcp.config.capsule import Capsule
+from mur_mcp.config.settings import RunSettings
+from mur_mcp.runs.cluster import luggage
+from mur_mcp.runs.cluster.frames import Frame
+from mur_mcp.runs.cluster.node import Node
+from mur_mcp.session.machine import Machine
+
+# Ray would otherwise kill the fork server along with the actor, before it could kill the jobs' trees.
+_SPARE_THE_FORK_SERVER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
+
+
+@dataclass(frozen=True)
+class Lost:
+    why: str
+
+
+def node_id() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+async def place() -> str:
+    """Ray picks the node: the one to which it sends a task that only says where it is."""
+    return str(await _WHERE.remote())
+
+
+_WHERE = ray.remote(num_cpus=0.01, scheduling_strategy="SPREAD")(node_id)
+
+
+class Link:
+    def __init__(self, node: str, machine: Machine, settings: RunSettings) -> None:
+        self._machine, self._settings = machine, settings
+        self.actor: Any = ray.remote(
+            num_cpus=0,
+            max_restarts=0,
+            max_task_retries=0,
+            max_concurrency=10_000,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+            runtime_env=_SPARE_THE_FORK_SERVER,
+        )(Node).remote(machine.settings)
+        self.opened = self.actor.open.remote(__version__)
+        self.jobs: dict[str, MemoryObjectSendStream[Frame | Lost]] = {}
+        self.lost = False
+        self._parcels: dict[str, Any] = {}
+
+    async def deliver(self, capsule: Capsule) -> Capsule:
+        """Sends its files, once for each version of them. Returns it as the node must see it."""
+        there: Path = await self.opened
+        names: dict[Path, str] = {}
+
+        def move(path: Path) -> Path:
+            names[path] = luggage.parcel_name(path)
+            return there / names[path] / path.name
+
+        moved = luggage.relocated(capsule, move)
+        for path, name in names.items():
+            if name not in self._parcels:
+                files = await self._machine.in_thread(luggage.pack, path)
+                self._parcels[name] = self._parcels.get(name) or self.actor.receive.remote(name, files)
+            await self._parcels[name]
+        return moved
+
+    async def listen(self) -> None:
+        """Hands each frame to its job, until the node dies or goes silent."""
+        bound, why, heard = self._settings.stale_after, None, time.monotonic()
+        while not why:
+            try:
+                with anyio.fail_after(max(0, heard + bound - time.monotonic())):
+                    frames = await self.actor.frames.remote(
+                        min(self._settings.heartbeat_interval_secs, bound / 2)
+                    )
+                heard = time.monotonic()
+                for key, frame in frames:
+                    if key in self.jobs:
+                        self.jobs[key].send_nowait(frame)
+            except TimeoutError:
+                why = f"no frame for {bound:g}s"
+            except ray.exceptions.RayError:
+                why = "its worker died"
+        self.lost = True
+        for job in self.jobs.values():
+            job.send_nowait(Lost(why))
+        # Should it wake, it must not go on with jobs that have been reported as failed.
+        await anyio.to_thread.run_sync(ray.kill, self.actor, abandon_on_cancel=True)

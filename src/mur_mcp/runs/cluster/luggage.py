@@ -1,0 +1,97 @@
+"""Files that travel with a job: its capsule's on the way out, and its records both ways."""
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mur_mcp.config.capsule import Capsule
+from mur_mcp.errors import MurError
+
+# By relative path: the content, and whether it is a program.
+Files = dict[str, tuple[bytes, bool]]
+
+MOST_WORK_BYTES = 64 << 20
+_RECORDS = ("trace.jsonl", "out", "logs")
+_LIVE_BYTES_PER_SEC = 1 << 20
+
+
+def _regular_files(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    paths = (
+        (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+        if path.is_dir()
+        else [path]
+    )
+    for each in paths:
+        with suppress(FileNotFoundError):
+            if stat.S_ISREG((found := each.lstat()).st_mode):
+                yield each, found
+
+
+def _entry(path: Path, found: os.stat_result) -> tuple[bytes, bool]:
+    return path.read_bytes(), bool(found.st_mode & stat.S_IXUSR)
+
+
+def pack(path: Path) -> Files:
+    """A folder or a file, under its own name."""
+    return {str(each.relative_to(path.parent)): _entry(each, found) for each, found in _regular_files(path)}
+
+
+def unpack(files: Files, folder: Path) -> None:
+    for name, (content, is_program) in files.items():
+        path = Path(os.path.realpath(folder / name))
+        if not path.is_relative_to(os.path.realpath(folder)):
+            raise MurError("E-RAY-001", f"the file {name!r} would land outside {folder}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".mur-{os.urandom(4).hex()}")
+        draft.write_bytes(content)
+        draft.chmod(0o755 if is_program else 0o644)
+        draft.replace(path)
+
+
+def pack_work(folder: Path) -> Files | None:
+    """A job's own work folder, or None if it is too large to travel."""
+    too_large = sum(found.st_size for _, found in _regular_files(folder / "work")) > MOST_WORK_BYTES
+    return None if too_large else pack(folder / "work")
+
+
+class RecordsWatch:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sent: dict[Path, tuple[tuple[int, int], float]] = {}
+
+    def changed(self, *, everything: bool) -> Files:
+        """Files go whole, so unless `everything` is asked for, a large one goes less often."""
+        files, now = {}, time.monotonic()
+        for path, found in (each for name in _RECORDS for each in _regular_files(self._folder / name)):
+            mark, (sent_mark, sent_at) = (found.st_size, found.st_mtime_ns), self._sent.get(path, (None, 0))
+            if mark != sent_mark and (everything or now - sent_at > found.st_size / _LIVE_BYTES_PER_SEC):
+                with suppress(FileNotFoundError):
+                    files[str(path.relative_to(self._folder))] = _entry(path, found)
+                    self._sent[path] = mark, now
+        return files
+
+
+def relocated(capsule: Capsule, move: Callable[[Path], Path]) -> Capsule:
+    """The capsule with each component, artifact folder and skill file where `move` puts it."""
+    artifacts = []
+    for artifact in capsule.artifacts:
+        if artifact.manifest.native:
+            folder = move(artifact.folder)
+            payload = folder / artifact.payload.relative_to(artifact.folder)
+        else:
+            folder = (payload := move(artifact.payload)).parent
+        artifacts.append(replace(artifact, folder=folder, payload=payload))
+    children = tuple(relocated(child, move) for child in capsule.children)
+    component = capsule.component and move(capsule.component)
+    return replace(capsule, component=component, artifacts=tuple(artifacts), children=children)
+
+
+def parcel_name(path: Path) -> str:
+    """Changes when the files do."""
+    marks = [(str(each), found.st_size, found.st_ctime_ns) for each, found in _regular_files(path)]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:24]

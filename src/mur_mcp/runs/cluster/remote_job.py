@@ -1,0 +1,138 @@
+"""One job on a node, as the server follows it."""
+
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import anyio
+import ray
+from anyio.abc import TaskGroup
+from pydantic import SecretStr
+
+from mur_mcp.config.capsule import Capsule
+from mur_mcp.errors import MurError
+from mur_mcp.llm import check_key
+from mur_mcp.runs.cluster import luggage
+from mur_mcp.runs.cluster.frames import Frame, Records, Request, Withdrawn
+from mur_mcp.runs.cluster.link import Link, Lost
+from mur_mcp.runs.sizing import timestamp
+from mur_mcp.session.machine import Machine
+from mur_mcp.session.output_log import bytes_written
+from mur_mcp.session.seam import Heartbeat, Iterated, JobHost, JobSpec
+from mur_mcp.session.settlement import Settlement, Stopped
+
+
+async def _with_keys(capsule: Capsule) -> Capsule:
+    """A node has neither the server's environment nor its keychain."""
+    keys = [None if capsule.agent_cli else await check_key(model) for model in capsule.models]
+    models = tuple(
+        model.model_copy(update={"secret": SecretStr(f"text:{key}")}) if key else model
+        for model, key in zip(capsule.models, keys, strict=True)
+    )
+    return replace(
+        capsule, models=models, children=tuple([await _with_keys(child) for child in capsule.children])
+    )
+
+
+def _earlier_files(spec: JobSpec) -> luggage.Files:
+    work = None if spec.worktree else luggage.pack_work(spec.folder)
+    return luggage.RecordsWatch(spec.folder).changed(everything=True) | (work or {})
+
+
+class RemoteJob:
+    def __init__(self, spec: JobSpec, host: JobHost, machine: Machine) -> None:
+        self._spec, self._host, self._machine = spec, host, machine
+        self._key = os.urandom(6).hex()
+        self._requests: dict[int, anyio.CancelScope] = {}
+        self._iterations = spec.iterations
+        self._last = (time.time(), "start")
+
+    async def run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
+        try:
+            return await self._run(find_link)
+        except* Stopped as group:
+            assert isinstance(stopped := group.exceptions[0], Stopped)
+            ending = Settlement.stopped(stopped.stop, self._iterations)
+        except* (MurError, OSError, ray.exceptions.RayError) as group:
+            ending = self._failed(group.exceptions[0])
+        return ending
+
+    def _failed(self, error: Exception) -> Settlement:
+        cause = getattr(error, "cause", error)
+        known = (
+            cause
+            if isinstance(cause, MurError)
+            else MurError("E-RAY-001", " ".join(str(error).split())[-400:])
+        )
+        written = bytes_written(self._spec.folder / "out/result.txt")
+        return replace(Settlement.failed(known), iterations=self._iterations, output_bytes=written)
+
+    async def _run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
+        spec, started = self._spec, time.monotonic()
+        async with anyio.create_task_group() as preparing:
+            preparing.start_soon(self._stop_before_start)
+            link = await find_link()
+            spec = replace(spec, capsule=await _with_keys(await link.deliver(spec.capsule)))
+            earlier = await self._machine.in_thread(_earlier_files, spec) if spec.folder.exists() else {}
+            preparing.cancel_scope.cancel()
+        if spec.deadline:
+            spec = replace(spec, deadline=(spec.deadline[0] - (time.monotonic() - started), spec.deadline[1]))
+        send, frames = anyio.create_memory_object_stream[Frame | Lost](math.inf)
+        link.jobs[self._key] = send
+        if link.lost:
+            send.send_nowait(Lost("its worker died"))
+        try:
+            async with frames, send, anyio.create_task_group() as helpers:
+                helpers.start_soon(
+                    self._pass_on_stop, link, link.actor.start.remote(self._key, spec, earlier)
+                )
+                while not isinstance(frame := await frames.receive(), Settlement):
+                    await self._take(link, frame, helpers)
+                helpers.cancel_scope.cancel()
+        finally:
+            del link.jobs[self._key]
+        assert isinstance(frame, Settlement)
+        return frame
+
+    async def _stop_before_start(self) -> None:
+        seconds, stop = self._spec.deadline or (math.inf, None)
+        with anyio.move_on_after(seconds):
+            stop = await self._host.stop_requested()
+        assert stop
+        raise Stopped(stop)
+
+    async def _pass_on_stop(self, link: Link, starting: Awaitable[None]) -> None:
+        await starting
+        link.actor.stop.remote(self._key, await self._host.stop_requested())
+
+    async def _take(self, link: Link, frame: Frame | Lost, helpers: TaskGroup) -> None:
+        match frame:
+            case Lost(why):
+                what = f"the node stopped responding — {why} (last: {timestamp(self._last[0])} · {self._last[1]})"
+                raise MurError("E-RAY-001", what, f"resume it: {self._spec.resume_with}")
+            case Records(files):
+                await self._machine.in_thread(luggage.unpack, files, self._spec.folder)
+                return
+            case Request():
+                self._requests[frame.number] = scope = anyio.CancelScope()
+                helpers.start_soon(self._answer, link, frame, scope)
+            case Withdrawn(number):
+                self._requests.get(number, anyio.CancelScope()).cancel()
+            case _:
+                self._iterations = frame.iterations if isinstance(frame, Iterated) else self._iterations
+                self._host.emit(frame)
+        self._last = (
+            time.time(),
+            "turn/heartbeat" if isinstance(frame, Heartbeat) else type(frame).__name__.lower(),
+        )
+
+    async def _answer(self, link: Link, request: Request, scope: anyio.CancelScope) -> None:
+        with scope:
+            try:
+                value = await getattr(self._host, request.method)(*request.arguments)
+            except (MurError, Stopped) as error:
+                value = error
+            link.actor.answer.remote(self._key, request.number, value)
+        del self._requests[request.number]

@@ -1,0 +1,95 @@
+"""One call into a component: what it is granted, and the state that its thread shares with the event loop."""
+
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mur_mcp.config.capabilities import ComponentLimits
+from mur_mcp.errors import MurError
+
+_KEPT_OUTPUT = 64 * 1024
+
+
+class Mount(NamedTuple):
+    folder: Path
+    guest_path: str
+    writable: bool
+
+
+@dataclass(frozen=True)
+class Grants:
+    limits: ComponentLimits
+    mounts: Sequence[Mount] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    # What answers each imported function, by its name.
+    imports: Mapping[str, Callable[..., Awaitable[Any]]] = field(default_factory=dict)
+    # Given the end of what the guest printed, once the call is over.
+    on_printed: Callable[[bytes], object] = lambda _: None
+
+
+class CallDeadline(MurError):
+    pass
+
+
+def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:
+    what = f"{name} hit its limit: {key} is {limit}, and it tried to reach {tried}"
+    return MurError("E-RUN-001", what, f"raise capabilities.limits.{key}")
+
+
+class Call:
+    def __init__(self, name: str, grants: Grants, post: Callable[[object], object]) -> None:
+        """`post` hands something to the task that awaits the call."""
+        self.name, self.grants, self.post = name, grants, post
+        self.stopped = threading.Event()
+        # Why the host ended the call; wasmtime's own error then says nothing new.
+        self.failure: MurError | None = None
+        self.memory_used = 0
+        self.printed = bytearray()
+        self.is_ready: Any = None
+        self._answered = threading.Event()
+        self._answer: Any = None
+
+    def stop(self, failure: MurError | None = None) -> None:
+        self.failure = self.failure or failure
+        self.stopped.set()
+        self._answered.set()
+
+    def take_memory(self, more: int) -> bool:
+        """All of the call's memories count together."""
+        limit, tried = self.grants.limits.memory_bytes, self.memory_used + more
+        if tried > limit:
+            self.stop(over_limit(self.name, "memory_bytes", limit, tried))
+            return False
+        self.memory_used = tried
+        return True
+
+    def print(self, data: bytes) -> None:
+        self.printed += data[-_KEPT_OUTPUT:]
+        del self.printed[:-_KEPT_OUTPUT]
+
+    def ask_host(self, function: str, arguments: Sequence[Any]) -> Any:
+        """Blocks the guest's thread until `answer` or `stop`."""
+        self._answered.clear()
+        if not self.stopped.is_set():
+            self.post(HostRequest(function, arguments))
+            self._answered.wait()
+        return self._answer
+
+    def answer(self, value: Any) -> None:
+        self._answer = value
+        self._answered.set()
+
+
+class HostRequest(NamedTuple):
+    function: str
+    arguments: Sequence[Any]
+
+
+class _Current(threading.local):
+    call: Call
+
+
+# wasmtime calls back on the thread that entered it, and each call has a thread to itself.
+current = _Current()
