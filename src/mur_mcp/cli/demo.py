@@ -75,7 +75,8 @@ async def _demonstrate(home: Path, console: Console) -> bool:
         expected, started = _JOBS + _CGROUP_JOB * has_cgroup, time.monotonic()
         handle, _ = await _call(client, "parallel_jobs", jobs=[job for job, _, _ in expected], deadline="3s")
         console.print(
-            f"parallel_jobs gave a handle for {len(expected)} jobs in {(time.monotonic() - started) * 1000:.0f} ms.\n"
+            f"parallel_jobs gave a handle for {len(expected)} jobs in "
+            f"{(time.monotonic() - started) * 1000:.0f} ms.\n"
         )
         with Live(console=console, auto_refresh=False) as live:
             while True:

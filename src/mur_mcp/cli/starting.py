@@ -97,7 +97,11 @@ def run(
     if task is None:
         raise MurError("E-ARG-001", "there is no task", "pass --task TEXT")
     _name_stale_flag(max_iterations)
-    call = {"limits": checked_limits(deadline, stuck, cost_usd), "isolation": isolation.value, "yes": yes}
+    call: dict[str, Any] = {
+        "limits": checked_limits(deadline, stuck, cost_usd),
+        "isolation": isolation.value,
+        "yes": yes,
+    }
 
     async def work(supervisor: Supervisor) -> tuple[dict[str, Any], Log]:
         request = supervisor.request(manifest=file and str(file), **call)
@@ -171,7 +175,11 @@ def jobs(
         return inspecting.status(as_json=as_json)
     lines = [*(tasks or ()), *(line.rstrip("\n") for line in file or () if line.strip())]
     batch = [JobRequest(agent, line, _absolute(cwd)) for line in lines]
-    call = {"limits": checked_limits(deadline, stuck, cost_usd), "isolation": isolation.value, "yes": yes}
+    call: dict[str, Any] = {
+        "limits": checked_limits(deadline, stuck, cost_usd),
+        "isolation": isolation.value,
+        "yes": yes,
+    }
     call["max_concurrency"] = max_concurrency
     return _finish(
         lambda supervisor: supervisor.dispatch(supervisor.request(**call), batch, run_id), capsules, as_json
@@ -200,7 +208,11 @@ def fleet_run(
 ) -> None:
     """Drive a fleet to a goal."""
     _name_stale_flag(max_iterations)
-    call = {"limits": checked_limits(deadline, stuck, cost_usd), "isolation": isolation.value, "yes": yes}
+    call: dict[str, Any] = {
+        "limits": checked_limits(deadline, stuck, cost_usd),
+        "isolation": isolation.value,
+        "yes": yes,
+    }
     call |= {"fleet": name, "goal": goal or goal_text, "loop": loop, "cwd": _absolute(cwd)}
     _finish(lambda supervisor: supervisor.dispatch(supervisor.request(**call), (), run_id), capsules, as_json)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from mur_mcp.config import checking
 from mur_mcp.config.artifacts import MANIFEST, ArtifactManifest, payload_of, store_name
@@ -22,7 +22,7 @@ class _Member(NamedTuple):
     name: str
     mode: int
     size: int
-    open: Callable[[], IO[bytes]]
+    open: Callable[[], IO[Any]]
 
 
 def install(source: Path, store: Path) -> tuple[ArtifactManifest, Path]:

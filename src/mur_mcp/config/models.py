@@ -26,7 +26,8 @@ class Model(Section):
     provider: str
     model: str
     base_url: Annotated[str, AfterValidator(_http_url)] | None = None
-    # `env:NAME`, `file:PATH`, `cmd:COMMAND` or `keychain:SERVICE[/ACCOUNT]`. A manifest's literal key is `text:KEY`.
+    # `env:NAME`, `file:PATH`, `cmd:COMMAND` or `keychain:SERVICE[/ACCOUNT]`. A manifest's literal key is
+    # `text:KEY`.
     secret: SecretStr | None = None
     # The wire format; by default the provider's usual one.
     api: Literal["chat", "responses", "messages"] | None = None

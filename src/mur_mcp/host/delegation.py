@@ -7,10 +7,12 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.host import kernel, systemd
-from mur_mcp.host.cgroups import Tree, TreeV1, TreeV2, destroy, enable_controllers
+from mur_mcp.host.cgroups import Scope, Tree, TreeV1, TreeV2, destroy, enable_controllers
 from mur_mcp.host.fork_server import remove_cgroups
 from mur_mcp.host.identity import process_identity
 from mur_mcp.host.mounts import cgroups_of
@@ -30,6 +32,9 @@ class Launcher:
     tree: Tree | None
     # Why there is no tree.
     problems: list[str]
+
+    def scope(self, resources: Resources, work: Path) -> Scope | None:
+        return self.tree.scope(resources, work) if self.tree else None
 
 
 def _pid_namespace() -> int:

@@ -12,7 +12,8 @@ from mur_mcp.host.host import NO_CGROUP_FIX, Host
 from mur_mcp.host.protection import WAY_OUT, kernel_gaps
 
 _DELEGATE = (
-    "as root: mkdir -p /etc/systemd/system/user@.service.d && printf '[Service]\\nDelegate=memory pids cpu io\\n' "
+    "as root: mkdir -p /etc/systemd/system/user@.service.d && "
+    "printf '[Service]\\nDelegate=memory pids cpu io\\n' "
     "> /etc/systemd/system/user@.service.d/delegate.conf && systemctl daemon-reload; then log in again"
 )
 _USE_LINUX = "run the server on Linux, in a virtual machine if need be, and reach it with `serve --connect`"
@@ -87,7 +88,10 @@ def _confinement_findings() -> list[Finding]:
         f"Landlock ABI {abi}: a job writes only its own folders, and cannot read credentials or signal others"
     )
     closed = "a job cannot reach the systemd user manager, and still has its own sockets"
-    sockets_fix = "use a newer kernel, or set capabilities.network.unix_sockets: false (in `shell`, through config.yaml)"
+    sockets_fix = (
+        "use a newer kernel, or set capabilities.network.unix_sockets: "
+        "false (in `shell`, through config.yaml)"
+    )
     return [
         _finding(
             "files", not gaps, files, gaps, "use Linux 6.12 or newer, with landlock in the lsm= boot option"

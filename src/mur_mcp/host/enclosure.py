@@ -42,9 +42,7 @@ class Enclosure:
             return
         launcher = await self._find_launcher()
         if launcher is not self._launcher:
-            self.scope = launcher.tree and launcher.tree.scope(
-                self._spec.capabilities.resources, self._spec.work
-            )
+            self.scope = launcher.scope(self._spec.capabilities.resources, self._spec.work)
             self._launcher, self._latest = launcher, None
 
     def start(

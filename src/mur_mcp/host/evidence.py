@@ -40,7 +40,10 @@ def by_counters(code: int, scope: Scope, before: Counts, after: Counts) -> Exit 
     resources = scope.resources
     if after.oom_kills > before.oom_kills:
         if scope.tree.reached_own_memory_limit(scope):
-            happened = f"the kernel killed a process when the job reached {format_size(resources.cgroup_memory_bytes)}"
+            happened = (
+                "the kernel killed a process when the job reached "
+                f"{format_size(resources.cgroup_memory_bytes)}"
+            )
             return _named(code, "cgroup_memory_bytes", happened, "Use less memory")
         line = (
             "The kernel killed a process for lack of memory, below this job's own limit. All jobs share "

@@ -150,6 +150,8 @@ class ForkServer:
                 _kill(-pid)
         elif verb == "forget":
             self._groups.difference_update(details)
+            if not self._groups and not self._children:
+                self._kill_adopted()
         elif verb == "own":
             self._cgroups = details
         else:
@@ -216,6 +218,12 @@ class ForkServer:
         except ChildProcessError:
             pass
 
+    def _kill_adopted(self) -> bool:
+        adopted = _pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
+        for pid in adopted:
+            _kill(pid)
+        return bool(adopted)
+
     def _clean_up(self) -> None:
         for number in (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP):
             _signal.signal(number, _signal.SIG_IGN)
@@ -224,9 +232,7 @@ class ForkServer:
         self._children.clear()
         give_up = time.monotonic() + _CLEAN_UP_SECS
         while time.monotonic() < give_up:
-            adopted = _pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
-            for pid in adopted:
-                _kill(pid)
+            adopted = self._kill_adopted()
             self._reap()
             if remove_cgroups(self._cgroups) and not adopted:
                 break

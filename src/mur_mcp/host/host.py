@@ -85,8 +85,7 @@ class Host:
 
     @asynccontextmanager
     async def throwaway_scope(self, grants: Capabilities, work: Path) -> AsyncIterator[Scope | None]:
-        tree = (await self.launcher()).tree
-        scope = tree and tree.scope(grants.resources, work)
+        scope = (await self.launcher()).scope(grants.resources, work)
         try:
             yield scope
         finally:

@@ -80,8 +80,13 @@ class Process:
         try:
             await self.child.ended.wait()
         except BaseException:
-            self.kill()
             with anyio.move_on_after(_KILL_SECS, shield=True):
+                # With no cgroup, descendants can be found only while their parent lives.
+                if self.child.pid:
+                    from mur_mcp.host.strays import kill_strays
+
+                    await anyio.to_thread.run_sync(kill_strays, [self.child.pid], None)
+                self.kill()
                 await self.child.ended.wait()
             raise
         finally:

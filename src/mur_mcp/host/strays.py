@@ -9,7 +9,7 @@ import psutil
 _SWEEPS = 5
 
 
-def kill_strays(leaders: Collection[int], home: str) -> None:
+def kill_strays(leaders: Collection[int], home: str | None) -> None:
     """Kills those in the job's sessions or with its HOME, and their descendants."""
     for _ in range(_SWEEPS):
         found = [process for process in psutil.process_iter() if _belongs(process, leaders, home)]
@@ -23,10 +23,10 @@ def kill_strays(leaders: Collection[int], home: str) -> None:
             return
 
 
-def _belongs(process: psutil.Process, leaders: Collection[int], home: str) -> bool:
+def _belongs(process: psutil.Process, leaders: Collection[int], home: str | None) -> bool:
     try:
         if process.status() == psutil.STATUS_ZOMBIE:
             return False
-        return os.getsid(process.pid) in leaders or process.environ().get("HOME") == home
+        return os.getsid(process.pid) in leaders or bool(home and process.environ().get("HOME") == home)
     except (OSError, psutil.Error):
         return False

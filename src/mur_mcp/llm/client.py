@@ -58,7 +58,8 @@ class Client:
                 if not outcome.retry or attempt == ATTEMPTS or pause > _LONGEST_PAUSE_SECS:
                     tried = f"{attempt} attempt{'s' * (attempt > 1)}"
                     failures.append(
-                        f"{model.model} gave no answer in {tried}: {'timeout: ' * bool(outcome.bound)}{outcome.why}"
+                        f"{model.model} gave no answer in {tried}: "
+                        f"{'timeout: ' * bool(outcome.bound)}{outcome.why}"
                     )
                     break
                 await anyio.sleep(pause)

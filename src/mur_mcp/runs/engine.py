@@ -50,7 +50,7 @@ class Engine:
 
     @cached_property
     def store(self) -> Store:
-        """Opened on first use, so that a store at fault fails each call with its cause instead of the start."""
+        """Opened on first use, so that a faulty store fails each call with its cause, and not the start."""
         return Store(self.home)
 
     def executor(self, catalog: Catalog) -> Executor:
@@ -84,7 +84,7 @@ class Engine:
                 return None
             run = self._adopt(plan, Ledger(self.store.db, key, 0), self.home.runs / new.folder, 0, launcher)
             self._drive(run, [Order(number, *job) for number, job in enumerate(jobs)], None)
-            return run
+        return run
 
     async def take_over(
         self, record: RunRecord, plan: Plan, jobs: Sequence[JobRecord], message: str | None

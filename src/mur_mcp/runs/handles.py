@@ -35,7 +35,7 @@ def dispatched(plan: Plan, jobs: Sequence[JobRequest], *, resumed: bool = False)
 
 
 def existing(run: RunRecord, request: RunRequest, jobs: Sequence[JobRequest]) -> dict[str, Any]:
-    """A repeated call finds its live run. Anything else is refused, so an old result never passes for a new one."""
+    """A repeated call finds its live run. All else is refused, so no old result passes for new."""
     if run.live and run.digest == request.digest(jobs):
         handle = _handle(run.id, "existing", request.via) | _subject(request, jobs)
         return handle | ({"warnings": fitting_warnings(run.warnings, 6000)} if run.warnings else {})

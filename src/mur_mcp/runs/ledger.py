@@ -90,7 +90,8 @@ class Ledger:
             save_owner(connection, owner)
             cursor = connection.execute(
                 "UPDATE runs SET server = ?, attempt = attempt + 1, state = 'running', ended_at = NULL, "
-                "stop_reason = NULL, settlement = NULL, request = ?, warnings = ? WHERE key = ? AND attempt = ?",
+                "stop_reason = NULL, settlement = NULL, request = ?, "
+                "warnings = ? WHERE key = ? AND attempt = ?",
                 (owner.id, request.model_dump_json(), json.dumps(warnings), self.key, self.attempt),
             )
             return bool(cursor.rowcount)
@@ -110,7 +111,10 @@ class Ledger:
         self.db.post(sql, [*assigned, self.key, *parameters, self.key, self.attempt], then)
 
     def add_job(self, number: int, job: JobRequest) -> None:
-        sql = f"INSERT OR REPLACE INTO jobs (run, job, agent, task, cwd) SELECT ?, ?, ?, ?, ? WHERE {_STILL_OURS}"
+        sql = (
+            "INSERT OR REPLACE INTO jobs (run, job, agent, task, "
+            f"cwd) SELECT ?, ?, ?, ?, ? WHERE {_STILL_OURS}"
+        )
         self.db.post(sql, [self.key, number, *map(storable, job), self.key, self.attempt])
 
     def requeue(self, numbers: Sequence[int]) -> None:
@@ -153,7 +157,8 @@ class Ledger:
         """Settles jobs that have no session to do it."""
         before, after = stop.card(-1).split("-1", 1)
         sql = (
-            "UPDATE jobs SET state = 'stopped', changed = ?, stop_reason = ?, settlement = ? || iterations || ?, "
+            "UPDATE jobs SET state = 'stopped', changed = ?, "
+            "stop_reason = ?, settlement = ? || iterations || ?, "
             "question = NULL, question_kind = NULL, question_id = NULL WHERE run = ? "
             f"AND state IN (SELECT value FROM json_each(?)) AND job = coalesce(?, job) AND {_STILL_OURS}"
         )
@@ -190,6 +195,7 @@ class Ledger:
         """Without `ending`, the run ends as its jobs did."""
 
         def apply(connection: sqlite3.Connection) -> None:
+            outcome: tuple[str, str | None, str]
             if ending:
                 outcome = (ending.state, ending.stop.reason if ending.stop else None, ending.card)
             else:

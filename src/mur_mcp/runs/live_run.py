@@ -166,7 +166,7 @@ class LiveRun:
             self.ring()
 
     async def drive(self, body: Callable[[], Awaitable[Settlement | None]]) -> None:
-        """Runs jobs for as long as `body` lasts, and settles the run as it says, or else as its jobs ended."""
+        """Runs jobs while `body` lasts, and settles the run as it says, or else as its jobs ended."""
         try:
             async with anyio.create_task_group() as jobs:
                 jobs.start_soon(self._launch, jobs)

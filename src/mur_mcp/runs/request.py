@@ -31,7 +31,8 @@ class JobRequest(NamedTuple):
 class RunRequest(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    # A model's call is held to the operator's allowlists and caps; a person at the command line is the operator.
+    # A model's call is held to the operator's allowlists and caps; a person at the command line is the
+    # operator.
     via: Via
     attended: bool = False
     limits: Limits = Field(default_factory=Limits)

@@ -20,8 +20,10 @@ MIGRATIONS = (
         # Negative job numbers are a fleet's own checks, which status does not list.
         """CREATE TABLE jobs (
             run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE, job INTEGER NOT NULL,
-            agent TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'queued', changed INTEGER NOT NULL DEFAULT 0,
-            exit_code INTEGER, stop_reason TEXT, settlement TEXT, resource_limit TEXT, error TEXT, advice TEXT,
+            agent TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'queued',
+            changed INTEGER NOT NULL DEFAULT 0,
+            exit_code INTEGER, stop_reason TEXT, settlement TEXT, resource_limit TEXT,
+            error TEXT, advice TEXT,
             question TEXT, question_kind TEXT, question_id TEXT, output_bytes INTEGER,
             cost_usd REAL NOT NULL DEFAULT 0, iterations INTEGER NOT NULL DEFAULT 0,
             ends_monotonic REAL, branch TEXT, diffstat TEXT, cwd TEXT, task TEXT NOT NULL,

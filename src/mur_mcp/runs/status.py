@@ -115,7 +115,10 @@ class StatusReader:
             card = f"⚠ its server is gone — output may be incomplete · {resume}"
             if run.owner.silent_for > self._abandon_after:
                 state, silence = "abandoned", format_duration(round(run.owner.silent_for))
-                card = f"⚠ abandoned: its server has been gone for {silence} — output may be incomplete · {resume}"
+                card = (
+                    f"⚠ abandoned: its server has been gone for {silence} — "
+                    f"output may be incomplete · {resume}"
+                )
                 if lost := sum(counts.pop(name, 0) for name in UNFINISHED):
                     counts["abandoned"] = lost
         elif state == "running" and is_blocked(run, counts):
@@ -213,7 +216,10 @@ class StatusReader:
     def _answer_with(self, run: RunRecord, job: JobRecord) -> str:
         if job.question_kind == "approval":
             return f"a person runs: mur-mcp approve {run.id} --job {job.job} (or deny)"
-        return f"{resume_call(self._via, run.id, job.job)} {'message=' if self._via == 'mcp' else '--message '}<answer>"
+        return (
+            f"{resume_call(self._via, run.id, job.job)} "
+            f"{'message=' if self._via == 'mcp' else '--message '}<answer>"
+        )
 
 
 def _cost(job: dict[str, Any]) -> int:
@@ -221,7 +227,7 @@ def _cost(job: dict[str, Any]) -> int:
 
 
 def _output_share(coming: list[JobRecord], room: int, already_shown: int) -> int:
-    """How much output the next job may show. One in trouble gets four times the share of one that is not."""
+    """How much output the next job may show. One in trouble gets a fourfold share."""
     if coming[0].state in _TROUBLE:
         coming = coming[: max(1, _TROUBLES_PER_PAGE - already_shown)]
     weights = [4 if job.state in _TROUBLE else 1 for job in coming]

@@ -124,7 +124,7 @@ class Store:
 
     def counts(self, key: int) -> dict[str, int]:
         rows = self.db.rows("SELECT state, count(*) FROM jobs WHERE run = ? AND job >= 0 GROUP BY state", key)
-        return {state: count for state, count in rows}
+        return dict(map(tuple, rows))
 
     def deadlines(self, key: int) -> dict[int, float]:
         """When each job under way must end, in monotonic time."""

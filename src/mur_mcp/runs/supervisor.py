@@ -190,7 +190,10 @@ class Supervisor:
 
         run = await self._wait(run, _OWNER_REPLY_SECS, lambda run: bool(reply()) or not run.live)
         if not reply() and run.live:
-            what = f"the server that owns run {run.id} (pid {run.owner.pid}) is stalled: it did not answer in {_OWNER_REPLY_SECS}s"
+            what = (
+                f"the server that owns run {run.id} (pid {run.owner.pid}) is stalled: "
+                f"it did not answer in {_OWNER_REPLY_SECS}s"
+            )
             raise MurError(
                 "E-ARG-006", what, "it will obey when it wakes; or end that process, and call again"
             )

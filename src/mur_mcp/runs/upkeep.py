@@ -52,10 +52,11 @@ async def collect(store: Store, machine: Machine, keep: float) -> int:
     return removed
 
 
-def _forget(run: RunRecord, connection: sqlite3.Connection) -> int:
-    return connection.execute(
-        "DELETE FROM runs WHERE key = ? AND attempt = ?", (run.key, run.attempt)
-    ).rowcount
+def _forget(run: RunRecord, connection: sqlite3.Connection) -> bool:
+    return (
+        connection.execute("DELETE FROM runs WHERE key = ? AND attempt = ?", (run.key, run.attempt)).rowcount
+        > 0
+    )
 
 
 def _remove_strays(runs: Path, known: set[str], cutoff: float) -> None:

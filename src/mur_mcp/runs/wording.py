@@ -1,4 +1,4 @@
-"""Replies as text for reading. Some clients show the model only this form, so it says all that the other does."""
+"""Replies as text. Some clients show the model only this form, so it says all that the other does."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A server's life: it starts, serves until its transport ends or a signal comes, settles its runs and leaves."""
+"""A server's life: it serves until its transport ends or a signal comes, settles its runs and leaves."""
 
 import asyncio
 import gc

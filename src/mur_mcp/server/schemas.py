@@ -7,7 +7,8 @@ Schema = dict[str, Any]
 _DEEPEST = 8
 _SCHEMA_MAPS, _SCHEMA_VALUES = ("properties", "patternProperties"), ("items", "additionalProperties")
 _KEPT = (
-    "type description default enum const required format pattern minimum maximum exclusiveMinimum exclusiveMaximum "
+    "type description default enum const required format pattern "
+    "minimum maximum exclusiveMinimum exclusiveMaximum "
     "minLength maxLength minItems maxItems uniqueItems"
 )
 
@@ -58,7 +59,10 @@ _JOB = _object(
 )
 STATUS = _object(
     "",
-    string="run_id state liveness started stop_reason settlement next_cursor fleet activity result branch diffstat",
+    string=(
+        "run_id state liveness started stop_reason settlement "
+        "next_cursor fleet activity result branch diffstat"
+    ),
     integer="round jobs_left",
     number="cost_usd",
     counts={"type": "object", "additionalProperties": {"type": "integer"}},

@@ -36,7 +36,10 @@ def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
             if not (
                 scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.encode())
             ):
-                text = "not authorized: send the token in $MUR_HOME/mcp/http-token as `Authorization: Bearer TOKEN`"
+                text = (
+                    "not authorized: send the token in $MUR_HOME/mcp/http-token "
+                    "as `Authorization: Bearer TOKEN`"
+                )
                 return await PlainTextResponse(text, 401, {"WWW-Authenticate": "Bearer"})(
                     scope, receive, send
                 )

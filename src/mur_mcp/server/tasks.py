@@ -84,7 +84,7 @@ class Tasks(Extension):
 
     def _run(self, request: Request, task_id: str) -> RunRecord:
         if not _declared(request):
-            needed = {"requiredCapabilities": {"extensions": {TASKS: {}}}}
+            needed: dict[str, Any] = {"requiredCapabilities": {"extensions": {TASKS: {}}}}
             raise MCPError(_MISSING_CAPABILITY, f"the client has not declared {TASKS}", needed)
         run = self._supervisor.store.find(task_id.partition(":")[0]) if task_id.isascii() else None
         if not run or _task_id(run) != task_id:

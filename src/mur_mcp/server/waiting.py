@@ -69,7 +69,7 @@ async def _ask_now(call: Call, run_id: str, asker: JobRecord, seconds: float) ->
             )
             call.dismissed.discard(question_id)
             await forms.deliver(call.supervisor, run_id, {question_id: response}, call.dismissed)
-            return response.action != "cancel"
+            return question_id not in call.dismissed
     except MCPError:
         return False
     call.dismissed.discard(question_id)

@@ -1,4 +1,4 @@
-"""The seam between a job and whoever runs it: a spec goes in, events come out, and requests go to a JobHost."""
+"""The seam between a job and whoever runs it: a spec goes in, events come out, and a JobHost answers."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,7 +108,7 @@ class JobHost(Protocol):
         """Returns when the job must end."""
 
     async def permit_model_call(self) -> float | None:
-        """Returns the dollars left, if capped. Raises Stopped when the money is spent or the work is stuck."""
+        """Returns the dollars left, if capped. Raises Stopped when they are spent or the work is stuck."""
 
     async def ask(self, question: Question) -> Answer: ...
 

@@ -31,7 +31,8 @@ _ASKER = """
       (call $return (local.get $borrowed))))
   (core instance $asker (instantiate $asker
     (with "poll" (instance (export "ready" (func $ready)) (export "return" (func $return))))))
-  (func (export "ask") (param "which" (borrow $pollable)) (result bool) (canon lift (core func $asker "ask"))))
+  (func (export "ask") (param "which" (borrow $pollable)) (result bool)
+    (canon lift (core func $asker "ask"))))
 """
 
 

@@ -45,7 +45,7 @@ class Runtime:
         *,
         nested: bool = False,
     ) -> Any:
-        """A `nested` call is made for a guest that waits for it, and uses that guest's place under the cap."""
+        """A `nested` call is made for a guest that waits for it, and uses its place under the cap."""
         guest, loop = await self._load(path, name), asyncio.get_running_loop()
         self._stuck = [inbox for inbox in self._stuck if inbox.empty()]
         if len(self._stuck) >= _MOST_STUCK:
@@ -54,7 +54,7 @@ class Runtime:
             )
         async with nullcontext() if nested else self._slots:
             inbox: asyncio.Queue[object] = asyncio.Queue()
-            call = Call(name, grants, partial(loop.call_soon_threadsafe, inbox.put_nowait))
+            call = Call(name, grants, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
             self._workers.run(partial(guest.call, call, role, function, arguments), call.post)
             outcome = None
             try:
@@ -65,7 +65,10 @@ class Runtime:
                     await self._stop(call, inbox)
                 grants.on_printed(bytes(call.printed))
         if not outcome:
-            what = f"{name} hit its limit: deadline_seconds is {grants.limits.deadline_seconds:g}, and it had not returned"
+            what = (
+                f"{name} hit its limit: deadline_seconds is {grants.limits.deadline_seconds:g}, "
+                "and it had not returned"
+            )
             raise CallDeadline("E-RUN-001", what, "raise capabilities.limits.deadline_seconds")
         if outcome.error:
             raise outcome.error
@@ -91,7 +94,8 @@ class Runtime:
         if not (loading := self._loaded.pop(key, None)):
             loading = loop.create_future()
             self._workers.run(
-                partial(self._compile, path, name), partial(loop.call_soon_threadsafe, loading.set_result)
+                partial(self._compile, path, name),
+                lambda outcome: loop.call_soon_threadsafe(loading.set_result, outcome),
             )
         self._loaded[key] = loading
         if len(self._loaded) > _MOST_LOADED:

@@ -42,14 +42,15 @@ _WHERE = ray.remote(num_cpus=0.01, scheduling_strategy="SPREAD")(node_id)
 class Link:
     def __init__(self, node: str, machine: Machine, settings: RunSettings) -> None:
         self._machine, self._settings = machine, settings
-        self.actor: Any = ray.remote(
+        actor_class: Any = ray.remote(Node).options(
             num_cpus=0,
             max_restarts=0,
             max_task_retries=0,
             max_concurrency=10_000,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             runtime_env=_SPARE_THE_FORK_SERVER,
-        )(Node).remote(machine.settings)
+        )
+        self.actor = actor_class.remote(machine.settings)
         self.opened = self.actor.open.remote(__version__)
         self.jobs: dict[str, MemoryObjectSendStream[Frame | Lost]] = {}
         self.lost = False

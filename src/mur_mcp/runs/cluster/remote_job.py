@@ -53,7 +53,8 @@ class RemoteJob:
         try:
             return await self._run(find_link)
         except* Stopped as group:
-            assert isinstance(stopped := group.exceptions[0], Stopped)
+            stopped = group.exceptions[0]
+            assert isinstance(stopped, Stopped)
             ending = Settlement.stopped(stopped.stop, self._iterations)
         except* (MurError, OSError, ray.exceptions.RayError) as group:
             ending = self._failed(group.exceptions[0])
@@ -110,7 +111,10 @@ class RemoteJob:
     async def _take(self, link: Link, frame: Frame | Lost, helpers: TaskGroup) -> None:
         match frame:
             case Lost(why):
-                what = f"the node stopped responding — {why} (last: {timestamp(self._last[0])} · {self._last[1]})"
+                what = (
+                    f"the node stopped responding — {why} (last: "
+                    f"{timestamp(self._last[0])} · {self._last[1]})"
+                )
                 raise MurError("E-RAY-001", what, f"resume it: {self._spec.resume_with}")
             case Records(files):
                 await self._machine.in_thread(luggage.unpack, files, self._spec.folder)

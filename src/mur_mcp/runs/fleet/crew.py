@@ -55,7 +55,7 @@ class Crew:
     async def perform(
         self, purpose: str, agent: str, task: str, *, context: str = "", check: bool = False
     ) -> Result:
-        """Runs a job, unless this round already has a finished one for `purpose`; a stopped one is continued."""
+        """Runs a job, unless this round has a finished one for `purpose`. A stopped one is continued."""
         run, state = self._run, self.state
         env = (("MUR_FLEET_CONTEXT", context[-30_000:]),) if context else ()
         number = state.jobs.get(purpose)

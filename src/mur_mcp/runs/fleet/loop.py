@@ -1,4 +1,4 @@
-"""The fleet loop: plan a round, run its steps, judge it, and go round again until it is done or a bound bites."""
+"""The fleet loop: plan a round, run its steps, judge it, and repeat until it is done or a bound bites."""
 
 import math
 from collections.abc import Sequence

@@ -45,14 +45,18 @@ def plan_prompt(brief: str, members: Mapping[str, Capsule]) -> str:
     )
     return (
         f"You are the router of a fleet. Plan its next round.\n\n{brief}\n\nMembers:\n{team}\n\n"
-        'Answer with JSON alone: {"steps": [{"id": "a", "member": "NAME", "task": "...", "depends_on": []}]}\n'
+        'Answer with JSON alone: {"steps": [{"id": "a", "member": '
+        '"NAME", "task": "...", "depends_on": []}]}\n'
         f"Use at most {MAX_STEPS} steps. They share one folder. Steps run in parallel unless one depends on "
         "another, whose result it then receives."
     )
 
 
 def replan_prompt(first_prompt: str, answer: str, reason: BadAnswer) -> str:
-    return f"{first_prompt}\n\nYour last plan was refused: {reason}. It was:\n{fenced(answer[-4000:])}\nPlan again."
+    return (
+        f"{first_prompt}\n\nYour last plan was refused: {reason}. "
+        f"It was:\n{fenced(answer[-4000:])}\nPlan again."
+    )
 
 
 def verdict_prompt(brief: str, criterion: str, results: str) -> str:

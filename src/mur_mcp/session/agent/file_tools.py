@@ -1,13 +1,13 @@
-"""read_file, write_file and edit_file. The sandbox opens every file, so they are confined as processes are."""
+"""The file tools. The sandbox opens every file, so they are confined as processes are."""
 
 import codecs
-from functools import partial
+from collections.abc import Awaitable, Callable
 
 from pydantic import Field
 
 from mur_mcp.host import Sandbox
 from mur_mcp.session.session import Session
-from mur_mcp.session.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
+from mur_mcp.session.tool import REPLY_BYTES, A, Arguments, Tool, ToolFailure, typed_tool
 
 _EDITABLE_BYTES = 8 << 20
 
@@ -29,12 +29,13 @@ class Edit(Arguments):
 
 
 def file_tools(session: Session) -> list[Tool]:
-    sandbox, in_thread = session.sandbox, session.machine.in_thread
-    write, edit = partial(in_thread, _write, sandbox), partial(in_thread, _edit, sandbox)
+    def threaded(work: Callable[[Sandbox, A], str]) -> Callable[[A], Awaitable[str]]:
+        return lambda call: session.machine.in_thread(work, session.sandbox, call)
+
     return [
-        typed_tool("read_file", "Read a text file.", Read, partial(in_thread, _read, sandbox)),
-        typed_tool("write_file", "Create or replace a file.", Write, write, advances=True),
-        typed_tool("edit_file", "Replace one piece of text in a file.", Edit, edit, advances=True),
+        typed_tool("read_file", "Read a text file.", Read, threaded(_read)),
+        typed_tool("write_file", "Create or replace a file.", Write, threaded(_write), advances=True),
+        typed_tool("edit_file", "Replace one piece of text in a file.", Edit, threaded(_edit), advances=True),
     ]
 
 

@@ -4,7 +4,8 @@ from mur_mcp.config.catalog import read_prompt
 from mur_mcp.session.session import Session
 
 _DEFAULT = (
-    "You are working unattended on a task that was handed to you. Use the tools to do it, with paths relative "
+    "You are working unattended on a task that was handed to you. "
+    "Use the tools to do it, with paths relative "
     "to your working folder. Your last message is the result: say what you did and what is left."
 )
 

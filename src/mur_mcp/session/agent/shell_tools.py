@@ -86,8 +86,10 @@ class ShellTools:
         self.background[work.id] = work
         self._trace("shell_detached", work, grace_ms=round(grace * 1000))
         return (
-            f"$ {work.line}\nStill running after {grace:g}s, so it goes on in the background.\nwork_id: {work.id}\n"
-            f"output: {session.folder.logs / work.id}.log\nYou will be told when it ends. End your turn to wait "
+            f"$ {work.line}\nStill running after {grace:g}s, "
+            f"so it goes on in the background.\nwork_id: {work.id}\n"
+            f"output: {session.folder.logs / work.id}.log\nYou will "
+            "be told when it ends. End your turn to wait "
             "for it, or call stop_background if you no longer need it."
         )
 

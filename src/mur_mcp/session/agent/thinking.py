@@ -1,4 +1,4 @@
-"""Calls to the model: within the budget, on the record, and compacting the conversation when it no longer fits."""
+"""Calls to the model: within the budget, on the record, and compacting a conversation that no longer fits."""
 
 import json
 from collections.abc import Sequence
@@ -117,7 +117,8 @@ class Thinker:
                 )
                 break
         text = (
-            f"{self._task}\n\n[The conversation so far was compacted to fit. Notes on it:]\n{clip(notes, size // 2)}"
+            f"{self._task}\n\n[The conversation so far was compacted to fit. "
+            f"Notes on it:]\n{clip(notes, size // 2)}"
             f"\n\n[It ended with:]\n{record[len(record) - min(size // 4, 8000) :]}"
         )
         return Message(role="user", text=text)

@@ -35,7 +35,10 @@ async def run_script(session: Session, task: str) -> Settlement:
     # In a folder that is not the job's own, the result must not land among the caller's files.
     out = work.folder / "out" if own and work.writable else session.folder.tmp / f"out-{os.urandom(4).hex()}"
     mounts = [work] if out.parent == work.folder else [work, Mount(out, "out", True)]
-    imports = {"invoke": partial(_invoke, session), "request-input": partial(request_input, session)}
+    imports: dict[str, Any] = {
+        "invoke": partial(_invoke, session),
+        "request-input": partial(request_input, session),
+    }
     grants = Grants(
         capsule.manifest.capabilities.limits, mounts, sandbox.granted_variables(), imports, printed.extend
     )

@@ -76,7 +76,7 @@ async def _invoke_native(session: Session, sandbox: Sandbox, tool: Artifact, dat
         )
     except (ValueError, KeyError, TypeError, RecursionError):
         status, summary, data = "error" if ended.code else "passed", None, printed
-    fields = {
+    fields: dict[str, Any] = {
         "status": status,
         "summary": summary,
         "data": data,

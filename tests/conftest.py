@@ -1,0 +1,46 @@
+import functools
+import json
+import os
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.support.model import ScriptedModel
+from tests.support.mur import PROGRAM, Mur
+
+
+@functools.cache
+def host_findings():
+    with tempfile.TemporaryDirectory() as home:
+        done = subprocess.run([*PROGRAM, "doctor", "--json"], env=os.environ | {"MUR_HOME": home}, capture_output=True)
+    return {finding["topic"]: finding for finding in json.loads(done.stdout)["findings"]}
+
+
+def pytest_runtest_setup(item):
+    for topic in (topic for mark in item.iter_markers("needs") for topic in mark.args):
+        finding = host_findings().get(topic) or host_findings()["cgroup"]
+        if not finding["enforced"]:
+            pytest.skip(f"this host does not enforce {topic}: {finding['detail']}")
+
+
+@pytest.fixture
+def mur(tmp_path):
+    made = Mur(tmp_path)
+    if not host_findings()["cgroup"]["enforced"]:
+        made.configure(host={"allow_no_cgroup": True})
+    with made.stack:
+        yield made
+
+
+@pytest.fixture
+def server(mur):
+    return mur.serve()
+
+
+@pytest.fixture
+def model(mur):
+    scripted = ScriptedModel()
+    scripted.install(mur)
+    yield scripted
+    scripted.close()

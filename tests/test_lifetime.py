@@ -1,0 +1,133 @@
+"""However a job or its server ends, no process is left and no finished result is lost."""
+
+import os
+import signal
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.mur import PATIENCE, Gate, cgroups_left_by, new_marker, processes_with, until
+from tests.support.wire import Wire
+
+
+def stubborn(marker, then="wait"):
+    """Three sleeps: one in a session of its own, one that ignores TERM, one orphaned."""
+    return f"env -i setsid sleep {marker} & (trap '' TERM; exec sleep {marker}) & (setsid sleep {marker} &); {then}"
+
+
+def all_started(marker):
+    until(lambda: len(processes_with(marker)) == 3)
+
+
+@pytest.mark.needs("cgroup")
+@pytest.mark.parametrize("ending", ["exit", "cancel", "deadline"])
+def test_no_process_outlives_its_job(server, mur, ending):
+    marker, gate = new_marker(), Gate(mur.project)
+    deadline = f"{2 * PATIENCE}s" if ending == "deadline" else "10m"
+    run_id = server.start(stubborn(marker, gate.command), cwd=mur.project, deadline=deadline)
+    all_started(marker)
+    if ending == "exit":
+        gate.open()
+    status = server.call("mur_job_cancel", run_id=run_id) if ending == "cancel" else server.wait(run_id)
+    assert status.get("stop_reason") == {"cancel": "cancelled", "deadline": "deadline"}.get(ending)
+    assert not processes_with(marker)
+    assert not [scope for root in cgroups_left_by(server.pid) for scope in root.glob("**/job-*")]
+
+
+@pytest.mark.needs("cgroup")
+@pytest.mark.parametrize("ending", ["eof", signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_its_server_and_a_new_one_resumes(mur, ending):
+    marker = new_marker()
+    with Wire(mur.env) as wire:
+        tasks = ["echo kept | tee -a ran", f"test -e go || {{ {stubborn(marker)}; }}", "true"]
+        run_id = wire.start(tasks, cwd=str(mur.project), max_concurrency=1)
+        all_started(marker)
+        wire.call("mur_job_status", run_id=run_id)
+        wire.post("tools/call", name="mur_job_status", arguments={"run_id": run_id, "wait_seconds": 45})
+        started = time.monotonic()
+        wire.process.stdin.close() if ending == "eof" else wire.process.send_signal(ending)
+        wire.process.wait()
+        assert time.monotonic() - started < 0.4 * PATIENCE
+    until(lambda: not processes_with(marker) and not cgroups_left_by(wire.process.pid), seconds=1)
+    server = mur.serve()
+    status = server.status(run_id)
+    if ending == signal.SIGKILL:
+        assert (status["state"], status["liveness"]) == ("running", "dead")
+    else:
+        assert (status["stop_reason"], status["counts"]) == ("server_exit", {"done": 1, "stopped": 2})
+    assert server.output(run_id, job=0) == "kept\n"
+    (mur.project / "go").touch()
+    assert server.resume(run_id)["counts"] == {"done": 3}
+    assert (mur.project / "ran").read_text() == "kept\n"
+
+
+@pytest.mark.needs("cgroup")
+def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server):
+    run_id = server.start(stubborn(marker := new_marker()))
+    all_started(marker)
+    server.fork_server().kill()
+    assert "E-RUN-014" in server.wait(run_id)["jobs"][0]["error"]
+    assert not processes_with(marker)
+    until(lambda: not cgroups_left_by(server.pid))
+    assert server.job("echo again")["output"] == "again\n"
+    assert server.call("mur_job_resume", run_id=run_id)["jobs"] == 1
+
+
+@pytest.mark.needs("cgroup")
+def test_the_next_server_clears_up_when_both_were_killed(mur):
+    with Wire(mur.env) as wire:
+        wire.start([stubborn(marker := new_marker())])
+        all_started(marker)
+        both = [psutil.Process(wire.process.pid), *psutil.Process(wire.process.pid).children()]
+        for send in ("suspend", "kill"):
+            for process in both:
+                getattr(process, send)()
+    mur.serve()
+    assert not processes_with(marker)
+    until(lambda: not cgroups_left_by(wire.process.pid))
+
+
+def test_liveness_reads_stalled_then_dead_then_abandoned(mur):
+    mur.configure(runs={"heartbeat_interval_secs": 0.2 * PATIENCE, "abandon_after": "1h"})
+    observer = mur.serve()
+    with Wire(mur.env) as wire:
+        run_id = wire.start(["sleep 600"])
+        assert observer.status(run_id)["liveness"] == "alive"
+        wire.process.send_signal(signal.SIGSTOP)
+        until(lambda: observer.status(run_id)["liveness"] == "stalled")
+        with ThreadPoolExecutor() as pool:
+            waiting = pool.submit(observer.wait, run_id)
+            wire.process.kill()
+            assert waiting.result(10)["liveness"] == "dead"
+    with closing(sqlite3.connect(mur.home / "mcp/store.sqlite3")) as store, store:
+        store.execute("UPDATE servers SET pid = ?", [os.getpid()])
+    assert observer.status(run_id)["liveness"] == "dead", "a reused pid must not revive it"
+    mur.configure(runs={"abandon_after": 0.01})
+    assert observer.status(run_id)["counts"] == {"abandoned": 1}
+    assert observer.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled"
+
+
+def test_two_servers_share_one_store(mur):
+    with ThreadPoolExecutor() as pool:
+        servers = [mur.serve(), mur.serve()]
+        runs = list(pool.map(lambda server: [server.start(*[f"echo {n}"] * 5) for n in range(10)], servers))
+    for server, others in zip(servers, reversed(runs), strict=True):
+        for n, run_id in enumerate(others):
+            assert [job["output"] for job in server.wait(run_id)["jobs"]] == [f"{n}\n"] * 5
+        long = next(other for other in servers if other is not server).start(f"sleep {(marker := new_marker())}")
+        until(lambda marker=marker: processes_with(marker))
+        assert server.call("mur_job_cancel", run_id=long)["stop_reason"] == "cancelled"
+        assert not processes_with(marker)
+
+
+def test_old_runs_are_collected_but_not_live_ones(server, mur):
+    old, live = server.job("mkdir -p a/b; chmod 500 a"), server.start("sleep 600")
+    assert mur.cli("gc", "--json") == {"removed": 0}
+    assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 1}
+    assert not Path(old["folder"]).exists()
+    assert [run["run_id"] for run in server.call("mur_job_status")["runs"]] == [live]
