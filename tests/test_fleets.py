@@ -1,0 +1,162 @@
+"""Fleets: plans, rounds, verdicts and one budget."""
+
+import json
+import os
+import re
+import shlex
+import sys
+import threading
+
+import pytest
+
+from tests.support.model import BILLED, SILENCE, Say, call
+from tests.support.mur import trace
+
+
+def plan(*steps):
+    keys = ("id", "member", "task", "depends_on")
+    return json.dumps({"steps": [dict(zip(keys, step, strict=False)) for step in steps]})
+
+
+def team(mur, members=("a", "b"), **spec):
+    for name in (*members, "boss"):
+        mur.agent(name)
+    return mur.fleet(members=list(members), **spec)
+
+
+def run_remedy(mur, card):
+    return mur.cli(*shlex.split(re.sub("[<>]", "", card.partition("raise it: mur-mcp ")[2])))
+
+
+def test_a_fleet_fixes_a_failing_test_over_two_rounds_in_a_worktree(server, mur, model):
+    mur.repository({"calc.py": "def add(a, b): return a - b\n", "check.py": "from calc import add\nassert add(2, 3) == 5, f'got {add(2, 3)}'\n"})
+    done_when = f"command:{shlex.quote(sys.executable)} -B check.py"
+    mur.configure(fleets={"develop": {"loop": {"done_when": done_when}}})
+
+    def answer(asked):
+        if "Plan its next round" in asked.task:
+            return plan(("fix", "coder", "Fix add"), ("look", "reviewer", "Review it", ["fix"]))
+        if asked.task.startswith("Review"):
+            return "reviewed: " + ("saw the fix" if "I changed it" in asked.task else "saw nothing")
+        sign = "+" if "got 6" in asked.task else "*"
+        return "I changed it" if asked.answered else call("write_file", path="calc.py", content=f"def add(a, b): return a {sign} b\n")
+
+    model.script(answer)
+    status = server.fleet("develop", goal="Make check.py pass", loop=True, cwd=mur.project, isolation="worktree")
+    assert (status["state"], status["round"], status["counts"]) == ("done", 2, {"done": 6})
+    assert "saw the fix" in status["result"] and "1 file changed" in status["diffstat"]
+    assert mur.git("show", f"{status['branch']}:calc.py").endswith("a + b") and mur.git("status", "--short") == ""
+    assert "+def add(a, b): return a + b" in server.output(status["run_id"], what="diff")
+    kinds = re.findall(r"(?m)^\S+Z (\S+)", server.output(status["run_id"], what="channel"))
+    assert kinds == ["result", "delegation", "result", "delegation", "result", "check"] * 2 + ["settlement"]
+
+
+def test_independent_steps_run_together_and_a_goal_means_one_round(server, mur, model):
+    together = threading.Barrier(2, timeout=20)
+    model.script(plan(("1", "a", "x"), ("2", "b", "y")), lambda _: str(together.wait()))
+    status = server.fleet(team(mur, router="boss"), goal="both")
+    assert (status["state"], status["round"], len(model.requests)) == ("done", 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [("I am done", "no valid JSON"), (plan(("1", "z", "x")), "unknown member"), (plan(("1", "a", "x", ["1"])), "cycle"), (plan(("1", "a", "x"), ("1", "b", "x")), "duplicate")],
+)
+def test_a_bad_plan_goes_back_once_and_then_everyone_gets_the_goal(server, mur, model, bad, reason):
+    model.script(bad, bad, "worked")
+    status = server.fleet(team(mur, router="boss"), goal="the goal")
+    assert reason in model.requests[1].task and [asked.task[:8] for asked in model.requests[2:]] == ["the goal"] * 2
+    assert status["state"] == "done" and "no usable plan" in status["warnings"][-1]
+
+
+def test_only_an_explicit_verdict_or_a_marker_on_its_own_line_ends_a_loop(server, mur, model):
+    model.script("work", "It is done!", "work", '{"done": false}', "work", '```json\n{"done": true}\n```')
+    assert server.fleet(team(mur, ["a"], router="boss", goal="g"))["round"] == 3
+    model.script("not FINISHED yet", call("post_message", text="FINISHED"), "posted")
+    status = server.fleet(team(mur, ["a"], goal="g", loop={"done_when": "marker:FINISHED"}))
+    assert status["round"] == 2 and "message a: FINISHED" in server.output(status["run_id"], what="channel")
+    assert server.fleet(team(mur, ["a"], router="boss", goal="g", loop={"done_when": "queue-empty"}))["round"] == 1
+
+
+def test_members_may_be_commands_and_components(server, mur):
+    status = server.fleet(mur.fleet(members=["shell", "wordcount"]), goal="echo one two")
+    assert [job["output"][:12] for job in status["jobs"]] == ["one two\n", '{"lines": 1,']
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "raised", "step"),
+    [("deadline", "1s", 2, [SILENCE]), ("stuck", "0.5s", 1, "talk"), ("cost_usd", 0.3, 0.6, call("bash", command="echo >> f"))],
+)
+def test_each_bound_stops_a_fleet_and_its_remedy_changes_that_bound(server, mur, model, key, value, raised, step):
+    model.install(mur, **BILLED)
+    model.script(step)
+    fleet = team(mur, goal="g", limits={key: value}, loop={"done_when": "marker:NEVER"})
+    mur.agent("a", limits={"deadline": "0.01s", "cost_usd": 0.001})
+    status = server.fleet(fleet)
+    assert (status["state"], status["stop_reason"]) == ("stopped", key)
+    assert status["settlement"].startswith(f"⚠ stopped at {key} (")
+    if key == "cost_usd":
+        assert 3 <= len(model.requests) <= 4, "two members may each have a call under way at the cap"
+    run_remedy(mur, status["settlement"])
+    assert mur.cli("limits", fleet, "--json")[key] == {"value": raised, "source": "fleet"}
+
+
+def test_a_member_gets_what_is_left_of_the_deadline(server, mur, model):
+    model.script(plan(("1", "shell", "sleep 1"), ("2", "offline", "true", ["1"])))
+    status = server.fleet(mur.fleet(members=["shell", "offline"], router=mur.agent("boss")), goal="g", deadline="12m")
+    assert 700 < trace(status["jobs"][2], "session_start")[0]["deadline_secs"] < 719
+
+
+def test_a_members_truncation_reaches_the_router_and_the_caller(server, mur, model):
+    cut = Say("half").events("chat")[:2]
+    model.script(cut, '{"done": true}', cut)
+    looped = server.fleet(team(mur, ["a"], router="boss", goal="g"))
+    assert "stream interrupted" in model.requests[1].task and "stream interrupted" in looped["warnings"][-1]
+    once = server.fleet("team", goal="g")
+    assert (once["state"], once["stop_reason"]) == ("stopped", "stream_interrupted") and "output truncated" in once["result"]
+
+
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_a_fleet_resumes_from_its_last_finished_step(server, mur, model, ending):
+    model.script(plan(("1", "a", "first"), ("2", "b", "second", ["1"])), "one", [SILENCE], "two")
+    run_id = server.call("fleet_run", fleet=team(mur, router="boss"), goal="g")["run_id"]
+    assert model.silent.wait(30)
+    running = mur.cli("fleet", "status", "team", "--json")
+    assert (running["round"], running["jobs"][0]["agent"], running["jobs"][0]["state"]) == (1, "b", "running")
+    if ending == "stop":
+        assert mur.cli("fleet", "stop", "team", "--json")["stop_reason"] == "cancelled"
+    else:
+        os.kill(server.pid, 9)
+    status = mur.serve().resume(run_id)
+    assert (status["state"], status["counts"], len(model.requests)) == ("done", {"done": 3}, 4)
+
+
+def test_needs_are_checked_at_dispatch_and_the_remedy_works(server, mur, model):
+    model.script("ok")
+    fleet = mur.fleet(members=["reviewer"], needs=["write_file"])
+    refusal = server.error("fleet_run", fleet=fleet, goal="g")
+    assert refusal == "cannot start: reviewer has no write_file — mur-mcp agent perm tool-allow reviewer write_file"
+    assert not model.requests
+    mur.cli(*refusal.partition("— mur-mcp ")[2].split())
+    assert server.fleet(fleet, goal="g")["state"] == "done" and "write_file" in model.requests[0].tools
+    mur.configure(fleet_run={"fleets": ["develop"]})
+    assert server.error("fleet_run", fleet=fleet, goal="g").startswith("not authorized:")
+
+
+def test_an_agent_runs_a_fleet_on_its_own_budget_but_not_in_a_cycle(mur, model):
+    model.install(mur, **BILLED)
+    mur.configure(fleet_run={"agents": ["a", "lead"]}, runs={"max_concurrent_jobs": 1})
+    server, fleet = mur.serve(), team(mur, ["a"], limits={"cost_usd": 50})
+    model.script(lambda asked: f"heard: {asked.last}" if asked.answered else call("fleet_run", fleet=fleet, goal="inner"))
+    status = server.run("outer", agent=mur.agent("lead"))
+    assert "would form a cycle" in status["jobs"][0]["output"] and status["cost_usd"] == 0.44
+    assert server.run("outer", agent="lead", cost_usd=0.2)["cost_usd"] == 0.22
+    assert "fleet_run" not in server.call("mur_catalog", name="boss")["capsules"][0]["tools"]
+
+
+def test_the_command_line_runs_a_fleet_and_names_stale_flags(mur):
+    fleet = mur.fleet(members=["shell"], goal="echo >> f", loop={"done_when": "command:test $(wc -l < f) = 3"})
+    text = mur.cli("fleet", "run", fleet, "--loop", "--run-id", "mine", "--deadline", "1m", "--max-iterations", "1")
+    assert "run mine — state: done" in text and "done in 3 rounds" in text
+    assert text.count("stale: --max-iterations: 1 in the command line — IGNORED — ") == 1
+    assert "did not pass" in mur.cli("fleet", "run", fleet, "touch f", code=1)
