@@ -163,7 +163,7 @@ def test_an_agent_whose_server_was_killed_goes_on_without_repeating_calls(server
     model.script(call("bash", command="echo once >> ran"), [SILENCE], "finished")
     run_id = server.start("go", agent=mur.agent(), cwd=mur.project)
     assert model.silent.wait(30)
-    os.kill(server.pid, 9)
+    server.kill()
     other = mur.serve()
     assert other.resume(run_id)["jobs"][0]["output"] == "finished"
     assert (mur.project / "ran").read_text() == "once\n" and model.requests[-1].answered

@@ -126,7 +126,7 @@ def test_a_fleet_resumes_from_its_last_finished_step(server, mur, model, ending)
     if ending == "stop":
         assert mur.cli("fleet", "stop", "team", "--json")["stop_reason"] == "cancelled"
     else:
-        os.kill(server.pid, 9)
+        server.kill()
     status = mur.serve().resume(run_id)
     assert (status["state"], status["counts"], len(model.requests)) == ("done", {"done": 3}, 4)
 

@@ -43,5 +43,5 @@ def test_9_rlimits_alone_are_used_and_said_so(mur, what):
     until(lambda: not processes_with(marker), seconds=2)
     server.start(f"sleep {marker} & wait")
     until(lambda: processes_with(marker))
-    os.kill(server.pid, 9)
+    server.kill()
     until(lambda: not processes_with(marker), seconds=1)

@@ -54,7 +54,7 @@ def test_changes_survive_the_servers_death_and_a_resume_builds_on_them(server, m
     project = dirty_repository(mur)
     run_id = server.start("echo line >> log; echo wrote; test $(wc -l < log) = 2 || sleep 600", cwd=project, isolation="worktree")
     until(lambda: server.status(run_id)["jobs"][0]["output"])
-    os.kill(server.pid, 9)
+    server.kill()
     other = mur.serve()
     branch = other.status(run_id)["jobs"][0]["branch"]
     assert mur.git("show", f"{branch}:log") == "line"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -33,6 +34,11 @@ def until(condition, seconds=20):
 def processes_with(marker):
     found = psutil.process_iter(["cmdline", "status"])
     return [p for p in found if marker in (p.info["cmdline"] or ()) and p.info["status"] != psutil.STATUS_ZOMBIE]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def new_marker():
@@ -128,6 +134,11 @@ class Server:
 
     def output(self, run_id, **options):
         return self.call("mur_job_output", run_id=run_id, **options)["text"]
+
+    def kill(self):
+        process = psutil.Process(self.pid)
+        process.kill()
+        until(lambda: not process.is_running())
 
     def fork_server(self):
         return next(p for p in psutil.Process(self.pid).children() if "fork_server" in " ".join(p.cmdline()))

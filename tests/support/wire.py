@@ -12,6 +12,9 @@ class Wire:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
         self.process = subprocess.Popen(program, env=env, cwd="/", **pipes)
         self._ids = itertools.count()
+        self.greet()
+
+    def greet(self):
         client = {"name": "wire", "version": "1"}
         self.request("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=client)
         self.send({"method": "notifications/initialized"})

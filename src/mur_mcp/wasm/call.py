@@ -39,9 +39,9 @@ def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:
 
 
 class Call:
-    def __init__(self, name: str, grants: Grants, post: Callable[[object], object]) -> None:
+    def __init__(self, name: str, grants: Grants, post: Callable[[object], object], new_epoch: Callable[[], None]) -> None:
         """`post` hands something to the task that awaits the call."""
-        self.name, self.grants, self.post = name, grants, post
+        self.name, self.grants, self.post, self._new_epoch = name, grants, post, new_epoch
         self.stopped = threading.Event()
         # Why the host ended the call; wasmtime's own error then says nothing new.
         self.failure: MurError | None = None
@@ -54,6 +54,7 @@ class Call:
     def stop(self, failure: MurError | None = None) -> None:
         self.failure = self.failure or failure
         self.stopped.set()
+        self._new_epoch()
         self._answered.set()
 
     def take_memory(self, more: int) -> bool:

@@ -67,6 +67,7 @@ class Guest:
     def __init__(self, compiler: Compiler, path: Path, name: str) -> None:
         self._engine, self._component = compiler.engine, compiler.compile(path)
         self._linker = compiler.linking.linker_for(self._component, name)
+        self.new_epoch = self._engine.increment_epoch
         self._functions: dict[tuple[Role, str], Any] = {}
 
     def call(self, call: Call, role: Role, function: str, arguments: Sequence[Any]) -> Any:

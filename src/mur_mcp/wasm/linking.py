@@ -13,6 +13,8 @@ from mur_mcp.wasm.interfaces import IMPORTS
 
 # The version that this wasmtime defines, which serves every earlier 0.2.
 _POLL = "wasi:io/poll@0.2.12"
+# Toolchains import these without using them, the second for its types. A use fails, naming the import.
+_UNUSED = ("wasi:http/", "murmur:tool/run@")
 _LONGEST_PAUSE_SECS = 0.01
 # The host cannot ask a pollable whether it is ready, but a guest can.
 _ASKER = """
@@ -92,7 +94,7 @@ class Linking:
     def linker_for(self, component: Component, name: str) -> Linker:
         imports = component.type.imports(self._engine)
         for wanted, extern in imports.items():
-            if wanted not in IMPORTS and not wanted.startswith("wasi:") and self._has_functions(extern.ty):
+            if wanted not in IMPORTS and not wanted.startswith(("wasi:", *_UNUSED)) and self._has_functions(extern.ty):
                 raise MurError("E-RUN-002", f"{name} imports {wanted}, which is not served")
         linker = Linker(self._engine)
         linker.add_wasip2()
@@ -106,8 +108,7 @@ class Linking:
                 with root.add_instance(interface) as served:
                     for function in IMPORTS[interface]:
                         served.add_func(function, partial(_guarded, _serve, function))
-        # JavaScript runtimes import wasi:http whether or not they use it; a use fails, naming it.
-        if any(wanted.startswith("wasi:http/") for wanted in imports):
+        if any(wanted.startswith(_UNUSED) for wanted in imports):
             linker.define_unknown_imports_as_traps(component)
         return linker
 

@@ -54,7 +54,7 @@ class Runtime:
             )
         async with nullcontext() if nested else self._slots:
             inbox: asyncio.Queue[object] = asyncio.Queue()
-            call = Call(name, grants, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
+            call = Call(name, grants, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message), guest.new_epoch)
             self._workers.run(partial(guest.call, call, role, function, arguments), call.post)
             outcome = None
             try:
@@ -75,11 +75,9 @@ class Runtime:
         return outcome.value
 
     async def _stop(self, call: Call, inbox: asyncio.Queue[object]) -> None:
-        assert self._compiler
-        call.stop()
         with anyio.move_on_after(_STOP_SECS, shield=True):
             while True:
-                self._compiler.engine.increment_epoch()
+                call.stop()
                 with anyio.move_on_after(_EPOCH_SECS):
                     if isinstance(await inbox.get(), Outcome):
                         return

@@ -1,0 +1,103 @@
+"""The same tools, with jobs on a Ray cluster."""
+
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.components import lone_tool, wat_tool
+from tests.support.model import BILLED, call
+from tests.support.mur import free_port, new_marker, processes_with, trace, until
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with Cluster() as made:
+        yield made
+
+
+@pytest.fixture
+def cluster(shared_cluster, mur):
+    for name in {"one", "two"} - set(shared_cluster.nodes):
+        shared_cluster.add_node(name)
+    mur.configure(executor={"ray": shared_cluster.address})
+    mur.env |= shared_cluster.env
+    return shared_cluster
+
+
+def node_of(job):
+    return re.search(r"/ray-[^/]+/(\w+)/", job["output"])[1]
+
+
+def test_jobs_spread_over_both_nodes_under_their_limits_and_records_come_back(cluster, mur):
+    server = mur.serve()
+    run_id = server.run(*["pwd; echo made > file; printenv RAY_AUTH_TOKEN; sleep 0.5"] * 12)["run_id"]
+    jobs = server.all_jobs(run_id)
+    assert {node_of(job) for job in jobs} == {"one", "two"} and all(len(job["output"].split()) == 1 for job in jobs)
+    assert Path(jobs[0]["folder"], "work/file").read_text() == "made\n" and trace(jobs[0])[-1]["event_type"] == "session_end"
+    small = mur.shell(resources={"cgroup_memory_bytes": "32MiB"})
+    assert server.job("head -c 200M /dev/zero | tail", agent=small)["resource_limit"] == "cgroup_memory_bytes"
+    assert server.job("carried", agent=lone_tool(mur, "echo", wat_tool()))["output"] == "carried"
+    assert list(cluster.folder.glob("*/mcp/remote/*/parcels/*/guest.wasm"))
+    changed = server.job("echo 2 > f", cwd=mur.repository({"f": "1\n"}), isolation="worktree")
+    assert "-1\n+2\n" in server.output(changed["run_id"], what="diff")
+    (doomed := mur.project / "doomed").mkdir()
+    status = server.run("rmdir doomed", {"description": "true", "cwd": str(doomed)}, cwd=mur.project, max_concurrency=1)
+    assert "does not exist on" in status["jobs"][0]["error"]
+    for process in (process for name in cluster.nodes for process in cluster.processes(name)):
+        bound = {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+        assert bound <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, process.cmdline()
+
+
+def test_cancel_deadline_questions_and_the_shared_budget_hold(cluster, mur, model):
+    server, marker = mur.serve(env={"KEY": "made-up"}), new_marker()
+    run_id = server.start(f"echo live; setsid sleep {marker} & wait")
+    until(lambda: server.status(run_id)["jobs"][0]["output"], seconds=60)
+    assert server.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled" and not processes_with(marker)
+    assert server.job("sleep 600", deadline="1s")["stop_reason"] == "deadline"
+    model.install(mur, secret="env:KEY", **BILLED)
+    model.script(call("request_input", prompt="?"), lambda asked: asked.last)
+    run_id = server.run("go", agent=mur.agent())["run_id"]
+    assert server.resume(run_id, message="blue")["jobs"][0]["output"] == "blue"
+    assert server.resume(run_id, message="red")["jobs"][0]["output"] == "red" and "blue" in model.requests[-1].text
+    model.script(call("bash", command="echo >> f"))
+    fleet = mur.fleet(members=["agent", mur.agent("other")], goal="g", limits={"cost_usd": 0.5})
+    status = server.fleet(fleet, cwd=mur.project)
+    assert status["stop_reason"] == "cost_usd" and status["cost_usd"] in (0.55, 0.66)
+
+
+@pytest.mark.parametrize("fault", ["killed", "silent"])
+def test_a_lost_nodes_jobs_fail_and_resume_only_when_asked(cluster, mur, fault):
+    mur.configure(runs={"heartbeat_interval_secs": 1, "heartbeat_stale_after_intervals": 5})
+    server, marker = mur.serve(), new_marker()
+    run_id = server.start(f"echo $HOME; echo >> ran; test -e go || sleep {marker}", cwd=mur.project)
+    until(lambda: "turn/heartbeat" in server.output(run_id, what="trace"), seconds=60)
+    node = node_of(server.status(run_id)["jobs"][0])
+    for process in cluster.processes(node):
+        process.kill() if fault == "killed" else process.suspend()
+    error = server.wait(run_id)["jobs"][0]["error"]
+    cluster.kill(node)
+    why = "no frame for 5s" if fault == "silent" else "(its worker died|no frame for 5s)"
+    assert re.search(rf"stopped responding — {why} \(last: 20\S+Z · turn/heartbeat\)", error)
+    until(lambda: not processes_with(marker))
+    assert (mur.project / "ran").read_text() == "\n"
+    (mur.project / "go").touch()
+    assert server.resume(run_id)["state"] == "done" and (mur.project / "ran").read_text() == "\n\n"
+
+
+def test_remote_trees_die_with_the_server(cluster, mur):
+    server, marker = mur.serve(), new_marker()
+    server.start(*[f"env -i setsid sleep {marker} & wait"] * 4)
+    until(lambda: len(processes_with(marker)) == 4, seconds=60)
+    server.kill()
+    until(lambda: not processes_with(marker), seconds=30)
+
+
+def test_no_cluster_and_a_wrong_token_are_named(cluster, mur):
+    assert "E-RAY-001" in mur.serve(env={"RAY_AUTH_TOKEN": "wrong"}).job("true")["error"]
+    mur.configure(executor={"ray": f"127.0.0.1:{free_port()}"})
+    assert "no Ray cluster answers" in mur.serve().error("parallel_jobs", jobs=[{"description": "true"}])
