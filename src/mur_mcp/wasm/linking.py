@@ -1,11 +1,12 @@
 """What a guest can import: WASI with waits that can be interrupted, and Murmur's interfaces."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from wasmtime import Engine, WasmtimeError
-from wasmtime.component import Component, ComponentInstanceType, FuncType, Linker, Record, Variant
+from wasmtime.component import Component, ComponentInstanceType, FuncType, Linker, LinkerInstance, Record, ResourceType, Variant
 
 from mur_mcp.errors import MurError
 from mur_mcp.wasm.call import current
@@ -85,6 +86,11 @@ def _serve(name: str, _store: Any, *arguments: Any) -> Any:
     return lowered(current.call.ask_host(name, [lifted(argument) for argument in arguments]))
 
 
+def _refuse(interface: str, *_: Any) -> None:
+    call = current.call
+    call.stop(MurError("E-RUN-002", f"{call.name} used {interface}, which is not served"))
+
+
 class Linking:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._asker = engine, Component(engine, _ASKER)
@@ -108,9 +114,23 @@ class Linking:
                 with root.add_instance(interface) as served:
                     for function in IMPORTS[interface]:
                         served.add_func(function, partial(_guarded, _serve, function))
-        if any(wanted.startswith(_UNUSED) for wanted in imports):
-            linker.define_unknown_imports_as_traps(component)
+            self._define_unused(root, imports)
         return linker
+
+    def _define_unused(self, root: LinkerInstance, imports: dict[str, Any]) -> None:
+        """wasmtime's own define_unknown_imports_as_traps would also hide every WASI of an earlier version."""
+        resources: list[ResourceType] = []
+        for interface, extern in imports.items():
+            items = extern.ty.exports(self._engine) if isinstance(extern.ty, ComponentInstanceType) else {}
+            with root.add_instance(interface) if interface.startswith(_UNUSED) else nullcontext() as stubs:
+                for name, kind in ((name, item.ty) for name, item in items.items()):
+                    # A resource that was seen before is another interface's, and needs no definition here.
+                    if isinstance(kind, ResourceType) and kind not in resources:
+                        resources.append(kind)
+                        if stubs:
+                            stubs.add_resource(name, ResourceType.host(len(resources)), lambda *_: None)
+                    elif stubs and isinstance(kind, FuncType):
+                        stubs.add_func(name, partial(_guarded, _refuse, interface))
 
     def _has_functions(self, item: object) -> bool:
         if isinstance(item, ComponentInstanceType):
