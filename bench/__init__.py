@@ -1,0 +1,1 @@
+"""Benchmarks and the soak. They drive real servers over stdio."""

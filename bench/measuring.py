@@ -1,0 +1,90 @@
+"""What the benchmarks share."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tests.support.mur import Mur
+from tests.support.wire import Wire
+
+CACHE = Path(os.environ.get("MUR_TEST_CACHE") or Path.home() / ".cache/mur-mcp-test")
+MUR = [str(Path(sys.executable).with_name("mur-mcp"))]
+EMPTY_SERVER = """
+from mcp.server import MCPServer
+server = MCPServer("empty", log_level="ERROR")
+@server.tool()
+async def nothing() -> None:
+    pass
+server.run()
+"""
+EMPTY = [sys.executable, "-c", EMPTY_SERVER]
+
+
+@contextmanager
+def new_home():
+    with tempfile.TemporaryDirectory(prefix="mur-bench-") as folder:
+        mur = Mur(Path(folder))
+        with mur.stack:
+            yield mur
+
+
+@contextmanager
+def warm_server(mur):
+    with Wire(mur.env, MUR) as wire:
+        finish(wire, ["true"] * 8)
+        yield wire
+
+
+def finish(wire, tasks, **options):
+    status = wire.wait(wire.start(tasks, **options))
+    assert status["counts"] == {"done": len(tasks)}, status
+    return status
+
+
+def yieldshell():
+    program = CACHE / "yieldshell/bin/mcp-yieldshell"
+    if not program.exists():
+        subprocess.run([sys.executable, "-m", "venv", program.parents[1]], check=True)
+        subprocess.run([program.with_name("pip"), "install", "--quiet", "mcp-yieldshell==1.1.2"], check=True)
+    return [str(program)]
+
+
+def timed(function, *arguments, **options):
+    started = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - started
+
+
+def p99(samples):
+    return statistics.quantiles(samples, n=100, method="inclusive")[98]
+
+
+def family(wire):
+    """The server and its fork server."""
+    server = psutil.Process(wire.process.pid)
+    return [server, *server.children()]
+
+
+def megabytes(wire):
+    return sum(process.memory_info().rss for process in family(wire)) / 1e6
+
+
+def _shown(value, unit):
+    return f"{value * 1000:.3g} ms" if unit == "s" and value < 1 else f"{value:.3g} {unit}"
+
+
+def against(work, value, baseline, name, most, unit="s"):
+    ratio = value / baseline
+    verdict = "" if most is None else "met" if ratio <= most else "**missed**"
+    return work, f"{_shown(value, unit)} ({ratio:.2f}x)", f"{name}: {_shown(baseline, unit)}", f"{most}x" if most else "", verdict
+
+
+def under(work, value, most, unit="s"):
+    return work, _shown(value, unit), "", f"under {_shown(most, unit)}", "met" if value < most else "**missed**"

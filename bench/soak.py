@@ -1,0 +1,162 @@
+"""Mixed work on two servers, with random cancels, stream cuts and SIGKILLs: `python -m bench.soak --kills N`.
+
+The seed fixes the choices that it makes, not how they interleave with the servers' work.
+"""
+
+import argparse
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+from bench.measuring import MUR, family, new_home
+from tests.support.model import Say, ScriptedModel, call
+from tests.support.mur import cgroups_left_by, new_marker, processes_with, until
+from tests.support.wire import Wire
+
+KINDS = ("command", "worktree", "agent", "wasm")
+
+
+@dataclass
+class Run:
+    id: str
+    kind: str
+    tokens: list
+    # For each job, how often it was asked to run, and its result once one was seen.
+    asked: Counter = field(default_factory=Counter)
+    finished: dict = field(default_factory=dict)
+
+
+class Soak:
+    def __init__(self, mur, model, seed):
+        self.mur, self.random, self.marker = mur, random.Random(seed), new_marker()
+        self.runs, self.pids, self.tally = [], [], Counter()
+        self.repository = mur.repository({"f": ""})
+        (tallies := mur.folder / "tallies").mkdir()
+        self.tallies = tallies
+        model.install(mur)
+        model.script(self.reply)
+        mur.configure(capsules={name: {"capabilities": {"filesystem": {"write": [str(tallies)]}}} for name in ("shell", "coder")})
+        self.servers = [self.start_server(), self.start_server()]
+
+    def start_server(self):
+        wire = Wire(self.mur.env, MUR)
+        self.pids.append(wire.process.pid)
+        return wire
+
+    def command(self, token):
+        pause = self.random.choice([0, 0, 0.05, 0.3, 1])
+        return f"echo >> {self.tallies}/{token}; env -i setsid sleep {self.marker} & echo x > f; sleep {pause}; printf 'whole {token}'"
+
+    def reply(self, asked):
+        has_result = any(message["role"] == "tool" for message in asked.messages)
+        step = Say(f"whole {asked.task}") if has_result else call("bash", command=self.command(asked.task))
+        stream = b"".join(step.events("chat"))
+        return [stream[: self.random.randrange(len(stream))] if self.random.random() < 0.3 else stream]
+
+    def dispatch(self, wire):
+        kind = self.random.choice(KINDS)
+        tokens = [f"t{len(self.runs)}-{n}" for n in range(self.random.randint(1, 4))]
+        options = {
+            "worktree": {"cwd": str(self.repository), "isolation": "worktree"},
+            "agent": {"agent": "coder"},
+            "wasm": {"agent": "wordcount"},
+        }.get(kind, {})
+        tasks = tokens if kind in ("agent", "wasm") else list(map(self.command, tokens))
+        self.runs.append(Run(wire.start(tasks, max_concurrency=2, **options), kind, tokens, Counter(range(len(tokens)))))
+
+    def check(self, wire, run):
+        status = wire.call("mur_job_status", run_id=run.id)
+        assert len(status["jobs"]) == len(run.tokens), status
+        for job in status["jobs"]:
+            number, token = job["job"], run.tokens[job["job"]]
+            if number in run.finished:
+                assert (job["state"], job["output"]) == ("done", run.finished[number]), f"a result was lost: {status}"
+            if job["state"] == "done":
+                expected = f'"bytes": {len(token)}}}' if run.kind == "wasm" else f"whole {token}"
+                assert job["output"].endswith(expected), f"done, but not whole: {status}"
+                assert run.kind != "worktree" or job["diffstat"].startswith("1 file"), status
+                run.finished[number] = job["output"]
+            assert job["state"] != "failed" or job["error"][6:15] in ("E-RUN-014", "E-LLM-002"), status
+            tally = self.tallies / token
+            assert not tally.exists() or tally.stat().st_size <= run.asked[number], f"ran twice: {status}"
+        assert status["state"] != "done" or len(run.finished) == len(run.tokens), status
+        return status
+
+    def resume(self, wire, run):
+        status = self.check(wire, run)
+        again = [job["job"] for job in status["jobs"] if job["state"] != "done" and "E-LLM" not in job.get("error", "")]
+        if status["liveness"] in ("dead", "n/a") and again:
+            run.asked.update(again)
+            wire.call("mur_job_resume", run_id=run.id)
+            self.tally["resumes"] += 1
+
+    def cancel(self, wire, run):
+        self.tally["cancels"] += wire.call("mur_job_cancel", run_id=run.id).get("stop_reason") == "cancelled"
+
+    def kill(self):
+        """The server, its fork server or both. Nothing counts as a kill unless it was there to be killed."""
+        index = self.random.randrange(2)
+        server, *helpers = family(self.servers[index])
+        victims = self.random.choice([[server], [server], helpers or [server], [*helpers, server]])
+        for victim in victims:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+        self.tally["kills"] += 1
+        if server in victims:
+            self.servers[index].__exit__(None, None, None)
+            self.servers[index] = self.start_server()
+
+    def round(self):
+        for _ in range(self.random.randint(1, 3)):
+            self.dispatch(self.random.choice(self.servers))
+        for _ in range(3):
+            time.sleep(self.random.choice([0, 0, 0.01, 0.05]))
+            action = self.random.choice([self.check, self.check, self.resume, self.resume, self.cancel])
+            action(self.random.choice(self.servers), self.random.choice(self.runs[-8:]))
+        self.kill()
+
+    def settle(self):
+        for run in self.runs:
+            self.servers[0].wait(run.id)
+            self.check(self.servers[1], run)
+
+    def require_no_leak(self):
+        self.settle()
+        until(lambda: not processes_with(self.marker))
+        assert not [path for path in self.mur.home.glob("mcp/runs/*/*/work") if (path / ".git").exists()], "a worktree leaked"
+        counts = []
+        for _ in range(3):
+            for wire in self.servers * 12:
+                self.dispatch(wire)
+            for run in self.runs[-24:]:
+                self.servers[0].wait(run.id)
+            counts.append(sum(process.num_fds() for wire in self.servers for process in family(wire) if process.status() != "zombie"))
+        # Cached Landlock rules hold a bounded number of descriptors, which the first round fills.
+        assert counts[2] <= counts[1] + 8, f"descriptors leaked: {counts}"
+        self.settle()
+        for wire in self.servers:
+            wire.__exit__(None, None, None)
+        until(lambda: not processes_with(self.marker) and not any(map(cgroups_left_by, self.pids)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    options, started = parser.parse_args(), time.monotonic()
+    with new_home() as mur:
+        soak = Soak(mur, ScriptedModel(), options.seed)
+        while soak.tally["kills"] < options.kills:
+            soak.round()
+        soak.require_no_leak()
+    jobs, done = (sum(len(getattr(run, name)) for run in soak.runs) for name in ("tokens", "finished"))
+    print(f"seed {options.seed}: {dict(soak.tally)}, {len(soak.runs)} runs, {done} of {jobs} jobs done, in {time.monotonic() - started:.0f}s")
+    print("nothing lost, repeated, falsely done or leaked")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+#!/bin/bash
+# Tests with the official inspector and conformance suite, and of the built wheel. Needs micromamba.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+cache=${MUR_TEST_CACHE:-$HOME/.cache/mur-mcp-test}
+# The conformance suite crashes on Node 20.
+[ -x "$cache/node22/bin/node" ] || micromamba create -q -y -p "$cache/node22" -c conda-forge nodejs=22
+export PATH=$cache/node22/bin:$cache/npm/node_modules/.bin:$PATH
+npm install --silent --ignore-scripts --prefix "$cache/npm" \
+  @modelcontextprotocol/inspector@2.12.0 @modelcontextprotocol/conformance@0.2.0-alpha.12
+exec .venv/bin/pytest -m interop tests/interop --timeout 600
