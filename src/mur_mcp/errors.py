@@ -43,7 +43,6 @@ CODES = {
     "E-RUN-007": Code("The agent loop failed", "read the trace, then resume the job"),
     "E-RUN-008": Code("An artifact is not installed", "run `mur-mcp install FILE.mur.zip`"),
     "E-RUN-009": Code("A prompt file is unreadable", "correct its path"),
-    "E-RUN-011": Code("A process was killed by a host limit", "raise it under capabilities.resources"),
     "E-RUN-012": Code("No cgroup can bound the job's processes", "run `mur-mcp doctor` for the fix"),
     "E-RUN-013": Code("The job's folders grew too large", "raise capabilities.resources.workdir_max_bytes"),
     "E-RUN-014": Code("A process could not be started or was lost", "resume the job"),
