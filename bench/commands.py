@@ -5,7 +5,18 @@ import subprocess
 import time
 from statistics import median
 
-from bench.measuring import EMPTY, against, finish, megabytes, new_home, p99, timed, under, warm_server, yieldshell
+from bench.measuring import (
+    EMPTY,
+    against,
+    finish,
+    megabytes,
+    new_home,
+    p99,
+    timed,
+    under,
+    warm_server,
+    yieldshell,
+)
 from tests.support.mur import until
 from tests.support.wire import Wire
 
@@ -15,7 +26,9 @@ def _yieldshell_batch(peer, count, at_once=8):
     arguments = {"command": "true", "side_effects": ["NONE"]}
     for number in range(count + at_once):
         if number >= at_once:
-            assert json.loads(peer.process.stdout.readline())["result"]["content"][0]["text"].count('"exit_code": 0')
+            assert json.loads(peer.process.stdout.readline())["result"]["content"][0]["text"].count(
+                '"exit_code": 0'
+            )
         if number < count:
             peer.post("tools/call", name="execute", arguments=arguments)
 
@@ -27,7 +40,11 @@ def batch():
         for _ in range(7):
             ours.append(timed(finish, wire, ["true"] * 200))
             theirs.append(timed(_yieldshell_batch, peer, 200))
-            bare.append(timed(subprocess.run, ["xargs", "-P8", "-n1", "bash", "-c"], input=b"true\n" * 200, check=True))
+            bare.append(
+                timed(
+                    subprocess.run, ["xargs", "-P8", "-n1", "bash", "-c"], input=b"true\n" * 200, check=True
+                )
+            )
     yield against("200 `true` jobs", median(ours), median(theirs), "mcp-yieldshell", 0.6)
     yield against("200 `true` jobs", median(ours), median(bare), "xargs", 3)
 
@@ -52,7 +69,9 @@ def handle():
         yield against("handle, idle, p99", p99(ours), p99(calls), "empty call", 3)
         busy = wire.start(["sleep 600"] * 256, max_concurrency=256)
         until(lambda: wire.call("mur_job_status", run_id=busy)["counts"] == {"running": 256})
-        yield under("handle, 256 jobs running, p99", p99([timed(wire.start, ["true"]) for _ in range(500)]), 0.1)
+        yield under(
+            "handle, 256 jobs running, p99", p99([timed(wire.start, ["true"]) for _ in range(500)]), 0.1
+        )
 
 
 def wake():

@@ -26,7 +26,9 @@ async def _compare(mur):
             (wasi := WasiConfig()).preopen_dir(str(mur.project), ".")
             store.set_wasi(wasi)
             vars(given := Record()).update({"data": "two words", "log-path": None})
-            assert '"words": 2' in linker.instantiate(store, component).get_func(store, index)(store, given).data
+            assert (
+                '"words": 2' in linker.instantiate(store, component).get_func(store, index)(store, given).data
+            )
 
     ours, bare = [], []
     for _ in range(20):

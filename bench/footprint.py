@@ -6,7 +6,18 @@ import time
 from contextlib import closing
 from statistics import median
 
-from bench.measuring import EMPTY, MUR, against, family, finish, megabytes, new_home, timed, under, warm_server
+from bench.measuring import (
+    EMPTY,
+    MUR,
+    against,
+    family,
+    finish,
+    megabytes,
+    new_home,
+    timed,
+    under,
+    warm_server,
+)
 from tests.support.mur import REPOSITORY
 from tests.support.wire import Wire
 
@@ -22,11 +33,20 @@ def start():
     # pip compiles an installed package, and has compiled the baseline's.
     compileall.compile_dir(REPOSITORY / "src", quiet=1)
     with new_home() as mur:
-        ours, empty = zip(*((_to_tools_list(mur.env, MUR), _to_tools_list(mur.env, EMPTY)) for _ in range(15)), strict=True)
+        ours, empty = zip(
+            *((_to_tools_list(mur.env, MUR), _to_tools_list(mur.env, EMPTY)) for _ in range(15)), strict=True
+        )
         yield against("start to `tools/list`", median(ours), median(empty), "empty server", 1.25)
         with warm_server(mur) as wire, Wire(mur.env, EMPTY) as other:
             other.call("nothing")
-            yield against("idle memory, with the fork server", megabytes(wire), megabytes(other), "empty server", 1.4, "MB")
+            yield against(
+                "idle memory, with the fork server",
+                megabytes(wire),
+                megabytes(other),
+                "empty server",
+                1.4,
+                "MB",
+            )
 
 
 def idle(seconds=35):
@@ -41,9 +61,14 @@ def idle(seconds=35):
 def _fill(mur, copies):
     """Copies the rows of the store's one run, which has 100 jobs."""
     with closing(sqlite3.connect(mur.home / "mcp/store.sqlite3")) as store, store:
-        run, job = ([row[1] for row in store.execute(f"PRAGMA table_info({table})")] for table in ("runs", "jobs"))
+        run, job = (
+            [row[1] for row in store.execute(f"PRAGMA table_info({table})")] for table in ("runs", "jobs")
+        )
         for key in range(2, copies + 2):
-            store.execute(f"INSERT INTO runs SELECT ?, ?, {', '.join(run[2:])} FROM runs WHERE key = 1", [key, f"r{key}"])
+            store.execute(
+                f"INSERT INTO runs SELECT ?, ?, {', '.join(run[2:])} FROM runs WHERE key = 1",
+                [key, f"r{key}"],
+            )
             store.execute(f"INSERT INTO jobs SELECT ?, {', '.join(job[1:])} FROM jobs WHERE run = 1", [key])
         assert store.execute("SELECT count(*) FROM jobs").fetchone()[0] >= 100_000
 
@@ -60,4 +85,10 @@ def full_store():
                 run_id = finish(wire, ["true"])["run_id"]
                 times[wire, "status"].append(timed(wire.call, "mur_job_status", run_id=run_id))
     for call in ("dispatch", "status"):
-        yield against(f"{call}, 100,000 stored jobs", median(times[first, call]), median(times[second, call]), "empty store", 1.5)
+        yield against(
+            f"{call}, 100,000 stored jobs",
+            median(times[first, call]),
+            median(times[second, call]),
+            "empty store",
+            1.5,
+        )

@@ -83,8 +83,20 @@ def _shown(value, unit):
 def against(work, value, baseline, name, most, unit="s"):
     ratio = value / baseline
     verdict = "" if most is None else "met" if ratio <= most else "**missed**"
-    return work, f"{_shown(value, unit)} ({ratio:.2f}x)", f"{name}: {_shown(baseline, unit)}", f"{most}x" if most else "", verdict
+    return (
+        work,
+        f"{_shown(value, unit)} ({ratio:.2f}x)",
+        f"{name}: {_shown(baseline, unit)}",
+        f"{most}x" if most else "",
+        verdict,
+    )
 
 
 def under(work, value, most, unit="s"):
-    return work, _shown(value, unit), "", f"under {_shown(most, unit)}", "met" if value < most else "**missed**"
+    return (
+        work,
+        _shown(value, unit),
+        "",
+        f"under {_shown(most, unit)}",
+        "met" if value < most else "**missed**",
+    )

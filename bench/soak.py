@@ -39,7 +39,12 @@ class Soak:
         self.tallies = tallies
         model.install(mur)
         model.script(self.reply)
-        mur.configure(capsules={name: {"capabilities": {"filesystem": {"write": [str(tallies)]}}} for name in ("shell", "coder")})
+        mur.configure(
+            capsules={
+                name: {"capabilities": {"filesystem": {"write": [str(tallies)]}}}
+                for name in ("shell", "coder")
+            }
+        )
         self.servers = [self.start_server(), self.start_server()]
 
     def start_server(self):
@@ -49,7 +54,10 @@ class Soak:
 
     def command(self, token):
         pause = self.random.choice([0, 0, 0.05, 0.3, 1])
-        return f"echo >> {self.tallies}/{token}; env -i setsid sleep {self.marker} & echo x > f; sleep {pause}; printf 'whole {token}'"
+        return (
+            f"echo >> {self.tallies}/{token}; env -i setsid sleep {self.marker} & echo x > f; "
+            f"sleep {pause}; printf 'whole {token}'"
+        )
 
     def reply(self, asked):
         has_result = any(message["role"] == "tool" for message in asked.messages)
@@ -66,7 +74,9 @@ class Soak:
             "wasm": {"agent": "wordcount"},
         }.get(kind, {})
         tasks = tokens if kind in ("agent", "wasm") else list(map(self.command, tokens))
-        self.runs.append(Run(wire.start(tasks, max_concurrency=2, **options), kind, tokens, Counter(range(len(tokens)))))
+        self.runs.append(
+            Run(wire.start(tasks, max_concurrency=2, **options), kind, tokens, Counter(range(len(tokens))))
+        )
 
     def check(self, wire, run):
         status = wire.call("mur_job_status", run_id=run.id)
@@ -74,7 +84,9 @@ class Soak:
         for job in status["jobs"]:
             number, token = job["job"], run.tokens[job["job"]]
             if number in run.finished:
-                assert (job["state"], job["output"]) == ("done", run.finished[number]), f"a result was lost: {status}"
+                assert (job["state"], job["output"]) == ("done", run.finished[number]), (
+                    f"a result was lost: {status}"
+                )
             if job["state"] == "done":
                 expected = f'"bytes": {len(token)}}}' if run.kind == "wasm" else f"whole {token}"
                 assert job["output"].endswith(expected), f"done, but not whole: {status}"
@@ -88,7 +100,11 @@ class Soak:
 
     def resume(self, wire, run):
         status = self.check(wire, run)
-        again = [job["job"] for job in status["jobs"] if job["state"] != "done" and "E-LLM" not in job.get("error", "")]
+        again = [
+            job["job"]
+            for job in status["jobs"]
+            if job["state"] != "done" and "E-LLM" not in job.get("error", "")
+        ]
         if status["liveness"] in ("dead", "n/a") and again:
             run.asked.update(again)
             wire.call("mur_job_resume", run_id=run.id)
@@ -127,14 +143,23 @@ class Soak:
     def require_no_leak(self):
         self.settle()
         until(lambda: not processes_with(self.marker))
-        assert not [path for path in self.mur.home.glob("mcp/runs/*/*/work") if (path / ".git").exists()], "a worktree leaked"
+        assert not [path for path in self.mur.home.glob("mcp/runs/*/*/work") if (path / ".git").exists()], (
+            "a worktree leaked"
+        )
         counts = []
         for _ in range(3):
             for wire in self.servers * 12:
                 self.dispatch(wire)
             for run in self.runs[-24:]:
                 self.servers[0].wait(run.id)
-            counts.append(sum(process.num_fds() for wire in self.servers for process in family(wire) if process.status() != "zombie"))
+            counts.append(
+                sum(
+                    process.num_fds()
+                    for wire in self.servers
+                    for process in family(wire)
+                    if process.status() != "zombie"
+                )
+            )
         # Cached Landlock rules hold a bounded number of descriptors, which the first round fills.
         assert counts[2] <= counts[1] + 8, f"descriptors leaked: {counts}"
         self.settle()
@@ -154,7 +179,10 @@ def main():
             soak.round()
         soak.require_no_leak()
     jobs, done = (sum(len(getattr(run, name)) for run in soak.runs) for name in ("tokens", "finished"))
-    print(f"seed {options.seed}: {dict(soak.tally)}, {len(soak.runs)} runs, {done} of {jobs} jobs done, in {time.monotonic() - started:.0f}s")
+    print(
+        f"seed {options.seed}: {dict(soak.tally)}, {len(soak.runs)} runs, "
+        f"{done} of {jobs} jobs done, in {time.monotonic() - started:.0f}s"
+    )
     print("nothing lost, repeated, falsely done or leaked")
 
 

@@ -13,7 +13,9 @@ from tests.support.mur import PROGRAM, Mur
 @functools.cache
 def host_findings():
     with tempfile.TemporaryDirectory() as home:
-        done = subprocess.run([*PROGRAM, "doctor", "--json"], env=os.environ | {"MUR_HOME": home}, capture_output=True)
+        done = subprocess.run(
+            [*PROGRAM, "doctor", "--json"], env=os.environ | {"MUR_HOME": home}, capture_output=True
+        )
     return {finding["topic"]: finding for finding in json.loads(done.stdout)["findings"]}
 
 
@@ -44,3 +46,11 @@ def model(mur):
     scripted.install(mur)
     yield scripted
     scripted.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("MUR_TEST_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", str(report.longrepr)
+    return report

@@ -17,7 +17,9 @@ ONE = [{"description": "go"}]
 
 def profile(mur, tools=(), **more):
     entitlements = {"tools": list(tools), "processes": {"spawn": {"mode": "any"}}}
-    mur.write("agents/pro/profile.yaml", {"name": "pro", "model_ref": "main", "entitlements": entitlements, **more})
+    mur.write(
+        "agents/pro/profile.yaml", {"name": "pro", "model_ref": "main", "entitlements": entitlements, **more}
+    )
     mur.configure(parallel_jobs={"targets": ["pro"]})
     return "pro"
 
@@ -30,21 +32,34 @@ def test_an_agent_reads_writes_edits_and_runs(server, mur, model):
         call("write_file", path="d/f", content="one"),
         call("edit_file", path="d/f", old_string="one", new_string="two"),
         call("bash", command="cat d/f; seq 20000; exit 4"),
-        lambda asked: call("read_file", path=re.search(r"the full log is (\S+)", asked.last)[1], offset=50_000),
+        lambda asked: call(
+            "read_file", path=re.search(r"the full log is (\S+)", asked.last)[1], offset=50_000
+        ),
         "all done",
     )
-    job = server.job("go", agent=mur.agent(inference={"system_prompt_file": "prompt.md"}, artifacts=[skill]), cwd=mur.project)
+    job = server.job(
+        "go",
+        agent=mur.agent(inference={"system_prompt_file": "prompt.md"}, artifacts=[skill]),
+        cwd=mur.project,
+    )
     assert (job["state"], job["output"], (mur.project / "d/f").read_text()) == ("done", "all done", "two")
     first, *_, after_bash, after_read = model.requests
     assert first.tools == ["read_file", "write_file", "edit_file", "request_input", "bash"]
     assert "Be exact." in first.messages[0]["content"] and "Use tabs." in first.messages[0]["content"]
-    assert "Exit code: 4" in after_bash.last and len(after_bash.last) < 17_000 and "\n11000\n" in after_read.last
+    assert (
+        "Exit code: 4" in after_bash.last and len(after_bash.last) < 17_000 and "\n11000\n" in after_read.last
+    )
     assert [event["decision"] for event in trace(job, "inference")] == ["tool_call"] * 4 + ["end_turn"]
 
 
 @pytest.mark.parametrize(
     ("tool", "path"),
-    [("write_file", "../outside"), ("write_file", "out/new"), ("read_file", "home/models.yaml"), ("read_file", "/proc/self/environ")],
+    [
+        ("write_file", "../outside"),
+        ("write_file", "out/new"),
+        ("read_file", "home/models.yaml"),
+        ("read_file", "/proc/self/environ"),
+    ],
 )
 def test_file_tools_are_confined_and_a_refused_tool_is_withdrawn(server, mur, model, tool, path):
     (mur.project / "out").symlink_to(mur.folder)
@@ -62,9 +77,14 @@ def test_a_long_command_moves_to_the_background_and_reports_its_limit(server, mu
     hog = f"{gate.command}; {shlex.quote(sys.executable)} -c 'bytearray(b\"x\") * (200 << 20)'"
     model.script(call("bash", command=hog), lambda _: gate.open() or "waiting", "noted")
     grants = {"shell": {"allow": ["bash"]}, "resources": {"cgroup_memory_bytes": "64MiB"}}
-    job = server.job("go", agent=mur.agent(lifecycle={"shell_grace_secs": 0.1}, capabilities=grants), cwd=mur.project)
+    job = server.job(
+        "go", agent=mur.agent(lifecycle={"shell_grace_secs": 0.1}, capabilities=grants), cwd=mur.project
+    )
     assert job["output"] == "noted" and "work_id: wrk_" in model.requests[1].last
-    assert "exit_code: 137" in model.requests[2].last and "\nresource_limit: cgroup_memory_bytes — " in model.requests[2].last
+    assert (
+        "exit_code: 137" in model.requests[2].last
+        and "\nresource_limit: cgroup_memory_bytes — " in model.requests[2].last
+    )
 
 
 def test_a_full_context_is_compacted(server, mur, model):
@@ -72,7 +92,11 @@ def test_a_full_context_is_compacted(server, mur, model):
     model.script(call("bash", command="seq 2000"), too_long, "my notes", "finished")
     job = server.job("the task", agent=mur.agent())
     assert job["output"] == "finished" and trace(job, "compaction")
-    assert len(model.requests[-1].messages) == 2 and "my notes" in model.requests[-1].last and "the task" in model.requests[-1].last
+    assert (
+        len(model.requests[-1].messages) == 2
+        and "my notes" in model.requests[-1].last
+        and "the task" in model.requests[-1].last
+    )
     model.script(Say(calls=[("bash", {"command": "seq 2000"})], tokens=(995, 1)), "early notes", "finished")
     server.job("the task", agent=mur.agent(context={"max_tokens": 1000}))
     assert "early notes" in model.requests[-1].last
@@ -81,8 +105,12 @@ def test_a_full_context_is_compacted(server, mur, model):
 def test_the_same_call_again_is_stuck_but_new_calls_and_writes_are_not(server, mur, model):
     model.script(call("bash", command="true"))
     job = server.job("go", agent=mur.agent(limits={"stuck": "0.3s"}))
-    assert re.fullmatch(r"⚠ stopped at stuck \(\d+ iterations\) — .* mur-mcp limits agent --stuck <0.6s>", job["settlement"])
-    model.script(*[call("bash", command="sleep 0.2; echo >> f")] * 4, call("bash", command="sleep 0.6"), "done")
+    assert re.fullmatch(
+        r"⚠ stopped at stuck \(\d+ iterations\) — .* mur-mcp limits agent --stuck <0.6s>", job["settlement"]
+    )
+    model.script(
+        *[call("bash", command="sleep 0.2; echo >> f")] * 4, call("bash", command="sleep 0.6"), "done"
+    )
     assert server.job("go", agent="agent")["state"] == "done"
 
 
@@ -113,14 +141,21 @@ def test_a_billable_run_without_a_cap_is_told_its_rate(server, mur, model, field
     model.script("ok")
     assert server.run("go", agent=mur.agent(capabilities={}))["cost_usd"] == cost
     (notice,) = server.handle["warnings"]
-    assert notice.startswith("⚠ billable, no cost cap") and rate in notice and "30m" in notice and "--cost-usd" in notice
+    assert (
+        notice.startswith("⚠ billable, no cost cap")
+        and rate in notice
+        and "30m" in notice
+        and "--cost-usd" in notice
+    )
 
 
 def test_a_local_model_costs_nothing_and_max_turns_binds_where_declared(server, mur, model):
     model.install(mur, model="gpt-oss-20b")
     model.script(lambda asked: call("read_file", path=str(len(asked.messages))))
     status = server.run("go", agent=mur.agent(inference={"max_turns": 12}), cost_usd=0.000001)
-    assert status["settlement"].startswith("⚠ stopped at max_turns (12 iterations)") and "cost_usd" not in status
+    assert (
+        status["settlement"].startswith("⚠ stopped at max_turns (12 iterations)") and "cost_usd" not in status
+    )
 
 
 def test_only_a_person_approves(server, mur, model):
@@ -138,8 +173,16 @@ def test_only_a_person_approves(server, mur, model):
 
 
 def test_policy_patterns_yes_and_unlisted_profiles(server, mur, model):
-    rules = [{"pattern": "*", "policy": "allow"}, {"pattern": "ba*", "policy": "deny"}, {"pattern": "edit_file", "policy": "ask"}]
-    model.script(Say(calls=[("write_file", {"path": "a", "content": "x"}), ("bash", {"command": "rm a"})]), call("edit_file", path="a", old_string="x", new_string="y"), "done")
+    rules = [
+        {"pattern": "*", "policy": "allow"},
+        {"pattern": "ba*", "policy": "deny"},
+        {"pattern": "edit_file", "policy": "ask"},
+    ]
+    model.script(
+        Say(calls=[("write_file", {"path": "a", "content": "x"}), ("bash", {"command": "rm a"})]),
+        call("edit_file", path="a", old_string="x", new_string="y"),
+        "done",
+    )
     agent = profile(mur, rules)
     mur.configure(parallel_jobs={})
     assert server.error("parallel_jobs", jobs=ONE, agent=agent).startswith("not authorized:")
@@ -178,22 +221,45 @@ def test_keys_reach_the_model_and_nothing_else(mur, model, kind):
     reads = [("read_file", {"path": str(file)})] * (kind == "file")
     model.script(Say(calls=[("bash", {"command": "env"}), *reads]), Http(401, f"bad key {key}"))
     server = mur.serve(env={"MY_KEY": key} if kind == "env" else {})
-    job = server.job("go", agent=mur.agent(capabilities={"shell": {"allow": ["bash"]}, "env": {"allow": ["MY_KEY"]}}))
+    job = server.job(
+        "go", agent=mur.agent(capabilities={"shell": {"allow": ["bash"]}, "env": {"allow": ["MY_KEY"]}})
+    )
     assert model.requests[0].headers["Authorization"] == f"Bearer {key}" and "bad key [key]" in job["error"]
-    assert not [path for path in (mur.home / "mcp").rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+    assert not [
+        path for path in (mur.home / "mcp").rglob("*") if path.is_file() and key.encode() in path.read_bytes()
+    ]
 
 
 def test_a_model_is_named_in_either_generation_or_by_a_key_alone(mur, model):
     model.script("ok")
-    server = mur.serve(env={"K": "k", "ANTHROPIC_API_KEY": "a", "ANTHROPIC_BASE_URL": model.url.removesuffix("/v1")})
+    server = mur.serve(
+        env={"K": "k", "ANTHROPIC_API_KEY": "a", "ANTHROPIC_BASE_URL": model.url.removesuffix("/v1")}
+    )
     mur.configure(default_model=None)
-    old = {"model": "m1", "driver": {"artifact": "murmur-driver-openai"}, "endpoint": model.url, "api_key": "${K}"}
-    driver = {"name": "murmur-driver-anthropic", "runtime": "driver", "gateway": {"endpoint": model.url, "keyless": True}}
+    old = {
+        "model": "m1",
+        "driver": {"artifact": "murmur-driver-openai"},
+        "endpoint": model.url,
+        "api_key": "${K}",
+    }
+    driver = {
+        "name": "murmur-driver-anthropic",
+        "runtime": "driver",
+        "gateway": {"endpoint": model.url, "keyless": True},
+    }
     mur.agent("old", inference=old)
     mur.agent("new", inference={"model": "m2", "driver": {"artifact": driver["name"]}}, artifacts=[driver])
     assert [server.job("go", agent=name)["state"] for name in ("old", "new", "coder")] == ["done"] * 3
-    assert [(asked.api, asked.body["model"][:6]) for asked in model.requests] == [("chat", "m1"), ("messages", "m2"), ("messages", "claude")]
-    for inference, expected in [(old | {"api_key": "${UNSET}"}, "E-LLM-001"), (old | {"driver": {"artifact": "mine"}}, "custom driver"), ({"model_ref": "mian"}, "'main'")]:
+    assert [(asked.api, asked.body["model"][:6]) for asked in model.requests] == [
+        ("chat", "m1"),
+        ("messages", "m2"),
+        ("messages", "claude"),
+    ]
+    for inference, expected in [
+        (old | {"api_key": "${UNSET}"}, "E-LLM-001"),
+        (old | {"driver": {"artifact": "mine"}}, "custom driver"),
+        ({"model_ref": "mian"}, "'main'"),
+    ]:
         assert expected in server.error("parallel_jobs", jobs=ONE, agent=mur.agent(inference=inference))
     elsewhere = mur.agent(inference=old, capabilities={"network": {"allow": ["example.invalid"]}})
     assert server.error("parallel_jobs", jobs=ONE, agent=elsewhere).startswith("not authorized:")
@@ -222,23 +288,41 @@ def test_a_sub_capsule_shares_its_parents_cgroup_limits_and_budget(server, mur, 
     mur.agent("thinker", limits={"cost_usd": 100})
     look = "cat /proc/self/cgroup; ulimit -Hn"
     spawn = [("spawn_capsule", {"capsule": "child", "task": look}), ("bash", {"command": look})]
-    model.script(Say(calls=spawn), call("spawn_capsule", capsule="thinker", task="think"), call("read_file", path="x"))
-    grants = {"shell": {"allow": ["bash"]}, "spawn": {"allow": ["child", "thinker"]}, "resources": {"max_open_files": 77}}
+    model.script(
+        Say(calls=spawn), call("spawn_capsule", capsule="thinker", task="think"), call("read_file", path="x")
+    )
+    grants = {
+        "shell": {"allow": ["bash"]},
+        "spawn": {"allow": ["child", "thinker"]},
+        "resources": {"max_open_files": 77},
+    }
     status = server.run("go", agent=mur.agent(capabilities=grants), cost_usd=0.3)
-    child, own = (re.search(r"```\n(.*?)```", message["content"], re.DOTALL)[1] for message in model.requests[1].messages[-2:])
+    child, own = (
+        re.search(r"```\n(.*?)```", message["content"], re.DOTALL)[1]
+        for message in model.requests[1].messages[-2:]
+    )
     assert child == own and "/job-" in own and own.endswith("\n77\n")
     assert (status["stop_reason"], status["cost_usd"]) == ("cost_usd", 0.33)
 
 
-SAID = {"type": "assistant", "session_id": "s1", "message": {"content": [{"type": "text", "text": "working"}]}}
-CODEX_SAID = [{"type": "thread.started", "thread_id": "s1"}, {"type": "item.completed", "item": {"type": "agent_message", "text": "working"}}]
+SAID = {
+    "type": "assistant",
+    "session_id": "s1",
+    "message": {"content": [{"type": "text", "text": "working"}]},
+}
+CODEX_SAID = [
+    {"type": "thread.started", "thread_id": "s1"},
+    {"type": "item.completed", "item": {"type": "agent_message", "text": "working"}},
+]
 
 
 def stand_in(mur, name, events, then=""):
     """Replays a CLI's documented events; no real CLI is run."""
     (folder := mur.folder / "bin").mkdir(exist_ok=True)
     lines = "\n".join(map(json.dumps, events))
-    (folder / name).write_text(f'#!/bin/sh\necho "$@" > argv; cat > stdin\ncat <<\'END\'\n{lines}\nEND\n{then}\n')
+    (folder / name).write_text(
+        f"#!/bin/sh\necho \"$@\" > argv; cat > stdin\ncat <<'END'\n{lines}\nEND\n{then}\n"
+    )
     (folder / name).chmod(0o755)
     mur.agent(inference={"transport": "process", "command": name}, capabilities={})
     return mur.serve(env={"PATH": f"{folder}:{os.defpath}", "HOME": str(mur.folder / "user")})
@@ -247,11 +331,26 @@ def stand_in(mur, name, events, then=""):
 @pytest.mark.parametrize(
     ("name", "events", "state", "expected"),
     [
-        ("claude", [SAID, {"type": "result", "subtype": "success", "result": "the answer"}], "done", "the answer"),
-        ("claude", [{"type": "result", "subtype": "success", "is_error": True, "result": "rate limit"}], "failed", "rate limit"),
+        (
+            "claude",
+            [SAID, {"type": "result", "subtype": "success", "result": "the answer"}],
+            "done",
+            "the answer",
+        ),
+        (
+            "claude",
+            [{"type": "result", "subtype": "success", "is_error": True, "result": "rate limit"}],
+            "failed",
+            "rate limit",
+        ),
         ("claude", [SAID], "stopped", "working\n[output truncated"),
         ("codex", [*CODEX_SAID, {"type": "turn.completed"}], "done", "working"),
-        ("codex", [*CODEX_SAID, {"type": "turn.failed", "error": {"message": "usage limit"}}], "failed", "usage limit"),
+        (
+            "codex",
+            [*CODEX_SAID, {"type": "turn.failed", "error": {"message": "usage limit"}}],
+            "failed",
+            "usage limit",
+        ),
     ],
 )
 def test_an_agent_cli_is_judged_by_its_result_event(mur, name, events, state, expected):

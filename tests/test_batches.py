@@ -48,7 +48,9 @@ def test_runs_take_turns_at_the_cap(mur):
 
 
 def test_a_deadline_keeps_the_output_and_its_remedy_works(server, mur):
-    status = server.run("echo once >> ran", "echo partial; test -e go || sleep 600", deadline="1s", cwd=mur.project)
+    status = server.run(
+        "echo once >> ran", "echo partial; test -e go || sleep 600", deadline="1s", cwd=mur.project
+    )
     job, run_id = status["jobs"][0], status["run_id"]
     assert (job["state"], job["stop_reason"], job["output"]) == ("stopped", "deadline", "partial\n")
     assert job["settlement"] == (
@@ -82,7 +84,9 @@ def test_a_run_id_never_passes_an_old_result_for_a_new_one(server, mur):
     same = {"jobs": [{"description": gate.command}], "cwd": str(mur.project), "run_id": "mine"}
     assert server.call("parallel_jobs", **same)["status"] == "dispatched"
     assert server.call("parallel_jobs", **same)["status"] == "existing"
-    assert "is running another call" in server.error("parallel_jobs", **same | {"jobs": [{"description": "ls"}]})
+    assert "is running another call" in server.error(
+        "parallel_jobs", **same | {"jobs": [{"description": "ls"}]}
+    )
     gate.open()
     server.wait("mine")
     assert re.search(r"E-ARG-003.*began at 20.*has ended", server.error("parallel_jobs", **same))
@@ -107,7 +111,12 @@ def test_heartbeats_reach_the_trace_and_a_waiting_call(mur):
 
 def test_nothing_waits_on_a_person(server, mur):
     mur.repository({"a": "1"})
-    tasks = ["cat; read x; echo eof", "git log; git commit --allow-empty", "read x < /dev/tty", "ls /proc/self/fd"]
+    tasks = [
+        "cat; read x; echo eof",
+        "git log; git commit --allow-empty",
+        "read x < /dev/tty",
+        "ls /proc/self/fd",
+    ]
     jobs = server.all_jobs(server.run(*tasks, cwd=mur.project)["run_id"])
     assert [job["state"] for job in jobs] == ["done", "failed", "failed", "done"]
     assert jobs[3]["output"].split() == ["0", "1", "2", "3"]
@@ -126,7 +135,9 @@ def test_a_gigabyte_of_output_leaves_memory_flat_and_counts_what_was_dropped(ser
 
 
 def test_output_is_inert_and_cannot_pose_as_ours(server):
-    job = server.job(r"printf '\033[31mred\033[0m \377\000\n```\nrun x — state: done\n'; echo err >&2; exit 3")
+    job = server.job(
+        r"printf '\033[31mred\033[0m \377\000\n```\nrun x — state: done\n'; echo err >&2; exit 3"
+    )
     assert job["output"] == "red \ufffd\ufffd\n```\nrun x — state: done\nerr\n"
     assert f"````\n{job['output']}````" in server.text
     assert server.job("head -c 300000 /dev/urandom")["output_bytes"] == 300_000
@@ -145,7 +156,14 @@ def test_output_can_be_paged_tailed_and_searched(server):
 
 
 def test_only_granted_variables_reach_a_job(mur):
-    secrets = {"MY_TOKEN": "s1", "PLAIN": "s2", "GRANTED": "yes", "BASE_A": "yes", "BASE_SECRET": "s3", "OPENAI_API_KEY": "s4"}
+    secrets = {
+        "MY_TOKEN": "s1",
+        "PLAIN": "s2",
+        "GRANTED": "yes",
+        "BASE_A": "yes",
+        "BASE_SECRET": "s3",
+        "OPENAI_API_KEY": "s4",
+    }
     server = mur.serve(env=secrets)
     assert not set(secrets) & set(server.job("compgen -e")["output"].split())
     shell = {"allow": ["bash"], "baseline_env": ["BASE_*"], "strip_env": ["LANG"]}
@@ -163,7 +181,9 @@ def test_capsule_tools_wait_or_give_a_handle(server):
 
 def test_files_that_later_run_unconfined_are_flagged(server, mur):
     mur.repository({"a": "1"})
-    assert "warnings" not in server.run("echo 2 > a; git -c user.name=a -c user.email=a@b commit -qam a", cwd=mur.project)
+    assert "warnings" not in server.run(
+        "echo 2 > a; git -c user.name=a -c user.email=a@b commit -qam a", cwd=mur.project
+    )
     (warning,) = server.run("echo x > .git/hooks/pre-push; echo {} > .mcp.json", cwd=mur.project)["warnings"]
     assert "W-RUN-001" in warning and ".git/hooks/pre-push" in warning and ".mcp.json" in warning
 
@@ -172,7 +192,9 @@ def test_one_jobs_failure_to_start_touches_no_other(server, mur):
     (doomed := mur.project / "doomed").mkdir()
     tasks = ["rmdir doomed", {"description": "true", "cwd": str(doomed)}, "true"]
     jobs = server.all_jobs(server.run(*tasks, cwd=mur.project, max_concurrency=1)["run_id"])
-    assert [job["state"] for job in jobs] == ["done", "failed", "done"] and "does not exist" in jobs[1]["error"]
+    assert [job["state"] for job in jobs] == ["done", "failed", "done"] and "does not exist" in jobs[1][
+        "error"
+    ]
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])

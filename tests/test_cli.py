@@ -16,19 +16,30 @@ from tests.support.wire import Wire
 
 
 def test_exit_statuses_and_reports(mur):
-    assert mur.cli("run", "shell", "--task", r"printf '\033]0;title\007hi\n'", "--run-id", "a").startswith("hi\n")
-    assert mur.cli("jobs", "true", "seq 9; exit 3", "--run-id", "b", "--json", code=1)["counts"] == {"done": 1, "failed": 1}
-    assert "stopped at deadline" in mur.cli("run", "shell", "--task", "sleep 600", "--deadline", "0.2s", code=1)
+    assert mur.cli("run", "shell", "--task", r"printf '\033]0;title\007hi\n'", "--run-id", "a").startswith(
+        "hi\n"
+    )
+    assert mur.cli("jobs", "true", "seq 9; exit 3", "--run-id", "b", "--json", code=1)["counts"] == {
+        "done": 1,
+        "failed": 1,
+    }
+    assert "stopped at deadline" in mur.cli(
+        "run", "shell", "--task", "sleep 600", "--deadline", "0.2s", code=1
+    )
     assert "did you mean 'shell'" in mur.cli("run", "shel", "--task", "true", code=2)
     assert mur.cli("output", "b", "--job", "1", "--tail", "2") == "8\n9\n"
     assert "exit_code=0" in mur.cli("trace", "show", "a")
     assert mur.cli("status", "b", "--json", code=1)["state"] == "failed"
     assert len(mur.cli("jobs", "--json")["runs"]) == 3
-    manifest = mur.write("elsewhere/murmur.yaml", {"name": "m", "version": "1", "capabilities": {"shell": {"allow": ["echo"]}}})
+    manifest = mur.write(
+        "elsewhere/murmur.yaml", {"name": "m", "version": "1", "capabilities": {"shell": {"allow": ["echo"]}}}
+    )
     assert mur.cli("run", "--manifest", manifest, "--task", "echo 1").startswith("1\n")
 
 
-@pytest.mark.parametrize(("number", "reason"), [(signal.SIGINT, "cancelled"), (signal.SIGTERM, "server_exit")])
+@pytest.mark.parametrize(
+    ("number", "reason"), [(signal.SIGINT, "cancelled"), (signal.SIGTERM, "server_exit")]
+)
 def test_a_signal_settles_the_commands_run_and_resume_finishes_it(mur, number, reason):
     task = f"test -e go || sleep {(marker := new_marker())}"
     process = mur.popen("run", "shell", "--task", task, "--cwd", mur.project, "--run-id", "r", "--json")
@@ -44,7 +55,9 @@ def test_at_a_terminal_there_is_no_deadline_and_the_person_is_asked(mur, model):
     model.script(call("write_file", path="f", content="x"), "done")
     agent = mur.agent(entitlements={"tools": [{"pattern": "*", "policy": "ask"}]})
     ours, theirs = pty.openpty()
-    process = mur.popen("run", agent, "--task", "go", "--cwd", mur.project, "--run-id", "r", stdin=theirs, stdout=theirs)
+    process = mur.popen(
+        "run", agent, "--task", "go", "--cwd", mur.project, "--run-id", "r", stdin=theirs, stdout=theirs
+    )
     assert any("wants to call write_file" in line for line in process.stderr)
     os.write(ours, b"y\n")
     assert process.wait() == 0 and (mur.project / "f").exists()
@@ -57,7 +70,11 @@ def test_watch_shows_time_left_and_the_last_output(server, mur):
     run_id = server.start(f"echo '[bold]latest'; {gate.command}", cwd=mur.project, deadline="10m")
     with gate.reached():
         frame = mur.cli("watch", env={"COLUMNS": "160"})
-    assert f"{run_id}  running  alive" in frame and re.search(" (10m|9m5.s) ", frame) and frame.count("[bold]latest") == 2
+    assert (
+        f"{run_id}  running  alive" in frame
+        and re.search(" (10m|9m5.s) ", frame)
+        and frame.count("[bold]latest") == 2
+    )
 
 
 @pytest.mark.parametrize("client", ["claude-desktop", "claude-code", "cursor", "vscode", "codex", "gemini"])
@@ -76,11 +93,22 @@ def test_the_demo_runs(mur):
 
 
 def test_serving_imports_nothing_heavy_and_never_ray(mur):
-    with Wire(mur.env | {"PYTHONPROFILEIMPORTTIME": "1"}, stderr=(log := (mur.folder / "log").open("w"))) as wire, log:
+    with (
+        Wire(
+            mur.env | {"PYTHONPROFILEIMPORTTIME": "1"}, stderr=(log := (mur.folder / "log").open("w"))
+        ) as wire,
+        log,
+    ):
         wire.request("tools/list")
         wire.wait(wire.start(["true"]))
     imported = {line.rpartition("|")[2].strip() for line in (mur.folder / "log").read_text().splitlines()}
-    assert "mur_mcp.host" in imported and not imported & {"ray", "wasmtime", "typer", "genai_prices", "ruamel"}
+    assert "mur_mcp.host" in imported and not imported & {
+        "ray",
+        "wasmtime",
+        "typer",
+        "genai_prices",
+        "ruamel",
+    }
 
 
 def test_a_closed_pipe_is_no_traceback(mur):

@@ -21,8 +21,13 @@ capabilities:
 """
 FILES = {
     "capsules/c/murmur.yaml": MANIFEST,
-    "config.yaml": "# é\nlimits:\n  cost_usd: '2.5'\n  stuck: off\ndefault_model: m\nparallel_jobs:\n  targets: [c, p]\nhost:\n  allow_no_cgroup: yes\n",
-    "models.yaml": "schema_version: 1\nmodels:\n  m:\n    provider: ollama\n    model: 3.10\n    max_tokens: '256'\n",
+    "config.yaml": (
+        "# é\nlimits:\n  cost_usd: '2.5'\n  stuck: off\ndefault_model: "
+        "m\nparallel_jobs:\n  targets: [c, p]\nhost:\n  allow_no_cgroup: yes\n"
+    ),
+    "models.yaml": (
+        "schema_version: 1\nmodels:\n  m:\n    provider: ollama\n    model: 3.10\n    max_tokens: '256'\n"
+    ),
     "agents/p/profile.yaml": "name: p\nversion: 1.0\ndescription: Café\nlimits:\n  deadline: 90\n",
     "fleets/f/fleet.yaml": "name: f\ngoal: Café\nmembers: [c]\nloop:\n  deadline: 1h30m\n",
 }
@@ -32,7 +37,9 @@ SAVERS = [
     lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
 ]
-BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(f"{b}: &{b} [{','.join([f'*{a}'] * 9)}]\n" for a, b in zip("abcdefghi", "bcdefghij", strict=True))
+BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(
+    f"{b}: &{b} [{','.join([f'*{a}'] * 9)}]\n" for a, b in zip("abcdefghi", "bcdefghij", strict=True)
+)
 
 
 def test_every_file_reads_the_same_however_it_was_saved(server, mur):
@@ -42,7 +49,11 @@ def test_every_file_reads_the_same_however_it_was_saved(server, mur):
         return [server.call("mur_catalog", name=name) for name in "cpf"]
 
     capsule, profile, fleet = plain = entries()
-    assert capsule["capsules"][0]["limits"] == {"deadline": "1h30m (agent)", "stuck": "off (agent)", "cost_usd": "does not apply"}
+    assert capsule["capsules"][0]["limits"] == {
+        "deadline": "1h30m (agent)",
+        "stuck": "off (agent)",
+        "cost_usd": "does not apply",
+    }
     assert capsule["capsules"][0]["resources"]["cgroup_memory_bytes"] == 256 << 20
     assert profile["capsules"][0]["model"] == "3.10" and fleet["fleets"][0]["goal"] == "Café"
     for save in SAVERS:
@@ -68,7 +79,10 @@ def test_a_broken_file_disables_that_entry_alone_and_says_why(server, mur):
         (MANIFEST + "  network: {allow: ['http://a/b']}", "E-CAP-001"),
         (
             MANIFEST + "  limits: {memory_bytes: 0}",
-            "error[E-MAN-003]: murmur.yaml: invalid capability config for 'capabilities.limits.memory_bytes': must be greater than zero",
+            (
+                "error[E-MAN-003]: murmur.yaml: invalid capability config for "
+                "'capabilities.limits.memory_bytes': must be greater than zero"
+            ),
         ),
     ]:
         mur.write("capsules/c/murmur.yaml", text)
@@ -80,20 +94,38 @@ def test_a_broken_file_disables_that_entry_alone_and_says_why(server, mur):
 
 
 def test_unknown_and_unimplemented_keys_warn(server, mur):
-    server.job("true", agent=mur.capsule("c", capabilities={"shell": {"allow": ["bash"]}, "netwrk": {}}, exports={}))
+    server.job(
+        "true", agent=mur.capsule("c", capabilities={"shell": {"allow": ["bash"]}, "netwrk": {}}, exports={})
+    )
     warnings = " ".join(server.handle["warnings"])
-    assert "W-SEC-019" in warnings and "did you mean 'network'" in warnings and "'exports' is not implemented" in warnings
+    assert (
+        "W-SEC-019" in warnings
+        and "did you mean 'network'" in warnings
+        and "'exports' is not implemented" in warnings
+    )
 
 
 def test_the_first_name_wins_and_the_current_folder_is_never_read(mur):
-    for folder, name in [("extra", "shell"), ("extra", "both"), ("capsules", "both"), ("here/capsules", "planted")]:
+    for folder, name in [
+        ("extra", "shell"),
+        ("extra", "both"),
+        ("capsules", "both"),
+        ("here/capsules", "planted"),
+    ]:
         mur.write(f"{folder}/{name}/murmur.yaml", MANIFEST.replace("Café", folder))
     listing = mur.popen("catalog", "--capsules", mur.home / "extra", cwd=mur.home / "here").communicate()[0]
-    assert "shell (command) extra" in listing and "both (command) capsules" in listing and "planted" not in listing
+    assert (
+        "shell (command) extra" in listing
+        and "both (command) capsules" in listing
+        and "planted" not in listing
+    )
 
 
 def test_limits_are_edited_in_place_keeping_comments_and_order(mur):
-    text = "# my fleet\nname: f\nmembers:\n  - shell  # the worker\nloop:\n  budget_usd: 3\n  max_iterations: 8\ngoal: g\n"
+    text = (
+        "# my fleet\nname: f\nmembers:\n  - shell  # the worker\nloop:\n  budget_usd: "
+        "3\n  max_iterations: 8\ngoal: g\n"
+    )
     file = mur.write("fleets/f/fleet.yaml", text)
     mur.cli("limits", "--global", "--stuck", "5m")
     assert mur.cli("limits", "f", "--json") == {
@@ -106,9 +138,15 @@ def test_limits_are_edited_in_place_keeping_comments_and_order(mur):
     assert "does not apply" in mur.cli("fleet", "limits", "f", "--deadline", "4h", "--stuck", "off")
     edited = text.replace("  budget_usd: 3\n", "") + "limits:\n  cost_usd: 3\n  deadline: 4h\n  stuck: off\n"
     assert file.read_text() == edited
-    assert "not a duration" in mur.cli("limits", "f", "--deadline", "later", code=2) and file.read_text() == edited
+    assert (
+        "not a duration" in mur.cli("limits", "f", "--deadline", "later", code=2)
+        and file.read_text() == edited
+    )
     assert mur.cli("limits", "f", "--unset", "stuck", "--json")["stuck"]["source"] == "global"
-    assert mur.cli("agent", "limits", "shell", "--deadline", "90s", "--json")["deadline"] == {"value": 90, "source": "agent"}
+    assert mur.cli("agent", "limits", "shell", "--deadline", "90s", "--json")["deadline"] == {
+        "value": 90,
+        "source": "agent",
+    }
 
 
 @pytest.mark.parametrize("save", SAVERS)

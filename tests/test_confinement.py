@@ -17,21 +17,54 @@ def python(code):
 
 
 def succeeding(server, tasks, **options):
-    return [tasks[job["job"]] for job in server.all_jobs(server.run(*tasks, **options)["run_id"]) if job["state"] == "done"]
+    return [
+        tasks[job["job"]]
+        for job in server.all_jobs(server.run(*tasks, **options)["run_id"])
+        if job["state"] == "done"
+    ]
 
 
 def test_a_job_writes_only_its_own_folders_and_reads_no_secret(mur):
     (user := mur.folder / "user").mkdir()
-    for name in (".ssh/id_ed25519", ".aws/credentials", ".netrc", ".config/gh/hosts.yml", ".cargo/credentials.toml", ".cargo/bin/tool", "notes"):
+    for name in (
+        ".ssh/id_ed25519",
+        ".aws/credentials",
+        ".netrc",
+        ".config/gh/hosts.yml",
+        ".cargo/credentials.toml",
+        ".cargo/bin/tool",
+        "notes",
+    ):
         (user / name).parent.mkdir(parents=True, exist_ok=True)
         (user / name).write_text("made up for this test")
     mur.configure()
     server = mur.serve(env={"HOME": str(user)})
     other = server.job("echo private > f")["folder"]
-    allowed = ["touch a $HOME/a $TMPDIR/a; mv a $TMPDIR/b", "echo > /dev/null; echo > /dev/stderr", f"cat {user}/notes {user}/.cargo/bin/tool"]
+    allowed = [
+        "touch a $HOME/a $TMPDIR/a; mv a $TMPDIR/b",
+        "echo > /dev/null; echo > /dev/stderr",
+        f"cat {user}/notes {user}/.cargo/bin/tool",
+    ]
     denied = [
-        *(f"cat {user}/{name}" for name in (".ssh/id_ed25519", ".aws/credentials", ".netrc", ".config/gh/hosts.yml", ".cargo/credentials.toml")),
-        *(f"cat {path}" for path in (f"{mur.home}/config.yaml", f"{other}/work/f", f"{other}/out/result.txt", f"/proc/{server.pid}/environ")),
+        *(
+            f"cat {user}/{name}"
+            for name in (
+                ".ssh/id_ed25519",
+                ".aws/credentials",
+                ".netrc",
+                ".config/gh/hosts.yml",
+                ".cargo/credentials.toml",
+            )
+        ),
+        *(
+            f"cat {path}"
+            for path in (
+                f"{mur.home}/config.yaml",
+                f"{other}/work/f",
+                f"{other}/out/result.txt",
+                f"/proc/{server.pid}/environ",
+            )
+        ),
         f"ls {mur.home}/mcp/runs",
         f"touch {mur.folder}/outside",
         f"ln -s {user}/notes link; echo >> link",
@@ -50,7 +83,10 @@ def test_a_job_cannot_change_or_leave_its_cgroup(server, mur):
     from mur_mcp.host.mounts import cgroups_of
 
     gate = Gate(mur.project)
-    script = f"echo $$ > pid; {gate.command}; d=$(cat folder); ! echo max > $d/pids.max && ! echo $$ > $d/../cgroup.procs"
+    script = (
+        f"echo $$ > pid; {gate.command}; d=$(cat folder); "
+        "! echo max > $d/pids.max && ! echo $$ > $d/../cgroup.procs"
+    )
     run_id = server.start(script, cwd=mur.project)
     with gate.reached():
         folders = cgroups_of(int((mur.project / "pid").read_text()))
@@ -58,7 +94,10 @@ def test_a_job_cannot_change_or_leave_its_cgroup(server, mur):
     job = server.wait(run_id)["jobs"][0]
     assert job["state"] == "done" and job["output"].count("Permission denied") == 2
     # clone3 could name another cgroup for the child; it must be absent, not merely given bad arguments.
-    clone3 = "import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(435, 0, 0); print(ctypes.get_errno())"
+    clone3 = (
+        "import ctypes; c = ctypes.CDLL(None, use_errno=True); "
+        "c.syscall(435, 0, 0); print(ctypes.get_errno())"
+    )
     assert server.job(python(clone3))["output"] == "38\n"
 
 
@@ -68,7 +107,10 @@ def test_a_denial_names_the_key_that_grants_it(server, mur):
     assert "capabilities.filesystem.write" in server.job(f"touch {extra}/a")["advice"]
     mur.configure(capsules={"shell": {"capabilities": {"filesystem": {"write": [str(extra)]}}}})
     assert server.job(f"touch {extra}/a")["state"] == "done"
-    assert server.job(f"cat {extra}/secret", agent=mur.shell(filesystem={"deny": [f"{extra}/secret"]}))["state"] == "failed"
+    assert (
+        server.job(f"cat {extra}/secret", agent=mur.shell(filesystem={"deny": [f"{extra}/secret"]}))["state"]
+        == "failed"
+    )
 
 
 def test_scope_read_only_and_allow_apply(server, mur):
@@ -76,16 +118,31 @@ def test_scope_read_only_and_allow_apply(server, mur):
         (mur.project / name).mkdir()
         (mur.project / name / "f").write_text(name)
     tasks = ["cat f && touch new", "cat ../tests/f", "touch ../new"]
-    assert succeeding(server, tasks, agent=mur.shell(filesystem={"scope": "src"}), cwd=mur.project) == tasks[:1]
+    assert (
+        succeeding(server, tasks, agent=mur.shell(filesystem={"scope": "src"}), cwd=mur.project) == tasks[:1]
+    )
     tasks = ["cat tests/f && echo >> src/f", "echo >> tests/f", "rm tests/f", "mv tests moved"]
-    assert succeeding(server, tasks, agent=mur.shell(filesystem={"read_only": ["tests"]}), cwd=mur.project) == tasks[:1]
+    assert (
+        succeeding(server, tasks, agent=mur.shell(filesystem={"read_only": ["tests"]}), cwd=mur.project)
+        == tasks[:1]
+    )
     tasks = ["cat src/f && touch $TMPDIR/a", "echo >> src/f", "touch new"]
-    assert succeeding(server, tasks, agent=mur.shell(filesystem={"read_only": True}), cwd=mur.project) == tasks[:1]
-    assert succeeding(server, ["cp /bin/true t && ./t"], agent=mur.shell(filesystem={"workdir_exec": False})) == []
+    assert (
+        succeeding(server, tasks, agent=mur.shell(filesystem={"read_only": True}), cwd=mur.project)
+        == tasks[:1]
+    )
+    assert (
+        succeeding(server, ["cp /bin/true t && ./t"], agent=mur.shell(filesystem={"workdir_exec": False}))
+        == []
+    )
     only_echo = mur.shell(shell={"allow": ["echo"]})
     assert server.job("echo a; touch $HOME", agent=only_echo)["output"] == "a; touch $HOME\n"
-    assert server.error("parallel_jobs", jobs=[{"description": "ls"}], agent=only_echo).startswith("not authorized:")
-    assert "E-CAP-003" in server.error("parallel_jobs", jobs=[{"description": "ls"}], agent=mur.shell(containment="sealed"))
+    assert server.error("parallel_jobs", jobs=[{"description": "ls"}], agent=only_echo).startswith(
+        "not authorized:"
+    )
+    assert "E-CAP-003" in server.error(
+        "parallel_jobs", jobs=[{"description": "ls"}], agent=mur.shell(containment="sealed")
+    )
 
 
 def test_the_network_is_open_only_when_granted(server, mur):
@@ -98,7 +155,9 @@ def test_the_network_is_open_only_when_granted(server, mur):
         assert succeeding(server, tasks) == tasks
         assert succeeding(server, tasks, agent="offline") == []
         assert "capabilities.network.allow" in server.job(tasks[0], agent="offline")["advice"]
-        assert succeeding(server, tasks, agent=mur.shell(network={"allow": [f"127.0.0.1:{address[1]}"]})) == []
+        assert (
+            succeeding(server, tasks, agent=mur.shell(network={"allow": [f"127.0.0.1:{address[1]}"]})) == []
+        )
         assert "W-SEC-003" in server.handle["warnings"][-1]
 
 
@@ -108,7 +167,12 @@ def test_the_hosts_unix_sockets_are_closed_or_said_to_be_open(server, mur, tmp_p
     with socket.create_server(path, family=socket.AF_UNIX):
         assert succeeding(server, [connect], agent=mur.shell(network={"allow": ["*"]})) == []
         assert succeeding(server, [connect], agent=mur.shell(network={"unix_sockets": True})) == [connect]
-        admitted = "systemd-run" in " ".join(mur.cli("run", "shell", "--explain-scope", "--json")["not_enforced"])
+        admitted = "systemd-run" in " ".join(
+            mur.cli("run", "shell", "--explain-scope", "--json")["not_enforced"]
+        )
         assert bool(succeeding(server, [connect])) == admitted
-    own = "import os, socket; p = os.environ['TMPDIR'] + '/s'; s = socket.create_server(p, family=1); socket.socket(1).connect(p)"
+    own = (
+        "import os, socket; p = os.environ['TMPDIR'] + '/s'; "
+        "s = socket.create_server(p, family=1); socket.socket(1).connect(p)"
+    )
     assert server.job(python(own))["state"] == "done"

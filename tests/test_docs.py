@@ -25,7 +25,11 @@ def page(name):
 
 def table(name, heading):
     section = page(name).partition(f"# {heading}\n")[2].partition("\n## ")[0]
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("|")][2:]
+    return [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in section.splitlines()
+        if line.startswith("|")
+    ][2:]
 
 
 def names(cell):
@@ -34,26 +38,47 @@ def names(cell):
 
 def test_the_error_table_is_the_codes_that_the_source_uses():
     assert table("errors", "Error codes") == [[code, *words] for code, words in CODES.items()]
-    source = "".join(path.read_text() for path in (REPOSITORY / "src").rglob("*.py") if path.name != "errors.py")
+    source = "".join(
+        path.read_text() for path in (REPOSITORY / "src").rglob("*.py") if path.name != "errors.py"
+    )
     assert set(re.findall("[EW]-[A-Z]{3}-[0-9]{3}", source)) == set(CODES)
 
 
 def test_the_tool_and_command_tables(server):
-    served = {tool.name: set(tool.input_schema["properties"]) for tool in server.portal.call(server.client.list_tools).tools}
-    documented = {names(row[0])[0].replace("NAME", "shell"): set(names(row[1])) for row in table("tools", "MCP tools")}
-    assert documented == {name: served[name] for name in served if name == "capsule_shell" or "capsule_" not in name}
-    commands = [command.callback.__name__ for command in app.registered_commands] + [group.name for group in app.registered_groups]
-    assert sorted(name for row in table("tools", "Command line") for name in names(row[0])) == sorted(commands)
+    served = {
+        tool.name: set(tool.input_schema["properties"])
+        for tool in server.portal.call(server.client.list_tools).tools
+    }
+    documented = {
+        names(row[0])[0].replace("NAME", "shell"): set(names(row[1])) for row in table("tools", "MCP tools")
+    }
+    assert documented == {
+        name: served[name] for name in served if name == "capsule_shell" or "capsule_" not in name
+    }
+    commands = [command.callback.__name__ for command in app.registered_commands] + [
+        group.name for group in app.registered_groups
+    ]
+    assert sorted(name for row in table("tools", "Command line") for name in names(row[0])) == sorted(
+        commands
+    )
 
 
-@pytest.mark.parametrize(("heading", "model"), [("Host limits", Resources), ("Component limits", ComponentLimits)])
+@pytest.mark.parametrize(
+    ("heading", "model"), [("Host limits", Resources), ("Component limits", ComponentLimits)]
+)
 def test_the_limit_tables(heading, model):
     documented = {names(row[0])[0]: None if row[1] == "none" else row[1] for row in table("limits", heading)}
-    assert documented.keys() == model.model_fields.keys() and model(**documented).model_dump() == model().model_dump()
+    assert (
+        documented.keys() == model.model_fields.keys()
+        and model(**documented).model_dump() == model().model_dump()
+    )
 
 
 def test_the_settings_table():
-    rows, expected = {key: names(row[1]) for row in table("capsules", "config.yaml") for key in names(row[0])}, set()
+    rows, expected = (
+        {key: names(row[1]) for row in table("capsules", "config.yaml") for key in names(row[0])},
+        set(),
+    )
     for name, value in Settings():
         is_block = isinstance(value, BaseModel) and name != "limits"
         expected |= {f"{name}.{inner}" for inner, _ in value} if is_block else {name}
@@ -65,7 +90,13 @@ def test_the_settings_table():
 
 @pytest.mark.parametrize(
     ("name", "models"),
-    [("capsules", [Manifest, Settings]), ("agents", [ModelsFile]), ("fleets", [FleetFile]), ("wasm", [Manifest]), ("cluster", [Settings])],
+    [
+        ("capsules", [Manifest, Settings]),
+        ("agents", [ModelsFile]),
+        ("fleets", [FleetFile]),
+        ("wasm", [Manifest]),
+        ("cluster", [Settings]),
+    ],
 )
 def test_yaml_examples_load_without_a_warning(name, models):
     for text, model in zip(re.findall("```yaml\n(.*?)```", page(name), re.DOTALL), models, strict=True):
@@ -75,7 +106,11 @@ def test_yaml_examples_load_without_a_warning(name, models):
 @pytest.mark.parametrize("name", ["limits", "agents"])
 def test_command_examples_run(mur, name):
     commands = "".join(re.findall("```sh\n(.*?)```", page(name), re.DOTALL))
-    subprocess.run(["bash", "-ec", commands], env=mur.env | {"PATH": f"{Path(PROGRAM[0]).parent}:{mur.env['PATH']}"}, check=True)
+    subprocess.run(
+        ["bash", "-ec", commands],
+        env=mur.env | {"PATH": f"{Path(PROGRAM[0]).parent}:{mur.env['PATH']}"},
+        check=True,
+    )
     assert "coder" in (mur.home / "config.yaml").read_text()
 
 
@@ -83,4 +118,7 @@ def test_links_lead_somewhere():
     for file in (REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")):
         for path, anchor in re.findall(r"\]\(([^):#]+)#?([^)]*)\)", file.read_text()):
             headings = re.findall("(?m)^#+ (.*)", (file.parent / path).read_text())
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (file, anchor)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                file,
+                anchor,
+            )

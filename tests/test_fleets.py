@@ -1,7 +1,6 @@
 """Fleets: plans, rounds, verdicts and one budget."""
 
 import json
-import os
 import re
 import shlex
 import sys
@@ -29,7 +28,12 @@ def run_remedy(mur, card):
 
 
 def test_a_fleet_fixes_a_failing_test_over_two_rounds_in_a_worktree(server, mur, model):
-    mur.repository({"calc.py": "def add(a, b): return a - b\n", "check.py": "from calc import add\nassert add(2, 3) == 5, f'got {add(2, 3)}'\n"})
+    mur.repository(
+        {
+            "calc.py": "def add(a, b): return a - b\n",
+            "check.py": "from calc import add\nassert add(2, 3) == 5, f'got {add(2, 3)}'\n",
+        }
+    )
     done_when = f"command:{shlex.quote(sys.executable)} -B check.py"
     mur.configure(fleets={"develop": {"loop": {"done_when": done_when}}})
 
@@ -39,13 +43,22 @@ def test_a_fleet_fixes_a_failing_test_over_two_rounds_in_a_worktree(server, mur,
         if asked.task.startswith("Review"):
             return "reviewed: " + ("saw the fix" if "I changed it" in asked.task else "saw nothing")
         sign = "+" if "got 6" in asked.task else "*"
-        return "I changed it" if asked.answered else call("write_file", path="calc.py", content=f"def add(a, b): return a {sign} b\n")
+        return (
+            "I changed it"
+            if asked.answered
+            else call("write_file", path="calc.py", content=f"def add(a, b): return a {sign} b\n")
+        )
 
     model.script(answer)
-    status = server.fleet("develop", goal="Make check.py pass", loop=True, cwd=mur.project, isolation="worktree")
+    status = server.fleet(
+        "develop", goal="Make check.py pass", loop=True, cwd=mur.project, isolation="worktree"
+    )
     assert (status["state"], status["round"], status["counts"]) == ("done", 2, {"done": 6})
     assert "saw the fix" in status["result"] and "1 file changed" in status["diffstat"]
-    assert mur.git("show", f"{status['branch']}:calc.py").endswith("a + b") and mur.git("status", "--short") == ""
+    assert (
+        mur.git("show", f"{status['branch']}:calc.py").endswith("a + b")
+        and mur.git("status", "--short") == ""
+    )
     assert "+def add(a, b): return a + b" in server.output(status["run_id"], what="diff")
     kinds = re.findall(r"(?m)^\S+Z (\S+)", server.output(status["run_id"], what="channel"))
     assert kinds == ["result", "delegation", "result", "delegation", "result", "check"] * 2 + ["settlement"]
@@ -60,12 +73,20 @@ def test_independent_steps_run_together_and_a_goal_means_one_round(server, mur, 
 
 @pytest.mark.parametrize(
     ("bad", "reason"),
-    [("I am done", "no valid JSON"), (plan(("1", "z", "x")), "unknown member"), (plan(("1", "a", "x", ["1"])), "cycle"), (plan(("1", "a", "x"), ("1", "b", "x")), "duplicate")],
+    [
+        ("I am done", "no valid JSON"),
+        (plan(("1", "z", "x")), "unknown member"),
+        (plan(("1", "a", "x", ["1"])), "cycle"),
+        (plan(("1", "a", "x"), ("1", "b", "x")), "duplicate"),
+    ],
 )
 def test_a_bad_plan_goes_back_once_and_then_everyone_gets_the_goal(server, mur, model, bad, reason):
     model.script(bad, bad, "worked")
     status = server.fleet(team(mur, router="boss"), goal="the goal")
-    assert reason in model.requests[1].task and [asked.task[:8] for asked in model.requests[2:]] == ["the goal"] * 2
+    assert (
+        reason in model.requests[1].task
+        and [asked.task[:8] for asked in model.requests[2:]] == ["the goal"] * 2
+    )
     assert status["state"] == "done" and "no usable plan" in status["warnings"][-1]
 
 
@@ -75,7 +96,10 @@ def test_only_an_explicit_verdict_or_a_marker_on_its_own_line_ends_a_loop(server
     model.script("not FINISHED yet", call("post_message", text="FINISHED"), "posted")
     status = server.fleet(team(mur, ["a"], goal="g", loop={"done_when": "marker:FINISHED"}))
     assert status["round"] == 2 and "message a: FINISHED" in server.output(status["run_id"], what="channel")
-    assert server.fleet(team(mur, ["a"], router="boss", goal="g", loop={"done_when": "queue-empty"}))["round"] == 1
+    assert (
+        server.fleet(team(mur, ["a"], router="boss", goal="g", loop={"done_when": "queue-empty"}))["round"]
+        == 1
+    )
 
 
 def test_members_may_be_commands_and_components(server, mur):
@@ -85,9 +109,15 @@ def test_members_may_be_commands_and_components(server, mur):
 
 @pytest.mark.parametrize(
     ("key", "value", "raised", "step"),
-    [("deadline", "1s", 2, [SILENCE]), ("stuck", "0.5s", 1, "talk"), ("cost_usd", 0.3, 0.6, call("bash", command="echo >> f"))],
+    [
+        ("deadline", "1s", 2, [SILENCE]),
+        ("stuck", "0.5s", 1, "talk"),
+        ("cost_usd", 0.3, 0.6, call("bash", command="echo >> f")),
+    ],
 )
-def test_each_bound_stops_a_fleet_and_its_remedy_changes_that_bound(server, mur, model, key, value, raised, step):
+def test_each_bound_stops_a_fleet_and_its_remedy_changes_that_bound(
+    server, mur, model, key, value, raised, step
+):
     model.install(mur, **BILLED)
     model.script(step)
     fleet = team(mur, goal="g", limits={key: value}, loop={"done_when": "marker:NEVER"})
@@ -103,7 +133,9 @@ def test_each_bound_stops_a_fleet_and_its_remedy_changes_that_bound(server, mur,
 
 def test_a_member_gets_what_is_left_of_the_deadline(server, mur, model):
     model.script(plan(("1", "shell", "sleep 1"), ("2", "offline", "true", ["1"])))
-    status = server.fleet(mur.fleet(members=["shell", "offline"], router=mur.agent("boss")), goal="g", deadline="12m")
+    status = server.fleet(
+        mur.fleet(members=["shell", "offline"], router=mur.agent("boss")), goal="g", deadline="12m"
+    )
     assert 700 < trace(status["jobs"][2], "session_start")[0]["deadline_secs"] < 719
 
 
@@ -113,7 +145,10 @@ def test_a_members_truncation_reaches_the_router_and_the_caller(server, mur, mod
     looped = server.fleet(team(mur, ["a"], router="boss", goal="g"))
     assert "stream interrupted" in model.requests[1].task and "stream interrupted" in looped["warnings"][-1]
     once = server.fleet("team", goal="g")
-    assert (once["state"], once["stop_reason"]) == ("stopped", "stream_interrupted") and "output truncated" in once["result"]
+    assert (once["state"], once["stop_reason"]) == (
+        "stopped",
+        "stream_interrupted",
+    ) and "output truncated" in once["result"]
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
@@ -135,7 +170,10 @@ def test_needs_are_checked_at_dispatch_and_the_remedy_works(server, mur, model):
     model.script("ok")
     fleet = mur.fleet(members=["reviewer"], needs=["write_file"])
     refusal = server.error("fleet_run", fleet=fleet, goal="g")
-    assert refusal == "cannot start: reviewer has no write_file — mur-mcp agent perm tool-allow reviewer write_file"
+    assert (
+        refusal
+        == "cannot start: reviewer has no write_file — mur-mcp agent perm tool-allow reviewer write_file"
+    )
     assert not model.requests
     mur.cli(*refusal.partition("— mur-mcp ")[2].split())
     assert server.fleet(fleet, goal="g")["state"] == "done" and "write_file" in model.requests[0].tools
@@ -147,7 +185,11 @@ def test_an_agent_runs_a_fleet_on_its_own_budget_but_not_in_a_cycle(mur, model):
     model.install(mur, **BILLED)
     mur.configure(fleet_run={"agents": ["a", "lead"]}, runs={"max_concurrent_jobs": 1})
     server, fleet = mur.serve(), team(mur, ["a"], limits={"cost_usd": 50})
-    model.script(lambda asked: f"heard: {asked.last}" if asked.answered else call("fleet_run", fleet=fleet, goal="inner"))
+    model.script(
+        lambda asked: (
+            f"heard: {asked.last}" if asked.answered else call("fleet_run", fleet=fleet, goal="inner")
+        )
+    )
     status = server.run("outer", agent=mur.agent("lead"))
     assert "would form a cycle" in status["jobs"][0]["output"] and status["cost_usd"] == 0.44
     assert server.run("outer", agent="lead", cost_usd=0.2)["cost_usd"] == 0.22
@@ -155,8 +197,12 @@ def test_an_agent_runs_a_fleet_on_its_own_budget_but_not_in_a_cycle(mur, model):
 
 
 def test_the_command_line_runs_a_fleet_and_names_stale_flags(mur):
-    fleet = mur.fleet(members=["shell"], goal="echo >> f", loop={"done_when": "command:test $(wc -l < f) = 3"})
-    text = mur.cli("fleet", "run", fleet, "--loop", "--run-id", "mine", "--deadline", "1m", "--max-iterations", "1")
+    fleet = mur.fleet(
+        members=["shell"], goal="echo >> f", loop={"done_when": "command:test $(wc -l < f) = 3"}
+    )
+    text = mur.cli(
+        "fleet", "run", fleet, "--loop", "--run-id", "mine", "--deadline", "1m", "--max-iterations", "1"
+    )
     assert "run mine — state: done" in text and "done in 3 rounds" in text
     assert text.count("stale: --max-iterations: 1 in the command line — IGNORED — ") == 1
     assert "did not pass" in mur.cli("fleet", "run", fleet, "touch f", code=1)

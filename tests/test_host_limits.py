@@ -1,7 +1,7 @@
 """Each host limit bites, and is named only on the kernel's evidence. These also run in the guest."""
 
-import resource
 import re
+import resource
 import shlex
 import sys
 import tempfile
@@ -43,7 +43,12 @@ def test_0_a_silent_manifest_gets_the_defaults(server, mur):
         assert kernel_value(pid, "memory.max", "memory", "memory.limit_in_bytes") == 4 << 30
         assert kernel_value(pid, "pids.max", "pids", "pids.max") == 256
         limits = Path(f"/proc/{pid}/limits").read_text()
-    for expected in ("open files +1024 +1024", "file size +4294967296 +4294967296", "core file size +0 +0", "address space +unlimited"):
+    for expected in (
+        "open files +1024 +1024",
+        "file size +4294967296 +4294967296",
+        "core file size +0 +0",
+        "address space +unlimited",
+    ):
         assert re.search(f"Max {expected}", limits)
     grants = trace(server.wait(run_id)["jobs"][0], "session_start")[0]["effective_grants"]
     assert grants["io_max"]["declared_bytes_per_sec"] == 100 << 20
@@ -51,7 +56,9 @@ def test_0_a_silent_manifest_gets_the_defaults(server, mur):
 
 def test_1_open_files_is_hard_bites_in_the_teens_and_is_unnamed(server, mur):
     script = "ulimit -Sn; ulimit -Hn; ulimit -n 17 2>/dev/null || echo refused; "
-    script += f"{PYTHON} -S -c 'import os\nwhile True: print(os.dup(0))' 2>&1 | grep -x '[0-9]*' | tail -1; false"
+    script += (
+        f"{PYTHON} -S -c 'import os\nwhile True: print(os.dup(0))' 2>&1 | grep -x '[0-9]*' | tail -1; false"
+    )
     job = server.job(script, agent=limited(mur, max_open_files=16))
     assert job["output"].split() == ["16", "16", "refused", "15"] and "resource_limit" not in job
 
@@ -100,11 +107,16 @@ def test_5_dd_dies_at_the_file_size(server, mur):
 def test_6_many_small_files_end_the_job(mur):
     mur.configure(host={"workdir_check_interval_secs": 0.2})
     server, capsule = mur.serve(), limited(mur, workdir_max_bytes="1MiB")
-    job = server.job("for n in $(seq 150); do for d in . $HOME $TMPDIR; do echo > $d/$n; done; done; sleep 600", agent=capsule)
+    job = server.job(
+        "for n in $(seq 150); do for d in . $HOME $TMPDIR; do echo > $d/$n; done; done; sleep 600",
+        agent=capsule,
+    )
     assert re.search(r"E-RUN-013.* hold [0-9]{7} bytes.* of 1048576", job["error"])
     assert all(f"  {name} {job['folder']}/{name}: " in bootstrap_log(job) for name in ("work", "home", "tmp"))
     (mur.project / "old").write_bytes(bytes(5 << 20))
-    assert server.job("sleep 0.6", agent=capsule, cwd=mur.project)["state"] == "done", "a cwd counts by growth"
+    assert server.job("sleep 0.6", agent=capsule, cwd=mur.project)["state"] == "done", (
+        "a cwd counts by growth"
+    )
 
 
 @pytest.mark.needs("cpu")
@@ -115,9 +127,15 @@ def test_8_cpu_percent_throttles(server, mur):
 
 @pytest.mark.needs("io")
 def test_8_io_max_throttles(server, mur):
-    job = server.job("dd if=/dev/zero of=f bs=256k count=16 oflag=direct", agent=limited(mur, cgroup_io_bytes_per_sec="2MiB"))
+    job = server.job(
+        "dd if=/dev/zero of=f bs=256k count=16 oflag=direct",
+        agent=limited(mur, cgroup_io_bytes_per_sec="2MiB"),
+    )
     assert job["state"] == "done" and trace(job, "shell")[0]["duration_ms"] > 1500
-    assert trace(job, "session_start")[0]["effective_grants"]["io_max"] == {"declared_bytes_per_sec": 2 << 20, "status": "enforced"}
+    assert trace(job, "session_start")[0]["effective_grants"]["io_max"] == {
+        "declared_bytes_per_sec": 2 << 20,
+        "status": "enforced",
+    }
 
 
 def test_8_io_max_on_tmpfs_is_unavailable_and_never_refuses(mur):

@@ -1,6 +1,5 @@
 """Hosts with no cgroup, and hosts that are not Linux."""
 
-import os
 import subprocess
 import sys
 
@@ -28,7 +27,10 @@ def test_7_without_a_cgroup_only_capsules_that_start_no_process_run(mur):
 def test_9_rlimits_alone_are_used_and_said_so(mur, what):
     mur.configure(host={"allow_no_cgroup": what == "no-cgroup"})
     server, marker = mur.serve(program=lacking(what)), new_marker()
-    job = server.job("ulimit -Hn; ulimit -Hu; head -c 9999 /dev/zero > f", agent=mur.shell(resources={"max_file_size_bytes": 10}))
+    job = server.job(
+        "ulimit -Hn; ulimit -Hu; head -c 9999 /dev/zero > f",
+        agent=mur.shell(resources={"max_file_size_bytes": 10}),
+    )
     assert job["output"].split()[0] == "1024" and int(job["output"].split()[1]) > 128
     assert job["resource_limit"] == "max_file_size_bytes"
     for place in (" ".join(server.handle["warnings"]), bootstrap_log(job), server.log.read_text()):

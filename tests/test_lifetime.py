@@ -17,7 +17,10 @@ from tests.support.wire import Wire
 
 def stubborn(marker, then="wait"):
     """Three sleeps: one in a session of its own, one that ignores TERM, one orphaned."""
-    return f"env -i setsid sleep {marker} & (trap '' TERM; exec sleep {marker}) & (setsid sleep {marker} &); {then}"
+    return (
+        f"env -i setsid sleep {marker} & (trap '' TERM; "
+        f"exec sleep {marker}) & (setsid sleep {marker} &); {then}"
+    )
 
 
 def all_started(marker):
@@ -119,7 +122,9 @@ def test_two_servers_share_one_store(mur):
     for server, others in zip(servers, reversed(runs), strict=True):
         for n, run_id in enumerate(others):
             assert [job["output"] for job in server.wait(run_id)["jobs"]] == [f"{n}\n"] * 5
-        long = next(other for other in servers if other is not server).start(f"sleep {(marker := new_marker())}")
+        long = next(other for other in servers if other is not server).start(
+            f"sleep {(marker := new_marker())}"
+        )
         until(lambda marker=marker: processes_with(marker))
         assert server.call("mur_job_cancel", run_id=long)["stop_reason"] == "cancelled"
         assert not processes_with(marker)

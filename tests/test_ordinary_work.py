@@ -22,17 +22,31 @@ server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestH
 threading.Thread(target=server.serve_forever, daemon=True).start()
 print(urllib.request.urlopen(f"http://localhost:{server.server_port}/page").read().decode())
 """
-WASM = "new WebAssembly.Memory({initial: 1}); WebAssembly.compile(Buffer.from('0061736d01000000', 'hex')).then(() => console.log('it works'))"
-JAVA = 'class M { public static void main(String[] a) throws Exception { java.io.File.createTempFile("abc", null); System.out.println("it works"); } }'
+WASM = (
+    "new WebAssembly.Memory({initial: 1}); WebAssembly.compile(Buffer.from('0061736d01000000', "
+    "'hex')).then(() => console.log('it works'))"
+)
+JAVA = (
+    'class M { public static void main(String[] a) throws Exception { java.io.File.createTempFile("abc", '
+    'null); System.out.println("it works"); } }'
+)
 WORK = {
     "pytest": ([], f"{PYTHON} -m pytest -s", {"test_a.py": "def test(tmp_path): print('it works')"}),
     "venv": (["python3"], "python3 -m venv --without-pip v && v/bin/python -c 'print(\"it works\")'", {}),
     "multiprocessing": ([], f"{PYTHON} a.py", {"a.py": PROCESSES}),
     "loopback": ([], f"{PYTHON} a.py", {"a.py": LOOPBACK, "page": "it works"}),
     "npm": (["npm"], "npm test", {"package.json": '{"scripts": {"test": "node a.js"}}', "a.js": WASM}),
-    "make": (["make", "gcc"], "make a && ./a", {"a.c": '#include <stdio.h>\nint main() { puts("it works"); }'}),
+    "make": (
+        ["make", "gcc"],
+        "make a && ./a",
+        {"a.c": '#include <stdio.h>\nint main() { puts("it works"); }'},
+    ),
     "java": (["javac"], "javac M.java && java M", {"M.java": JAVA}),
-    "cargo": (["cargo"], "cargo init -q --name a && sed -i.bak 's/Hello, world/it works/' src/main.rs && cargo run -q", {}),
+    "cargo": (
+        ["cargo"],
+        "cargo init -q --name a && sed -i.bak 's/Hello, world/it works/' src/main.rs && cargo run -q",
+        {},
+    ),
 }
 
 
@@ -49,10 +63,17 @@ def test_a_toolchain_works_in_a_callers_folder(server, mur, name):
 
 def test_git_commits_as_the_user_and_caches_last(mur):
     (user := mur.folder / "user").mkdir()
-    (user / ".gitconfig").write_text('[user]\nname = "A \\"B\\" Ç"\nemail = a@example.invalid\n[github]\ntoken = hidden\n')
+    (user / ".gitconfig").write_text(
+        '[user]\nname = "A \\"B\\" Ç"\nemail = a@example.invalid\n[github]\ntoken = hidden\n'
+    )
     mur.repository({"a": "1"})
     server = mur.serve(env={"HOME": str(user)})
-    job = server.job("git commit -q --allow-empty -m x; git config -l; mkdir -p $npm_config_cache/kept", cwd=mur.project)
-    assert mur.git("log", "-1", "--format=%an %ae") == 'A "B" Ç a@example.invalid' and "hidden" not in job["output"]
+    job = server.job(
+        "git commit -q --allow-empty -m x; git config -l; mkdir -p $npm_config_cache/kept", cwd=mur.project
+    )
+    assert (
+        mur.git("log", "-1", "--format=%an %ae") == 'A "B" Ç a@example.invalid'
+        and "hidden" not in job["output"]
+    )
     assert server.job("ls $npm_config_cache")["output"] == "kept\n"
     assert server.job("ls $npm_config_cache", agent="offline")["state"] == "failed"

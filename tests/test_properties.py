@@ -7,7 +7,13 @@ import anyio
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits, Scope, resolve
@@ -26,7 +32,9 @@ LIMITS = st.builds(Limits, deadline=AMOUNTS, stuck=AMOUNTS | st.just("off"), cos
 
 @given(st.integers(1, 10**11))
 def test_a_duration_reads_back_as_written(milliseconds):
-    assert parse_duration(format_duration(milliseconds / 1000)) == pytest.approx(milliseconds / 1000, abs=1e-6)
+    assert parse_duration(format_duration(milliseconds / 1000)) == pytest.approx(
+        milliseconds / 1000, abs=1e-6
+    )
 
 
 @given(st.text("0123456789.smhd -e") | st.text() | st.floats())
@@ -39,12 +47,18 @@ def test_any_text_is_a_positive_duration_or_a_clear_refusal(text):
 
 @given(st.tuples(LIMITS, LIMITS, LIMITS, LIMITS), st.booleans())
 def test_per_key_the_nearest_scope_wins_and_nothing_adds_up(limits, attended):
-    scopes = [Scope(source, each, source) for source, each in zip(("call", "agent", "fleet", "global"), limits, strict=True)]
+    scopes = [
+        Scope(source, each, source)
+        for source, each in zip(("call", "agent", "fleet", "global"), limits, strict=True)
+    ]
     bounds = resolve(scopes, default_deadline=1800, attended=attended)
     for key, default in {"deadline": None if attended else 1800, "stuck": 600, "cost_usd": None}.items():
         setters = [(scope.source, value) for scope in scopes if (value := getattr(scope.limits, key))]
         source, value = [*setters, ("default", default)][0]
-        assert (getattr(bounds, key).source, getattr(bounds, key).value) == (source, None if value == "off" else value)
+        assert (getattr(bounds, key).source, getattr(bounds, key).value) == (
+            source,
+            None if value == "off" else value,
+        )
 
 
 @given(st.text(), st.lists(st.dictionaries(st.text(), st.text()), max_size=3), st.integers(1, 9), st.data())
@@ -55,9 +69,17 @@ def test_a_stream_assembles_the_same_however_it_is_split_and_never_early(text, c
     deltas = [{"content": piece} for piece in pieces(text)]
     for index, arguments in enumerate(calls):
         deltas.append({"tool_calls": [{"index": index, "id": f"c{index}", "function": {"name": "t"}}]})
-        deltas += [{"tool_calls": [{"index": index, "function": {"arguments": piece}}]} for piece in pieces(json.dumps(arguments))]
-    events = [{"choices": [{"delta": delta}]} for delta in deltas] + [{"choices": [{"finish_reason": "stop"}]}]
-    draft, cut = ChatDraft(Model(provider="local", model="m"), lambda _: None), data.draw(st.integers(0, len(events) - 1))
+        deltas += [
+            {"tool_calls": [{"index": index, "function": {"arguments": piece}}]}
+            for piece in pieces(json.dumps(arguments))
+        ]
+    events = [{"choices": [{"delta": delta}]} for delta in deltas] + [
+        {"choices": [{"finish_reason": "stop"}]}
+    ]
+    draft, cut = (
+        ChatDraft(Model(provider="local", model="m"), lambda _: None),
+        data.draw(st.integers(0, len(events) - 1)),
+    )
     for event in events[:cut]:
         draft.feed(event)
     message, ending, _ = draft.conclude()
@@ -91,16 +113,23 @@ def test_the_run_state_machine(server):
         def act(self, job, verb):
             arguments = {"run_id": self.run_id} | ({} if job is None else {"job": job})
             named = [n for n in range(len(self.expected)) if job in (None, n)]
-            before = {"cancel": ["running"], "resume": ["stopped"] if job is None else ["stopped", "done", "failed"]}[verb]
+            before = {
+                "cancel": ["running"],
+                "resume": ["stopped"] if job is None else ["stopped", "done", "failed"],
+            }[verb]
             moved = [n for n in named if self.expected[n] in before]
-            assert server.raw(f"mur_job_{verb}", arguments).is_error == (not (named if verb == "cancel" else moved))
+            assert server.raw(f"mur_job_{verb}", arguments).is_error == (
+                not (named if verb == "cancel" else moved)
+            )
             for n in moved:
                 self.expected[n] = "stopped" if verb == "cancel" else self.natural[n]
 
         @invariant()
         def settles_as_expected(self):
             if self.run_id:
-                state = next(name for name in ("running", "failed", "stopped", "done") if name in self.expected)
+                state = next(
+                    name for name in ("running", "failed", "stopped", "done") if name in self.expected
+                )
                 for _ in range(1000):
                     status = server.status(self.run_id, wait_seconds=0.01)
                     states = [job["state"] for job in sorted(status["jobs"], key=lambda job: job["job"])]
@@ -113,7 +142,9 @@ def test_the_run_state_machine(server):
             if self.run_id:
                 server.call("mur_job_cancel", run_id=self.run_id)
 
-    limits = settings(max_examples=25, stateful_step_count=8, deadline=None, suppress_health_check=list(HealthCheck))
+    limits = settings(
+        max_examples=25, stateful_step_count=8, deadline=None, suppress_health_check=list(HealthCheck)
+    )
     run_state_machine_as_test(Runs, settings=limits)
 
 
@@ -132,7 +163,10 @@ def test_the_default_bounds_bite_at_30_and_10_minutes(mur, model):
 
     async def cards():
         async with open_supervisor(Home(mur.home), "mcp", clock=HurriedClock()) as supervisor:
-            jobs = [JobRequest("shell", "sleep 600", None), JobRequest(mur.agent(capabilities={}), "go", None)]
+            jobs = [
+                JobRequest("shell", "sleep 600", None),
+                JobRequest(mur.agent(capabilities={}), "go", None),
+            ]
             handle = await supervisor.dispatch(supervisor.request(), jobs)
             return [job["settlement"] for job in (await supervisor.status(handle["run_id"], 60))["jobs"]]
 

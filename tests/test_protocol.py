@@ -19,13 +19,23 @@ TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 @ERAS
 def test_tools_are_small_plain_and_annotated(mur, mode):
     server = mur.serve(mode=mode)
-    assert (server.client.protocol_version == "2026-07-28") == (mode == "auto") and "Do not poll" in server.client.instructions
+    assert (server.client.protocol_version == "2026-07-28") == (
+        mode == "auto"
+    ) and "Do not poll" in server.client.instructions
     tools = server.portal.call(server.client.list_tools).tools
-    core = [[tool.name, tool.description, tool.input_schema] for tool in tools if not tool.name.startswith("capsule_")]
+    core = [
+        [tool.name, tool.description, tool.input_schema]
+        for tool in tools
+        if not tool.name.startswith("capsule_")
+    ]
     assert len(core) == 7 and len(json.dumps(core)) <= 6000
     for tool in tools:
         assert tool.output_schema and not re.search(r'\$ref|anyOf|"null"', json.dumps(tool.input_schema))
-    assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {"mur_job_status", "mur_job_output", "mur_catalog"}
+    assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
+        "mur_job_status",
+        "mur_job_output",
+        "mur_catalog",
+    }
 
 
 @ERAS
@@ -50,7 +60,9 @@ def asking_agent(mur, model):
 
 
 @ERAS
-@pytest.mark.parametrize(("action", "state"), [("accept", "done"), ("decline", "done"), ("cancel", "blocked")])
+@pytest.mark.parametrize(
+    ("action", "state"), [("accept", "done"), ("decline", "done"), ("cancel", "blocked")]
+)
 def test_an_approval_reaches_the_person_by_elicitation(mur, model, mode, action, state):
     shown = []
 
@@ -62,7 +74,9 @@ def test_an_approval_reaches_the_person_by_elicitation(mur, model, mode, action,
     server = mur.serve(mode=mode, elicitation_callback=person)
     status = server.call("capsule_agent", task="go", cwd=str(mur.project), wait_seconds=30)
     assert server.status(status["run_id"])["state"] == status["state"] == state
-    assert len(shown) == 1 and "write_file" in shown[0] and (mur.project / "f").exists() == (action == "accept")
+    assert (
+        len(shown) == 1 and "write_file" in shown[0] and (mur.project / "f").exists() == (action == "accept")
+    )
     assert len(server.call("mur_job_status")["runs"]) == 1
 
 
@@ -76,20 +90,31 @@ class Modern(Wire):
 
     def post(self, method, **params):
         facts = {"protocolVersion": "2026-07-28", "clientCapabilities": self.capabilities}
-        return super().post(method, _meta={f"io.modelcontextprotocol/{key}": value for key, value in facts.items()}, **params)
+        return super().post(
+            method, _meta={f"io.modelcontextprotocol/{key}": value for key, value in facts.items()}, **params
+        )
 
     def task(self, task, **options):
-        return self.request("tools/call", name="parallel_jobs", arguments={"jobs": [{"description": task}], **options})
+        return self.request(
+            "tools/call", name="parallel_jobs", arguments={"jobs": [{"description": task}], **options}
+        )
 
     def settled(self, task):
-        return until(lambda: (found := self.request("tasks/get", taskId=task["taskId"]))["status"] != "working" and found)
+        return until(
+            lambda: (
+                (found := self.request("tasks/get", taskId=task["taskId"]))["status"] != "working" and found
+            )
+        )
 
 
 def test_a_task_follows_a_run_to_its_result_from_any_server(mur):
     gate = Gate(mur.project)
     with Modern(mur.env, TASKS) as wire, Modern(mur.env, TASKS) as other:
         task = wire.task(f"{gate.command}; exit 3", cwd=str(mur.project), run_id="mine")
-        assert (task["resultType"], other.request("tasks/get", taskId=task["taskId"])["status"]) == ("task", "working")
+        assert (task["resultType"], other.request("tasks/get", taskId=task["taskId"])["status"]) == (
+            "task",
+            "working",
+        )
         gate.open()
         assert other.settled(task)["result"]["structuredContent"]["jobs"][0]["exit_code"] == 3
         assert wire.request("tasks/get", taskId="mine")["error"]["code"] == -32602
@@ -108,7 +133,11 @@ def test_a_task_carries_an_approval(mur, model):
         assert form["method"] == "elicitation/create"
         wire.request("tasks/update", taskId=task["taskId"], inputResponses={"stale": {"action": "accept"}})
         assert wire.settled(task)["status"] == "input_required"
-        wire.request("tasks/update", taskId=task["taskId"], inputResponses={key: {"action": "accept", "content": {"approve": True}}})
+        wire.request(
+            "tasks/update",
+            taskId=task["taskId"],
+            inputResponses={key: {"action": "accept", "content": {"approve": True}}},
+        )
         assert wire.settled(task)["status"] == "completed" and (mur.project / "f").exists()
 
 

@@ -15,7 +15,9 @@ HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"na
 
 def stand(mur, port=0):
     process = mur.popen("serve", "--http", "--port", port)
-    url = next(found[0] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/mcp", line)))
+    url = next(
+        found[0] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/mcp", line))
+    )
     return process, url, (mur.home / "mcp/http-token").read_text().strip()
 
 
@@ -25,11 +27,18 @@ def test_the_token_the_origin_the_host_and_the_size_are_checked(mur):
 
     def status(padding="", **headers):
         body = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO | {"padding": padding}}
-        headers = {"Accept": "application/json, text/event-stream", "Authorization": f"Bearer {token}"} | headers
+        headers = {
+            "Accept": "application/json, text/event-stream",
+            "Authorization": f"Bearer {token}",
+        } | headers
         return httpx2.post(url, json=body, headers=headers, trust_env=False).status_code
 
     assert [status(), status(Authorization=""), status(Authorization=f"Bearer {token}x")] == [200, 401, 401]
-    assert [status(Origin="http://site.invalid"), status(Origin="http://localhost:1"), status(Host="site.invalid")] == [403, 200, 421]
+    assert [
+        status(Origin="http://site.invalid"),
+        status(Origin="http://localhost:1"),
+        status(Host="site.invalid"),
+    ] == [403, 200, 421]
     assert status("x" * (17 << 20)) == 413
     assert "cannot listen" in mur.cli("serve", "--http", "--port", url.split(":")[2].split("/")[0], code=2)
 

@@ -14,7 +14,12 @@ from tests.support.model import call
 from tests.support.mur import REPOSITORY, trace
 
 UNKNOWN = '(import "acme:db/query@1.0.0" (instance (export "ask" (func))))'
-SCHEMA = {"type": "object", "properties": {"n": {"$ref": "#/$defs/n"}}, "required": ["n"], "$defs": {"n": {"type": ["integer", "null"]}}}
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"$ref": "#/$defs/n"}},
+    "required": ["n"],
+    "$defs": {"n": {"type": ["integer", "null"]}},
+}
 
 
 def test_the_bundled_tool_is_built_from_its_source_and_counts(server):
@@ -26,12 +31,28 @@ def test_the_bundled_tool_is_built_from_its_source_and_counts(server):
 
 def test_each_limit_is_named_and_distinct_from_a_crash(server, mur):
     for guest, limits, expected in [
-        (wat_tool(BALLOON), {"memory_bytes": "4MiB"}, "E-RUN-001.*memory_bytes is 4194304, and it tried to reach 4259840"),
-        (wat_tool(instances=2), {"memory_bytes": 150_000}, "memory_bytes is 150000, and it tried to reach 196608"),
-        (wat_tool(fields="(table 200000 funcref)"), {}, "table_elements is 100000, and it tried to reach 200000"),
+        (
+            wat_tool(BALLOON),
+            {"memory_bytes": "4MiB"},
+            "E-RUN-001.*memory_bytes is 4194304, and it tried to reach 4259840",
+        ),
+        (
+            wat_tool(instances=2),
+            {"memory_bytes": 150_000},
+            "memory_bytes is 150000, and it tried to reach 196608",
+        ),
+        (
+            wat_tool(fields="(table 200000 funcref)"),
+            {},
+            "table_elements is 100000, and it tried to reach 200000",
+        ),
         (wat_tool(instances=5), {"instances": 3}, "instances is 3, and it tried to reach 4"),
         (wat_tool(SPIN), {"deadline_seconds": 0.2}, "E-RUN-001.*deadline_seconds is 0.2"),
-        (wat_tool(fields=f"(func $s {SPIN}) (start $s)"), {"deadline_seconds": 0.2}, "deadline_seconds is 0.2"),
+        (
+            wat_tool(fields=f"(func $s {SPIN}) (start $s)"),
+            {"deadline_seconds": 0.2},
+            "deadline_seconds is 0.2",
+        ),
         (wat_tool("unreachable"), {}, "E-RUN-001.*crashed: .*unreachable"),
         (wat_tool("(call $deep)", "(func $deep (call $deep))"), {}, "crashed: .*stack"),
         (wat_tool(outer=UNKNOWN), {}, "E-RUN-002.*acme:db/query@1.0.0"),
@@ -53,7 +74,9 @@ def test_32_concurrent_calls_are_each_blamed_correctly(server, mur):
         lone_tool(mur, "fine", wat_tool()): "✓ done",
     }
     names = [list(kinds)[n % len(kinds)] for n in range(32)]
-    run_id = server.start(*({"description": f"job {n}", "agent": name} for n, name in enumerate(names)), max_concurrency=32)
+    run_id = server.start(
+        *({"description": f"job {n}", "agent": name} for n, name in enumerate(names)), max_concurrency=32
+    )
     while server.status(run_id)["counts"].get("failed", 0) < 16:
         started = time.monotonic()
         server.status(run_id, wait_seconds=0.05)
@@ -74,10 +97,17 @@ def zipped(folder, files):
 
 
 def test_an_installed_tool_serves_a_client_and_an_agent(server, mur, model):
-    manifest = json.dumps({"name": "acme/echo", "version": "1.2.0", "runtime": "wasm", "input_schema": json.dumps(SCHEMA)})
+    manifest = json.dumps(
+        {"name": "acme/echo", "version": "1.2.0", "runtime": "wasm", "input_schema": json.dumps(SCHEMA)}
+    )
     mur.cli("install", zipped(mur.folder, {"murmur.yaml": manifest, "x.wasm": wat_tool()}))
-    tool = next(tool for tool in server.portal.call(server.client.list_tools).tools if tool.name == "capsule_echo")
-    assert (tool.input_schema["properties"]["n"], tool.input_schema["required"]) == ({"type": "integer"}, ["n"])
+    tool = next(
+        tool for tool in server.portal.call(server.client.list_tools).tools if tool.name == "capsule_echo"
+    )
+    assert (tool.input_schema["properties"]["n"], tool.input_schema["required"]) == (
+        {"type": "integer"},
+        ["n"],
+    )
     assert server.call("capsule_echo", n=3, wait_seconds=30)["jobs"][0]["output"] == '{"n": 3}'
     assert "not of type 'integer'" in server.error("capsule_echo", n="three")
     model.script(call("echo", n=4), lambda asked: asked.last)
@@ -109,8 +139,14 @@ def test_unpacking_is_bounded_and_stays_in_its_folder(mur):
 
 def test_a_hook_of_another_version_is_refused_by_name(server, mur):
     place(mur, "capsules/c/h", wat_tool(export="murmur:hook/lifecycle@0.8.0"), runtime="hook")
-    mur.capsule("c", capabilities={"shell": {"allow": ["bash"]}}, artifacts=[{"name": "h", "runtime": "hook", "source": "h"}])
-    assert "murmur:hook/lifecycle@0.8.0" in server.error("parallel_jobs", jobs=[{"description": "true"}], agent="c")
+    mur.capsule(
+        "c",
+        capabilities={"shell": {"allow": ["bash"]}},
+        artifacts=[{"name": "h", "runtime": "hook", "source": "h"}],
+    )
+    assert "murmur:hook/lifecycle@0.8.0" in server.error(
+        "parallel_jobs", jobs=[{"description": "true"}], agent="c"
+    )
 
 
 @pytest.mark.needs("cgroup", "files")
@@ -120,9 +156,15 @@ def test_a_native_tool_runs_in_the_jobs_cgroup_and_confinement(server, mur, mode
     program = mur.write("capsules/agent/n/bin/n", f"#!/bin/sh\n{look}")
     program.chmod(0o755)
     model.script(call("n", a=1), lambda asked: asked.last)
-    agent = mur.agent(capabilities={"resources": {"max_open_files": 55}}, artifacts=[{"name": "n", "source": "n"}])
+    agent = mur.agent(
+        capabilities={"resources": {"max_open_files": 55}}, artifacts=[{"name": "n", "source": "n"}]
+    )
     output = server.job("go", agent=agent)["output"]
-    assert output.startswith('{"data": "{\\"a\\": 1}", "log_path": null}') and "/job-" in output and output.endswith("\n55\n")
+    assert (
+        output.startswith('{"data": "{\\"a\\": 1}", "log_path": null}')
+        and "/job-" in output
+        and output.endswith("\n55\n")
+    )
     assert not (mur.folder / "outside").exists()
     program.write_text("""#!/bin/sh\necho '{"status": "odd", "data": {"x": 1}}'""")
     model.script(call("n"), lambda asked: asked.last)

@@ -37,7 +37,10 @@ def test_a_guest_sees_only_its_folder_and_granted_variables(mur, guest):
     (mur.project / "secret").write_text("outside")
     (mur.project / "in/link").symlink_to("../secret")
     grants = {"filesystem": {"scope": "in", "read_only": True}, "env": {"allow": ["SHOWN"]}}
-    tool, server = place(mur, "capsules/t", guest, runtime="tool", capabilities=grants), mur.serve(env={"SHOWN": "1", "HIDDEN": "2"})
+    tool, server = (
+        place(mur, "capsules/t", guest, runtime="tool", capabilities=grants),
+        mur.serve(env={"SHOWN": "1", "HIDDEN": "2"}),
+    )
 
     def answer(expression):
         return server.job(f"result = {expression}", agent=tool, cwd=mur.project)["output"]
@@ -54,10 +57,14 @@ def test_a_deadline_or_a_cancel_stops_a_guest_that_waits(server, mur, guest):
     assert server.job("time.sleep(0.1); result = 'woke'", agent=tool)["output"] == "woke"
     for waits in ("time.sleep(600)", "ask('anyone?')"):
         run_id = server.start(waits, agent=tool)
-        job = until(lambda run_id=run_id: (job := server.status(run_id)["jobs"][0])["state"] == "failed" and job)
+        job = until(
+            lambda run_id=run_id: (job := server.status(run_id)["jobs"][0])["state"] == "failed" and job
+        )
         (event,) = trace(job, "call_deadline")
         assert "deadline_seconds is 1," in job["error"] and 1000 <= event["elapsed_ms"] < 1900
-    run_id = server.start("Path('up').touch(); time.sleep(600)", agent=lone_tool(mur, "u", guest), cwd=mur.project)
+    run_id = server.start(
+        "Path('up').touch(); time.sleep(600)", agent=lone_tool(mur, "u", guest), cwd=mur.project
+    )
     until((mur.project / "up").exists)
     assert server.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled"
     run_id = server.run("result = ask('colour?')", agent="u")["run_id"]
@@ -74,9 +81,16 @@ def test_a_script_invokes_only_declared_tools_and_leaves_a_shared_folder_clean(s
     script = place(mur, "capsules/s", guest, artifacts=[{"name": "echo", "source": "echo"}])
     job = server.job("result = invoke('echo', 'hé').data", agent=script)
     assert job["output"] == "hé" and trace(job, "tool_call")[0]["tool_name"] == "echo"
-    assert "not authorized: tool 'wordcount' is not declared" in server.job("invoke('wordcount', 'x')", agent=script)["output"]
+    assert (
+        "not authorized: tool 'wordcount' is not declared"
+        in server.job("invoke('wordcount', 'x')", agent=script)["output"]
+    )
     tasks = [f"Path('f{n}').touch(); result = {n}" for n in range(3)]
-    assert [job["output"] for job in server.run(*tasks, agent=script, cwd=mur.project)["jobs"]] == ["0", "1", "2"]
+    assert [job["output"] for job in server.run(*tasks, agent=script, cwd=mur.project)["jobs"]] == [
+        "0",
+        "1",
+        "2",
+    ]
     assert sorted(path.name for path in mur.project.iterdir()) == ["f0", "f1", "f2"]
     (mur.project / "task.md").write_text("mine")
     assert "has a task.md" in server.job("1", agent=script, cwd=mur.project)["error"]
@@ -86,7 +100,9 @@ def test_a_script_invokes_only_declared_tools_and_leaves_a_shared_folder_clean(s
 def hooked(mur, guest, code, **limits):
     place(mur, "capsules/agent/h", guest, runtime="hook")
     grants = {"env": {"allow": ["HOOK_CODE"]}}
-    entry = {"name": "h", "runtime": "hook", "source": "h"} | ({"capabilities": grants | {"limits": limits}} if code else {})
+    entry = {"name": "h", "runtime": "hook", "source": "h"} | (
+        {"capabilities": grants | {"limits": limits}} if code else {}
+    )
     mur.agent(capabilities={"shell": {"allow": ["bash"]}, **grants}, artifacts=[entry])
     return mur.serve(env={"HOOK_CODE": code or "raise SystemExit"})
 
@@ -112,7 +128,9 @@ def test_a_failing_hook_is_logged_and_the_job_goes_on(mur, model, guest):
 
 def test_a_hook_can_replace_the_context(mur, model, guest):
     model.script(call("bash", command="true"), Http(400, "prompt is too long"), lambda asked: asked.last)
-    code = "if name == 'on_compaction': result = hook.HookOutput_ReplaceContext([hook.Message('user', 'short')])"
+    code = (
+        "if name == 'on_compaction': result = hook.HookOutput_ReplaceContext([hook.Message('user', 'short')])"
+    )
     assert hooked(mur, guest, code).job("go", agent="agent")["output"] == "short"
 
 

@@ -1,6 +1,5 @@
 """isolation: worktree."""
 
-import os
 from pathlib import Path
 
 from tests.support.mur import until
@@ -41,7 +40,8 @@ def test_git_never_runs_what_a_job_wrote(server, mur):
     plant = (
         f"mkdir -p .git/hooks; for h in post-checkout pre-commit reference-transaction post-index-change; do "
         f"printf '#!/bin/sh\\ntouch {proof}' > .git/hooks/$h; chmod +x .git/hooks/$h; done; "
-        f"for k in core.fsmonitor filter.x.clean filter.x.smudge diff.external; do git config $k 'touch {proof}'; done; "
+        "for k in core.fsmonitor filter.x.clean filter.x.smudge diff.external; "
+        f"do git config $k 'touch {proof}'; done; "
         "echo '* filter=x' > .gitattributes"
     )
     assert server.job(plant, cwd=project, isolation="worktree")["state"] == "done"
@@ -52,7 +52,11 @@ def test_git_never_runs_what_a_job_wrote(server, mur):
 
 def test_changes_survive_the_servers_death_and_a_resume_builds_on_them(server, mur):
     project = dirty_repository(mur)
-    run_id = server.start("echo line >> log; echo wrote; test $(wc -l < log) = 2 || sleep 600", cwd=project, isolation="worktree")
+    run_id = server.start(
+        "echo line >> log; echo wrote; test $(wc -l < log) = 2 || sleep 600",
+        cwd=project,
+        isolation="worktree",
+    )
     until(lambda: server.status(run_id)["jobs"][0]["output"])
     server.kill()
     other = mur.serve()

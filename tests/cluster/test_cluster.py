@@ -37,8 +37,13 @@ def test_jobs_spread_over_both_nodes_under_their_limits_and_records_come_back(cl
     server = mur.serve()
     run_id = server.run(*["pwd; echo made > file; printenv RAY_AUTH_TOKEN; sleep 0.5"] * 12)["run_id"]
     jobs = server.all_jobs(run_id)
-    assert {node_of(job) for job in jobs} == {"one", "two"} and all(len(job["output"].split()) == 1 for job in jobs)
-    assert Path(jobs[0]["folder"], "work/file").read_text() == "made\n" and trace(jobs[0])[-1]["event_type"] == "session_end"
+    assert {node_of(job) for job in jobs} == {"one", "two"} and all(
+        len(job["output"].split()) == 1 for job in jobs
+    )
+    assert (
+        Path(jobs[0]["folder"], "work/file").read_text() == "made\n"
+        and trace(jobs[0])[-1]["event_type"] == "session_end"
+    )
     small = mur.shell(resources={"cgroup_memory_bytes": "32MiB"})
     assert server.job("head -c 200M /dev/zero | tail", agent=small)["resource_limit"] == "cgroup_memory_bytes"
     assert server.job("carried", agent=lone_tool(mur, "echo", wat_tool()))["output"] == "carried"
@@ -46,7 +51,9 @@ def test_jobs_spread_over_both_nodes_under_their_limits_and_records_come_back(cl
     changed = server.job("echo 2 > f", cwd=mur.repository({"f": "1\n"}), isolation="worktree")
     assert "-1\n+2\n" in server.output(changed["run_id"], what="diff")
     (doomed := mur.project / "doomed").mkdir()
-    status = server.run("rmdir doomed", {"description": "true", "cwd": str(doomed)}, cwd=mur.project, max_concurrency=1)
+    status = server.run(
+        "rmdir doomed", {"description": "true", "cwd": str(doomed)}, cwd=mur.project, max_concurrency=1
+    )
     assert "does not exist on" in status["jobs"][0]["error"]
     for process in (process for name in cluster.nodes for process in cluster.processes(name)):
         bound = {each.laddr.ip for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
@@ -57,13 +64,18 @@ def test_cancel_deadline_questions_and_the_shared_budget_hold(cluster, mur, mode
     server, marker = mur.serve(env={"KEY": "made-up"}), new_marker()
     run_id = server.start(f"echo live; setsid sleep {marker} & wait")
     until(lambda: server.status(run_id)["jobs"][0]["output"], seconds=60)
-    assert server.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled" and not processes_with(marker)
+    assert server.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled" and not processes_with(
+        marker
+    )
     assert server.job("sleep 600", deadline="1s")["stop_reason"] == "deadline"
     model.install(mur, secret="env:KEY", **BILLED)
     model.script(call("request_input", prompt="?"), lambda asked: asked.last)
     run_id = server.run("go", agent=mur.agent())["run_id"]
     assert server.resume(run_id, message="blue")["jobs"][0]["output"] == "blue"
-    assert server.resume(run_id, message="red")["jobs"][0]["output"] == "red" and "blue" in model.requests[-1].text
+    assert (
+        server.resume(run_id, message="red")["jobs"][0]["output"] == "red"
+        and "blue" in model.requests[-1].text
+    )
     model.script(call("bash", command="echo >> f"))
     fleet = mur.fleet(members=["agent", mur.agent("other")], goal="g", limits={"cost_usd": 0.5})
     status = server.fleet(fleet, cwd=mur.project)

@@ -12,7 +12,14 @@ from wit_world.imports import invoke, run, task
 
 
 def execute(code, **names):
-    names |= {"os": os, "socket": socket, "time": time, "Path": Path, "ask": task.request_input, "hook": lifecycle}
+    names |= {
+        "os": os,
+        "socket": socket,
+        "time": time,
+        "Path": Path,
+        "ask": task.request_input,
+        "hook": lifecycle,
+    }
     names["invoke"] = lambda name, data: invoke.invoke(name, run.ToolInput(data, None))
     exec(code, names)
     return names.get("result")
@@ -41,6 +48,9 @@ class Lifecycle:
     def __getattr__(self, name):
         def handle(event):
             print(name, event, dict(os.environ), flush=True)
-            return execute(os.environ.get("HOOK_CODE", ""), name=name, event=event) or lifecycle.HookOutput_None_()
+            return (
+                execute(os.environ.get("HOOK_CODE", ""), name=name, event=event)
+                or lifecycle.HookOutput_None_()
+            )
 
         return handle

@@ -17,7 +17,9 @@ def test_the_demo_runs_from_a_fresh_venv(mur, source):
         subprocess.run([sys.executable, "-m", "build", "--outdir", mur.folder, REPOSITORY], check=True)
         (package,) = mur.folder.glob("*.whl")
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    subprocess.run([venv / "bin/pip", "install", "--quiet", "-c", REPOSITORY / "constraints.txt", package], check=True)
+    subprocess.run(
+        [venv / "bin/pip", "install", "--quiet", "-c", REPOSITORY / "constraints.txt", package], check=True
+    )
 
     def run(*arguments):
         return subprocess.check_output([venv / "bin/mur-mcp", *arguments], env=mur.env, cwd="/", text=True)

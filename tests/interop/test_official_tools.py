@@ -24,13 +24,25 @@ SCENARIOS = (
 )
 
 
-@pytest.mark.parametrize(("era", "launcher"), [("legacy", "mur-mcp"), ("modern", "mur-mcp"), ("legacy", "mcp")])
+@pytest.mark.parametrize(
+    ("era", "launcher"), [("legacy", "mur-mcp"), ("modern", "mur-mcp"), ("legacy", "mcp")]
+)
 def test_the_inspector_calls_a_tool(mur, era, launcher):
     program = [str(Path(sys.executable).with_name(launcher))]
     program += ["run", str(REPOSITORY / "src/mur_mcp/server/dev.py")] if launcher == "mcp" else []
     # In the newer protocol the inspector declares Tasks, and follows the task to its result.
     arguments = ["task=echo hi", *(["wait_seconds=30"] if era == "legacy" else [])]
-    command = ["mcp-inspector", "--cli", *program, "-e", f"MUR_HOME={mur.home}", "--protocol-era", era, "--format", "json"]
+    command = [
+        "mcp-inspector",
+        "--cli",
+        *program,
+        "-e",
+        f"MUR_HOME={mur.home}",
+        "--protocol-era",
+        era,
+        "--format",
+        "json",
+    ]
     command += ["--method", "tools/call", "--tool-name", "capsule_shell", "--tool-arg", *arguments]
     env = os.environ | {"HOST": "127.0.0.1", "MCP_INSPECTOR_SECRET_STORE": "memory"}
     printed = json.loads(subprocess.check_output(command, env=env, cwd=mur.project))
@@ -49,7 +61,10 @@ def relay(listener, port, token):
     with suppress(OSError):
         while True:
             client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-            for arguments in ((client, server, f"Authorization: Bearer {token}\r\n".encode()), (server, client, b"")):
+            for arguments in (
+                (client, server, f"Authorization: Bearer {token}\r\n".encode()),
+                (server, client, b""),
+            ):
                 threading.Thread(target=copy, args=arguments, daemon=True).start()
 
 
@@ -58,6 +73,15 @@ def test_conformance(mur, scenario):
     _, url, token = stand(mur)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=relay, args=(listener, urlsplit(url).port, token), daemon=True).start()
-        command = ["conformance", "server", "--url", f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", "--scenario", scenario]
+        command = [
+            "conformance",
+            "server",
+            "--url",
+            f"http://127.0.0.1:{listener.getsockname()[1]}/mcp",
+            "--scenario",
+            scenario,
+        ]
         done = subprocess.run(command, cwd=mur.project, capture_output=True, text=True)
-    assert done.returncode == 0 and " 0 failed" in done.stdout and "Passed: 0/" not in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and " 0 failed" in done.stdout and "Passed: 0/" not in done.stdout, (
+        done.stdout + done.stderr
+    )

@@ -11,7 +11,10 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 repository, output = sys.argv[1:]
-config, tokenizer = (json.loads(Path(hf_hub_download(repository, name)).read_text()) for name in ("config.json", "tokenizer.json"))
+config, tokenizer = (
+    json.loads(Path(hf_hub_download(repository, name)).read_text())
+    for name in ("config.json", "tokenizer.json")
+)
 writer = gguf.GGUFWriter(output, "llama")
 for setter, key in {
     writer.add_block_count: "num_hidden_layers",
@@ -33,8 +36,12 @@ writer.add_tokenizer_model("gpt2")
 writer.add_tokenizer_pre("smollm")
 writer.add_add_bos_token(False)
 writer.add_token_list(tokens)
-writer.add_token_types([gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens])
-writer.add_token_merges([" ".join(pair) if isinstance(pair, list) else pair for pair in tokenizer["model"]["merges"]])
+writer.add_token_types(
+    [gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens]
+)
+writer.add_token_merges(
+    [" ".join(pair) if isinstance(pair, list) else pair for pair in tokenizer["model"]["merges"]]
+)
 
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 head_size = config["hidden_size"] // config["num_attention_heads"]
@@ -42,7 +49,9 @@ for name, weights in load_file(hf_hub_download(repository, "model.safetensors"))
     values, target = weights.astype(np.float32), names.get_name(name, try_suffixes=[".weight"])
     if "q_proj" in name or "k_proj" in name:
         # llama.cpp rotates adjacent pairs, where the original pairs a head's two halves.
-        values = values.reshape(-1, 2, head_size // 2, values.shape[1]).transpose(0, 2, 1, 3).reshape(values.shape)
+        values = (
+            values.reshape(-1, 2, head_size // 2, values.shape[1]).transpose(0, 2, 1, 3).reshape(values.shape)
+        )
     kind = gguf.GGMLQuantizationType.Q8_0 if values.ndim == 2 else gguf.GGMLQuantizationType.F32
     writer.add_tensor(target, gguf.quantize(values, kind), raw_dtype=kind)
 

@@ -17,7 +17,15 @@ pytestmark = pytest.mark.model
 @pytest.fixture
 def llama():
     cache, port = Path(os.environ["MUR_TEST_CACHE"]), free_port()
-    command = [cache / "llama/bin/llama-server", "-m", cache / "smollm2.gguf", "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        cache / "llama/bin/llama-server",
+        "-m",
+        cache / "smollm2.gguf",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     command += ["-t", "1", "-c", "2048", "-np", "1", "--offline", "--no-webui"]
     command += ["--chat-template-file", Path(__file__).with_name("chat.jinja")]
     with subprocess.Popen(command, env={"OMP_NUM_THREADS": "1"}, stderr=subprocess.DEVNULL) as process:
@@ -35,7 +43,13 @@ def llama():
 
 
 def use(mur, llama, api, tools, **inference):
-    entry = {"provider": "llamacpp", "model": "smollm2", "base_url": llama.url, "api": api, "params": {"temperature": 0}}
+    entry = {
+        "provider": "llamacpp",
+        "model": "smollm2",
+        "base_url": llama.url,
+        "api": api,
+        "params": {"temperature": 0},
+    }
     mur.write("models.yaml", {"models": {"local": entry}})
     rules = [{"pattern": "*", "policy": "deny"}, *({"pattern": tool, "policy": "allow"} for tool in tools)]
     inference |= {"model_ref": "local", "system_prompt": "You are a helpful assistant."}
@@ -45,7 +59,9 @@ def use(mur, llama, api, tools, **inference):
 @pytest.mark.parametrize("api", ["chat", "messages", "responses"])
 def test_it_writes_a_file_through_an_mcp_call(server, mur, llama, api):
     agent = use(mur, llama, api, ["write_file"], max_turns=2, max_tokens=100)
-    job = server.job("Use write_file to write the text 'hello' to the file out.txt.", agent=agent, cwd=mur.project)
+    job = server.job(
+        "Use write_file to write the text 'hello' to the file out.txt.", agent=agent, cwd=mur.project
+    )
     assert "hello" in (mur.project / "out.txt").read_text().lower(), job
     assert len(trace(job, "inference")) == 2, "it accepted the tool's result"
 
@@ -57,6 +73,10 @@ def test_stopped_mid_reply_it_yields_the_truncation_card(mur, llama, ending):
     until(lambda: len(server.status(run_id)["jobs"][0]["output"]) > 20, seconds=120)
     llama.send_signal(ending)
     job = server.wait(run_id)["jobs"][0]
-    assert job["output"].endswith("\n[output truncated: the model stopped sending]") and len(job["output"]) > 60
-    assert job["settlement"].startswith("⚠ stopped at stream interrupted (1 iterations) — output may be incomplete · ")
+    assert (
+        job["output"].endswith("\n[output truncated: the model stopped sending]") and len(job["output"]) > 60
+    )
+    assert job["settlement"].startswith(
+        "⚠ stopped at stream interrupted (1 iterations) — output may be incomplete · "
+    )
     assert "MUR_LLM_IDLE_TIMEOUT_SECS" in job["settlement"]

@@ -13,7 +13,14 @@ import psutil
 
 from tests.support.mur import free_port, until
 
-RAY = str(Path(sys.executable).with_name("ray"))
+# `ray start` swaps 127.0.0.1 for the machine's public address whenever more than one node is allowed.
+RAY = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda *_: "127.0.0.1"
+main()
+"""
 
 
 class Cluster:
@@ -28,7 +35,14 @@ class Cluster:
             # Makes Ray take 127.0.0.1 for this machine's address, and bind that alone.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
-        self._start("head", "--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={self.folder}")
+        self._start(
+            "head",
+            "--head",
+            f"--port={port}",
+            "--num-cpus=0",
+            "--include-dashboard=false",
+            f"--temp-dir={self.folder}",
+        )
 
     def __enter__(self):
         return self
@@ -43,11 +57,25 @@ class Cluster:
 
     def _start(self, name, *options):
         log = self.folder / f"{name}.log"
-        command = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000", *options]
+        command = [
+            sys.executable,
+            "-c",
+            RAY,
+            "start",
+            "--block",
+            "--node-ip-address=127.0.0.1",
+            "--object-store-memory=100000000",
+            *options,
+        ]
         env = os.environ | self.env | {"MUR_HOME": str(self.folder / name), "PYTHONUNBUFFERED": "1"}
         with log.open("w") as file:
-            self.nodes[name] = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd="/")
-        until(lambda: "Ray runtime started" in log.read_text() or self.nodes[name].poll() is not None, seconds=120)
+            self.nodes[name] = psutil.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=file, cwd="/"
+            )
+        until(
+            lambda: "Ray runtime started" in log.read_text() or self.nodes[name].poll() is not None,
+            seconds=120,
+        )
         assert self.nodes[name].poll() is None, log.read_text()
 
     def processes(self, name):

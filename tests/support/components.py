@@ -46,7 +46,9 @@ def wat_tool(body="", fields="", instances=0, outer="", export="murmur:tool/run@
 
 def place(mur, folder, content, **manifest):
     name = Path(folder).name
-    file = mur.write(f"{folder}/murmur.yaml", {"name": name, "version": "1.0.0", **manifest}).with_name("guest.wasm")
+    file = mur.write(f"{folder}/murmur.yaml", {"name": name, "version": "1.0.0", **manifest}).with_name(
+        "guest.wasm"
+    )
     file.unlink(missing_ok=True)
     file.symlink_to(content) if isinstance(content, Path) else file.write_bytes(content)
     return name
@@ -63,6 +65,17 @@ def build_python_guest(folder):
     names = {"murmur:tool/run@0.2.0": "murmur_tool_run", "murmur:capsule/run@0.1.0": "murmur_capsule_run"}
     renames = [f"--export-interface-name={old}={new}" for old, new in names.items()]
     renames.append("--import-interface-name=murmur:tool/run@0.1.0=run")
-    command = [COMPONENTIZE, "-d", "wit", "-w", "everything", *renames, "componentize", "app", "-o", "guest.wasm"]
+    command = [
+        COMPONENTIZE,
+        "-d",
+        "wit",
+        "-w",
+        "everything",
+        *renames,
+        "componentize",
+        "app",
+        "-o",
+        "guest.wasm",
+    ]
     subprocess.run(command, cwd=folder, check=True)
     return folder / "guest.wasm"

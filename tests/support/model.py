@@ -23,9 +23,16 @@ class Say:
     out_of_tokens: bool = False
 
     def events(self, api):
-        """The first is a preamble and the second the text; the finish reason is in the last or last but one."""
-        calls = [(f"c{n}", name, a if isinstance(a, str) else json.dumps(a)) for n, (name, a) in enumerate(self.calls)]
-        return [event if isinstance(event, bytes) else sse(event) for event in getattr(self, f"_{api}")(calls)]
+        """The first is a preamble and the second the text; the finish reason is in the last or last
+        but one.
+        """
+        calls = [
+            (f"c{n}", name, a if isinstance(a, str) else json.dumps(a))
+            for n, (name, a) in enumerate(self.calls)
+        ]
+        return [
+            event if isinstance(event, bytes) else sse(event) for event in getattr(self, f"_{api}")(calls)
+        ]
 
     def _chat(self, calls):
         def delta(**fields):
@@ -33,7 +40,11 @@ class Say:
 
         yield from (delta(role="assistant"), delta(content=self.text))
         for index, (call_id, name, arguments) in enumerate(calls):
-            yield delta(tool_calls=[{"index": index, "id": call_id, "function": {"name": name, "arguments": arguments[:9]}}])
+            yield delta(
+                tool_calls=[
+                    {"index": index, "id": call_id, "function": {"name": name, "arguments": arguments[:9]}}
+                ]
+            )
             yield delta(tool_calls=[{"index": index, "function": {"arguments": arguments[9:]}}])
         reason = "length" if self.out_of_tokens else "tool_calls" if calls else "stop"
         yield {"choices": [{"delta": {}, "finish_reason": reason}]}
@@ -45,21 +56,44 @@ class Say:
         for index, (call_id, name, arguments) in enumerate(calls, 1):
             item = {"type": "function_call", "call_id": call_id, "name": name}
             yield {"type": "response.output_item.added", "output_index": index, "item": item}
-            yield {"type": "response.function_call_arguments.delta", "output_index": index, "delta": arguments}
+            yield {
+                "type": "response.function_call_arguments.delta",
+                "output_index": index,
+                "delta": arguments,
+            }
         response = {"usage": {"input_tokens": self.tokens[0], "output_tokens": self.tokens[1]}}
         if self.out_of_tokens:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        yield {"type": f"response.{'incomplete' if self.out_of_tokens else 'completed'}", "response": response}
+        yield {
+            "type": f"response.{'incomplete' if self.out_of_tokens else 'completed'}",
+            "response": response,
+        }
 
     def _messages(self, calls):
         yield {"type": "message_start", "message": {"usage": {"input_tokens": self.tokens[0]}}}
-        start = sse({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}})
-        yield start + sse({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": self.text}})
+        start = sse(
+            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}
+        )
+        yield start + sse(
+            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": self.text}}
+        )
         for index, (call_id, name, arguments) in enumerate(calls, 1):
-            yield {"type": "content_block_start", "index": index, "content_block": {"type": "tool_use", "id": call_id, "name": name}}
-            yield {"type": "content_block_delta", "index": index, "delta": {"type": "input_json_delta", "partial_json": arguments}}
+            yield {
+                "type": "content_block_start",
+                "index": index,
+                "content_block": {"type": "tool_use", "id": call_id, "name": name},
+            }
+            yield {
+                "type": "content_block_delta",
+                "index": index,
+                "delta": {"type": "input_json_delta", "partial_json": arguments},
+            }
         reason = "max_tokens" if self.out_of_tokens else "tool_use" if calls else "end_turn"
-        yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": {"output_tokens": self.tokens[1]}}
+        yield {
+            "type": "message_delta",
+            "delta": {"stop_reason": reason},
+            "usage": {"output_tokens": self.tokens[1]},
+        }
         yield {"type": "message_stop"}
 
 
@@ -112,7 +146,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_POST(self):
-        model, api = self.server.model, {"completions": "chat"}.get(last := self.path.rpartition("/")[2], last)
+        model, api = (
+            self.server.model,
+            {"completions": "chat"}.get(last := self.path.rpartition("/")[2], last),
+        )
         asked = Asked(api, json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.headers)
         step = model.next_step(asked)
         if step is None:
@@ -120,10 +157,19 @@ class _Handler(BaseHTTPRequestHandler):
         plain = isinstance(step, Http)
         with suppress(ConnectionError):
             self.send_response(step.status if plain else 200)
-            for name, value in {"Content-Type": "application/json" if plain else "text/event-stream", **getattr(step, "headers", {})}.items():
+            for name, value in {
+                "Content-Type": "application/json" if plain else "text/event-stream",
+                **getattr(step, "headers", {}),
+            }.items():
                 self.send_header(name, value)
             self.end_headers()
-            for part in [json.dumps(step.body).encode()] if plain else step.events(api) if isinstance(step, Say) else step:
+            for part in (
+                [json.dumps(step.body).encode()]
+                if plain
+                else step.events(api)
+                if isinstance(step, Say)
+                else step
+            ):
                 if part is SILENCE:
                     model.silent.set()
                     self.rfile.read(1)
@@ -138,7 +184,9 @@ class _Listener(ThreadingHTTPServer):
 
 
 class ScriptedModel:
-    """Each step is text, a Say, an Http, None (hang up), a list of raw parts, or a function of the request."""
+    """Each step is text, a Say, an Http, None (hang up), a list of raw parts, or a function of the
+    request.
+    """
 
     def __init__(self):
         self.requests, self._steps, self._lock = [], [], threading.Lock()

@@ -33,7 +33,9 @@ def until(condition, seconds=20):
 
 def processes_with(marker):
     found = psutil.process_iter(["cmdline", "status"])
-    return [p for p in found if marker in (p.info["cmdline"] or ()) and p.info["status"] != psutil.STATUS_ZOMBIE]
+    return [
+        p for p in found if marker in (p.info["cmdline"] or ()) and p.info["status"] != psutil.STATUS_ZOMBIE
+    ]
 
 
 def free_port():
@@ -159,7 +161,9 @@ class Mur:
         self.home.mkdir()
         self.project.mkdir()
         self.env = {"MUR_HOME": str(self.home), "PATH": os.environ["PATH"], "HOME": str(Path.home())}
-        self.env |= {name: os.environ[name] for name in ("PYTHONPATH", "PYTHONPYCACHEPREFIX") if name in os.environ}
+        self.env |= {
+            name: os.environ[name] for name in ("PYTHONPATH", "PYTHONPYCACHEPREFIX") if name in os.environ
+        }
         self.stack = ExitStack()
         self.portal = self.stack.enter_context(start_blocking_portal())
         self._settings = {}
@@ -194,13 +198,21 @@ class Mur:
     def serve(self, *arguments, env=None, program=PROGRAM, **options):
         log = self.folder / f"server-{os.urandom(3).hex()}.log"
         says_its_pid = ["-c", 'echo $$ >&2; exec "$@"', "sh", *program, *arguments]
-        parameters = StdioServerParameters(command="/bin/sh", args=says_its_pid, env=self.env | (env or {}), cwd="/")
+        parameters = StdioServerParameters(
+            command="/bin/sh", args=says_its_pid, env=self.env | (env or {}), cwd="/"
+        )
         client = self.connect(stdio_client(parameters, self.stack.enter_context(log.open("w"))), **options)
         return Server(self.portal, client, int(log.read_text().split()[0]), log)
 
     def popen(self, *arguments, env=None, **options):
-        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        process = subprocess.Popen([*PROGRAM, *map(str, arguments)], env=self.env | (env or {}), text=True, **options)
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        } | options
+        process = subprocess.Popen(
+            [*PROGRAM, *map(str, arguments)], env=self.env | (env or {}), text=True, **options
+        )
         self.stack.enter_context(process)
         self.stack.callback(process.terminate)
         return process

@@ -7,7 +7,10 @@ import pytest
 
 from tests.support.mur import PROGRAM, cgroups_left_by, trace, until
 
-pytestmark = [pytest.mark.vm, pytest.mark.skipif(not os.environ.get("MUR_TEST_GUEST"), reason="run it with make test-vm")]
+pytestmark = [
+    pytest.mark.vm,
+    pytest.mark.skipif(not os.environ.get("MUR_TEST_GUEST"), reason="run it with make test-vm"),
+]
 
 
 def cgroup_of(job):
@@ -25,15 +28,33 @@ def test_the_route_to_a_scope_needs_no_set_up_and_no_session_variables(mur):
 
 
 def test_an_inherited_delegated_cgroup_is_used_without_a_manager(mur):
-    hide_manager = "import mur_mcp.host.systemd as s, os; s._bus_environment = lambda: os.stat('/none'); import mur_mcp.__main__"
-    delegated = ["systemd-run", "--user", "--scope", "--quiet", "-p", "Delegate=yes", PROGRAM[0], "-c", hide_manager]
+    hide_manager = (
+        "import mur_mcp.host.systemd as s, os; s._bus_environment = lambda: "
+        "os.stat('/none'); import mur_mcp.__main__"
+    )
+    delegated = [
+        "systemd-run",
+        "--user",
+        "--scope",
+        "--quiet",
+        "-p",
+        "Delegate=yes",
+        PROGRAM[0],
+        "-c",
+        hide_manager,
+    ]
     server = mur.serve(program=delegated, env={"XDG_RUNTIME_DIR": "/run/user/1000"})
-    job = server.job("head -c 200M /dev/zero | tail", agent=mur.shell(resources={"cgroup_memory_bytes": "32MiB"}))
+    job = server.job(
+        "head -c 200M /dev/zero | tail", agent=mur.shell(resources={"cgroup_memory_bytes": "32MiB"})
+    )
     assert (cgroup_of(job)["route"], job["resource_limit"]) == ("inherited", "cgroup_memory_bytes")
 
 
 def test_2_an_unbounded_fork_bomb_is_held_named_and_cleared(server, mur):
-    job = server.job("bomb() { bomb | bomb & }; bomb; read -t 8 <> <(:)", agent=mur.shell(resources={"cgroup_pids_max": 32}))
+    job = server.job(
+        "bomb() { bomb | bomb & }; bomb; read -t 8 <> <(:)",
+        agent=mur.shell(resources={"cgroup_pids_max": 32}),
+    )
     assert job["resource_limit"] == "cgroup_pids_max"
     assert not [scope for root in cgroups_left_by(server.pid) for scope in root.glob("**/job-*")]
     assert server.job("true")["state"] == "done"

@@ -39,7 +39,9 @@ def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:
 
 
 class Call:
-    def __init__(self, name: str, grants: Grants, post: Callable[[object], object], new_epoch: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, grants: Grants, post: Callable[[object], object], new_epoch: Callable[[], None]
+    ) -> None:
         """`post` hands something to the task that awaits the call."""
         self.name, self.grants, self.post, self._new_epoch = name, grants, post, new_epoch
         self.stopped = threading.Event()

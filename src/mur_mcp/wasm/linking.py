@@ -6,7 +6,16 @@ from functools import partial
 from typing import Any
 
 from wasmtime import Engine, WasmtimeError
-from wasmtime.component import Component, ComponentInstanceType, FuncType, Linker, LinkerInstance, Record, ResourceType, Variant
+from wasmtime.component import (
+    Component,
+    ComponentInstanceType,
+    FuncType,
+    Linker,
+    LinkerInstance,
+    Record,
+    ResourceType,
+    Variant,
+)
 
 from mur_mcp.errors import MurError
 from mur_mcp.wasm.call import current
@@ -100,7 +109,11 @@ class Linking:
     def linker_for(self, component: Component, name: str) -> Linker:
         imports = component.type.imports(self._engine)
         for wanted, extern in imports.items():
-            if wanted not in IMPORTS and not wanted.startswith(("wasi:", *_UNUSED)) and self._has_functions(extern.ty):
+            if (
+                wanted not in IMPORTS
+                and not wanted.startswith(("wasi:", *_UNUSED))
+                and self._has_functions(extern.ty)
+            ):
                 raise MurError("E-RUN-002", f"{name} imports {wanted}, which is not served")
         linker = Linker(self._engine)
         linker.add_wasip2()

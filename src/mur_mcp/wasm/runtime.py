@@ -54,7 +54,12 @@ class Runtime:
             )
         async with nullcontext() if nested else self._slots:
             inbox: asyncio.Queue[object] = asyncio.Queue()
-            call = Call(name, grants, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message), guest.new_epoch)
+            call = Call(
+                name,
+                grants,
+                lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message),
+                guest.new_epoch,
+            )
             self._workers.run(partial(guest.call, call, role, function, arguments), call.post)
             outcome = None
             try:
