@@ -67,16 +67,16 @@ def _divide(folder: str, controllers: list[str], occupant: int) -> dict[str, str
     return dict.fromkeys(controllers, folder)
 
 
-async def _plain(links: str) -> Spawner:
+async def _plain() -> Spawner:
     spawner = Spawner()
-    await spawner.ready(links)
+    await spawner.ready()
     return spawner
 
 
-async def _from_systemd(name: str, links: str) -> tuple[Spawner, Tree]:
+async def _from_systemd(name: str) -> tuple[Spawner, Tree]:
     if "memory" in cgroups_of(os.getpid()):
         raise OSError("systemd delegates only cgroup v2")
-    spawner, route = await systemd.start_in_scope(name, links)
+    spawner, route = await systemd.start_in_scope(name)
     try:
         pid = spawner.process.pid
         return spawner, TreeV2(_divide(*_unified(pid), pid), "jobs", route)
@@ -85,33 +85,33 @@ async def _from_systemd(name: str, links: str) -> tuple[Spawner, Tree]:
         raise
 
 
-async def _inherited_v2(name: str, links: str) -> tuple[Spawner, Tree]:
+async def _inherited_v2(name: str) -> tuple[Spawner, Tree]:
     tree = TreeV2(_divide(*_unified(os.getpid()), os.getpid()), name, "inherited")
-    return await _plain(links), tree
+    return await _plain(), tree
 
 
-async def _inherited_v1(name: str, links: str) -> tuple[Spawner, Tree]:
+async def _inherited_v1(name: str) -> tuple[Spawner, Tree]:
     own = cgroups_of(os.getpid())
     parents = {
         ours: own[theirs] for ours, theirs in _V1_NAMES.items() if os.access(own.get(theirs, ""), os.W_OK)
     }
     if not {"memory", "pids"} <= set(parents):
         raise OSError("no writable cgroup v1 memory and pids controllers")
-    return await _plain(links), TreeV1(parents, name, "inherited")
+    return await _plain(), TreeV1(parents, name, "inherited")
 
 
-_ROUTES: tuple[Callable[[str, str], Awaitable[tuple[Spawner, Tree]]], ...] = (
+_ROUTES: tuple[Callable[[str], Awaitable[tuple[Spawner, Tree]]], ...] = (
     _from_systemd,
     _inherited_v2,
     _inherited_v1,
 )
 
 
-async def start_launcher(ceiling: int | None, links: str) -> Launcher:
+async def start_launcher(ceiling: int | None) -> Launcher:
     problems = [] if kernel.LINUX else ["this system has no cgroups"]
     for route in _ROUTES if kernel.LINUX else ():
         try:
-            spawner, tree = await route(_name(), links)
+            spawner, tree = await route(_name())
         except OSError as error:
             problems.append(str(error))
             continue
@@ -124,7 +124,7 @@ async def start_launcher(ceiling: int | None, links: str) -> Launcher:
             spawner.close()
             remove_cgroups(tree.roots)
     try:
-        return Launcher(await _plain(links), None, problems)
+        return Launcher(await _plain(), None, problems)
     except OSError as error:
         raise MurError(
             "E-RUN-014", f"the fork server did not start: {error}", "run `mur-mcp doctor`"

@@ -48,11 +48,8 @@ class Enclosure:
     def start(
         self, launch: Launch, resources: Resources, stdin: int, split_stderr: bool, rulesets: list[int]
     ) -> Process:
-        """Takes ownership of `stdin`."""
+        """Takes ownership of `stdin` and `rulesets`."""
         assert self._launcher
-        if self._closed:
-            os.close(stdin)
-            raise MurError("E-RUN-013", "the job's folders are too large, so it may start no more processes")
         self._forget_ended()
         running = any(not process.child.ended.is_set() for process in self._processes)
         before = self.scope.counts() if self.scope and self._latest else Counts()
@@ -61,10 +58,14 @@ class Enclosure:
         self._latest = command = _Command(launch[0][1] in SHELLS, resources, before, not running)
         pipes = [Pipe() for _ in range(1 + split_stderr)]
         streams = [stdin, pipes[0].far_end, pipes[1].far_end if split_stderr else os.dup(pipes[0].far_end)]
-        child = self._launcher.spawner.spawn(launch, [*streams, *map(os.dup, rulesets)])
+        child = self._launcher.spawner.spawn(launch, [*streams, *rulesets])
         process = Process(self._launcher.spawner, child, pipes, lambda status: self._judge(command, status))
         self._processes.append(process)
         return process
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise MurError("E-RUN-013", "the job's folders are too large, so it may start no more processes")
 
     def close_to_processes(self) -> None:
         self._closed = True

@@ -11,7 +11,7 @@ from pathlib import Path
 from mur_mcp.host.spec import SandboxSpec
 
 _PASSED = (
-    "PATH USER LOGNAME LANG LC_ALL LC_CTYPE TZ JAVA_HOME GOROOT PYENV_VERSION RUSTUP_TOOLCHAIN SDKROOT "
+    "PATH SHELL USER LOGNAME LANG LC_ALL LC_CTYPE TZ JAVA_HOME GOROOT PYENV_VERSION RUSTUP_TOOLCHAIN SDKROOT "
     "SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE"
 )
 # These default to a folder in HOME, which a job has its own of.
@@ -57,7 +57,7 @@ def _from_server() -> dict[str, str]:
     homes = {
         name: os.environ.get(name) or str(Path.home() / folder) for name, folder in _TOOLCHAIN_HOMES.items()
     }
-    env = {"PATH": os.defpath, "LANG": "C.UTF-8"} | _UNATTENDED
+    env = {"PATH": os.defpath, "LANG": "C.UTF-8", "SHELL": "/bin/sh"} | _UNATTENDED
     env |= {name: folder for name, folder in homes.items() if os.path.isdir(folder)}
     return env | {name: os.environ[name] for name in _PASSED.split() if name in os.environ}
 

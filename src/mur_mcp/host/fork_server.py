@@ -106,7 +106,7 @@ class ForkServer:
         os.set_inheritable(replies, False)
         self._linux: Linux | None = None
         self._cgroups: list[str] = []
-        self._links: str | None = None
+        self._links: list[str] = []
         self._children: dict[int, int] = {}
         # Every process group that may still have members, where no cgroup holds them.
         self._groups: set[int] = set()
@@ -152,10 +152,12 @@ class ForkServer:
             self._groups.difference_update(details)
             if not self._groups and not self._children:
                 self._kill_adopted()
+        elif verb == "link":
+            self._links.append(details)
         elif verb == "own":
             self._cgroups = details
         else:
-            is_linux, program, self._links = details
+            is_linux, program = details
             self._linux = Linux() if is_linux else None
             if self._linux and program:
                 self._linux.filter_calls(program)
@@ -237,10 +239,8 @@ class ForkServer:
             if remove_cgroups(self._cgroups) and not adopted:
                 break
             time.sleep(0.002)
-        if self._links and os.path.isdir(self._links):
-            for name in os.listdir(self._links):
-                os.unlink(f"{self._links}/{name}")
-            os.rmdir(self._links)
+        for link in filter(os.path.islink, self._links):
+            os.unlink(link)
 
 
 if __name__ == "__main__":

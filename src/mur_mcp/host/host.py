@@ -1,11 +1,10 @@
 """This machine, as a place to run jobs."""
 
 import asyncio
-import itertools
 import logging
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +38,7 @@ class Host:
         self.settings, self._mur_home = settings, mur_home
         self._caches = mur_home / "mcp/caches"
         self._git_config = mur_home / "mcp/gitconfig"
-        self._links = f"/tmp/mur-{os.urandom(4).hex()}"
-        self._link_numbers = itertools.count()
+        self._shortcuts: dict[str, str] = {}
         self._launcher: Launcher | None = None
         self._starting = anyio.Lock()
         self._tidying: set[asyncio.Task[None]] = set()
@@ -53,9 +51,7 @@ class Host:
             if not (self._launcher and self._launcher.spawner.alive):
                 raise_own_file_limit()
                 await anyio.to_thread.run_sync(environment.write_git_identity, self._git_config)
-                self._launcher = launcher = await start_launcher(
-                    self.settings.memory_ceiling_bytes, self._links
-                )
+                self._launcher = launcher = await start_launcher(self.settings.memory_ceiling_bytes)
                 launcher.spawner.on_death = lambda: self._bury(launcher)
             return self._launcher
 
@@ -103,15 +99,18 @@ class Host:
             if spec.starts_processes:
                 await enclosure.prepare()
                 found += self._scope_warnings(await self.launcher()) + io_warnings(enclosure.scope)
-                environment.make_cache(cache)
-            with self._short_path(spec) as tmp:
-                yield Sandbox(
-                    spec, Surroundings(enclosure, str(self._mur_home), cache, self._git_config, tmp, found)
-                )
+                if not cache.exists():
+                    environment.make_cache(cache)
+            tmp = self._short_path(spec.tmp) if spec.starts_processes else str(spec.tmp)
+            yield Sandbox(
+                spec, Surroundings(enclosure, str(self._mur_home), cache, self._git_config, tmp, found)
+            )
         finally:
             await enclosure.clear()
 
     async def close(self) -> None:
+        for link in self._shortcuts.values():
+            Path(link).unlink(missing_ok=True)
         if self._launcher:
             self._launcher.spawner.close()
             with anyio.move_on_after(_EXIT_SECS, shield=True):
@@ -147,22 +146,17 @@ class Host:
         self._tidying.add(task := asyncio.create_task(tidy()))
         task.add_done_callback(self._tidying.discard)
 
-    @contextmanager
-    def _short_path(self, spec: SandboxSpec) -> Iterator[str]:
-        if not spec.starts_processes or len(os.fsencode(spec.tmp)) <= _LONGEST_TMPDIR:
-            yield str(spec.tmp)
-            return
-        link = f"{self._links}/{next(self._link_numbers)}"
-        try:
-            os.symlink(spec.tmp, link)
-        except FileNotFoundError:
-            os.mkdir(self._links, 0o700)
-            os.symlink(spec.tmp, link)
-        try:
-            yield link
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(link)
+    def _short_path(self, tmp: Path) -> str:
+        if len(os.fsencode(tmp)) <= _LONGEST_TMPDIR:
+            return str(tmp)
+        runs, *rest = str(tmp).rsplit("/", 3)
+        if not os.path.islink(self._shortcuts.get(runs, "")):
+            # The name is new each time, since anybody could have taken an earlier one in /tmp.
+            self._shortcuts[runs] = link = f"/tmp/mur-{os.urandom(6).hex()}"
+            os.symlink(runs, link)
+            if self._launcher:
+                self._launcher.spawner.tell("link", link)
+        return "/".join([self._shortcuts[runs], *rest])
 
 
 @asynccontextmanager

@@ -24,7 +24,7 @@ _FOR_FILES = EXECUTE | _WRITE_FILE | READ_FILE | _TRUNCATE | _IOCTL_DEV | CONNEC
 TRUNCATE_ABI, SCOPES_ABI, UNIX_ABI = 3, 6, 9
 _RIGHTS_BY_ABI = {1: 13, 2: 14, TRUNCATE_ABI: 15, 5: 16, UNIX_ABI: 17}
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
-_FRESH_SECS = 2
+_FRESH_SECS = 10
 
 
 @cache
@@ -58,12 +58,19 @@ class Rules:
                 self._descriptors.append(descriptor := os.open(path, os.O_PATH | os.O_NOFOLLOW))
                 mode = os.fstat(descriptor).st_mode
                 rights &= _handled() if stat.S_ISDIR(mode) else _handled() & _FOR_FILES
-                if rights and not stat.S_ISLNK(mode):
+                diverted = (
+                    rights & _WRITE_FILE
+                    and path in policy
+                    and os.readlink(f"/proc/self/fd/{descriptor}") != path
+                )
+                if rights and not (diverted or stat.S_ISLNK(mode)):
                     self.entries.append(struct.pack("=Qi", rights, descriptor))
 
-    def __del__(self) -> None:
-        for descriptor in self._descriptors:
-            os.close(descriptor)
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    __del__ = close
 
     def fresh(self) -> bool:
         try:

@@ -5,7 +5,9 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from io import FileIO
 from pathlib import Path
+from typing import NamedTuple
 
 from mur_mcp.errors import MurError
 from mur_mcp.host import landlock
@@ -84,38 +86,48 @@ def scoped_folder(spec: SandboxSpec) -> Path:
 
 
 class PathPolicy:
-    """In two parts, because the large one is the same for most jobs and costly to make."""
+    """Two Landlock layers. The large one covers all but $MUR_HOME, and is made once for many jobs."""
 
     def __init__(self, spec: SandboxSpec, cwd: Path, mur_home: str, cache: Path, git_config: Path) -> None:
-        files = spec.capabilities.filesystem
+        files, self._mur_home = spec.capabilities.filesystem, mur_home
         write = WRITE if files.workdir_exec else WRITE & ~EXECUTE
-        work = {str(spec.work): 0} | {str(cwd): write}
+        work = {str(spec.work): 0, str(cwd): write}
         for path in _real(spec.work / part for part in files.read_only):
-            work[max(path, str(cwd), key=len) if inside(str(cwd), path) else path] = READ & write
-        work = {path: rights for path, rights in work.items() if inside(path, str(spec.work))}
-        given = dict.fromkeys(_real(spec.read), READ) | dict.fromkeys(_real(spec.write), WRITE)
-        given |= {str(spec.home): write, str(spec.tmp): write} | work
-        self._own = _denying(
-            {path: rights for path, rights in given.items() if inside(path, mur_home)}, files.deny
+            if inside(path, str(spec.work)) or inside(str(cwd), path):
+                work[str(cwd) if inside(str(cwd), path) else path] = READ & write
+        # Links among these are never followed: a job may have planted one.
+        given = dict.fromkeys(map(str, (git_config, *spec.read)), READ) | dict.fromkeys(
+            map(str, spec.write), WRITE
         )
-        outside = {path: rights for path, rights in given.items() if not inside(path, mur_home)}
-        outside |= {str(cache): write, str(git_config): READ}
+        given |= {str(cache): write, str(spec.home): write, str(spec.tmp): write} | work
+        # Each command is its own Landlock domain, and must reach the sockets that the job's others made.
+        own = {
+            path: rights | CONNECT * (rights == write)
+            for path, rights in given.items()
+            if inside(path, mur_home)
+        }
+        self._own = _denying(own, files.deny)
+        outside = tuple((path, rights) for path, rights in given.items() if path not in own)
         connects = spec.capabilities.network.unix_sockets is True
         # A folder that was removed and made again is another folder to Landlock.
-        inode = 0 if inside(str(cwd), mur_home) else cwd.stat().st_ino
-        self._shared = _shared(
-            mur_home, files.read, files.write, files.deny, tuple(outside.items()), connects, inode
+        inode = 0 if str(cwd) in own else cwd.stat().st_ino
+        self._outside = _outside(
+            _Grants(mur_home, files.read, files.write, files.deny, outside, connects, inode)
         )
 
     def rights(self, path: str) -> int:
-        return rights_at(self._shared.policy() | self._own, path)
+        return rights_at(self._own if inside(path, self._mur_home) else self._outside.policy(), path)
 
     def decided_within(self, folder: str) -> list[str]:
         """The folder, and the paths beneath it whose rights may differ from it."""
-        return [folder, *(path for path in self._shared.policy() | self._own if inside(path, folder))]
+        paths = (*self._outside.policy(), self._mur_home, *self._own)
+        return [folder, *(path for path in paths if inside(path, folder))]
 
-    def rules(self) -> list[landlock.Rules]:
-        return [*self._shared.rules(), landlock.Rules(self._own)]
+    def rulesets(self) -> list[int]:
+        """New descriptors, for the caller to close."""
+        shared, around_home = self._outside.layer()
+        own = landlock.ruleset([around_home, landlock.Rules(self._own)], abstract_sockets=True)
+        return [os.dup(shared.fileno()), own]
 
 
 def _denying(policy: Policy, deny: tuple[str, ...]) -> Policy:
@@ -124,46 +136,63 @@ def _denying(policy: Policy, deny: tuple[str, ...]) -> Policy:
     return policy
 
 
-class _Shared:
-    def __init__(
-        self,
-        mur_home: str,
-        read: tuple[str, ...],
-        write: tuple[str, ...],
-        deny: tuple[str, ...],
-        given: tuple[tuple[str, int], ...],
-        connects: bool,
-        _inode: int,
-    ) -> None:
-        self._mur_home, self._read, self._write, self._deny = mur_home, read, write, deny
-        self._given, self._connects = dict(given), connects
-        self._rules: list[landlock.Rules] = []
-        self._policy: Policy = {}
-        self._made = -_FRESH_SECS
+class _Grants(NamedTuple):
+    mur_home: str
+    read: tuple[str, ...]
+    write: tuple[str, ...]
+    deny: tuple[str, ...]
+    given: tuple[tuple[str, int], ...]
+    connects: bool
+    work_inode: int
+
+
+class _Outside:
+    """The policy beyond $MUR_HOME. It is soon made again, since files come and go."""
+
+    def __init__(self, grants: _Grants) -> None:
+        self._grants = grants
+        self._policy: tuple[Policy, float] = {}, -_FRESH_SECS
+        self._layer: tuple[FileIO, landlock.Rules] | None = None
+        self._listings: list[landlock.Rules] = []
 
     def policy(self) -> Policy:
-        if time.monotonic() - self._made > _FRESH_SECS:
-            self._policy, self._made = self._make_policy(), time.monotonic()
-        return self._policy
+        if time.monotonic() - self._policy[1] > _FRESH_SECS:
+            self._policy = self._make_policy(), time.monotonic()
+        return self._policy[0]
 
     def _make_policy(self) -> Policy:
-        granted = dict.fromkeys(_real(self._read), READ) | dict.fromkeys(_real(self._write), WRITE)
-        ours = {path: rights for path, rights in granted.items() if not inside(path, self._mur_home)}
-        # A grant for reading must not take writing away, nor a default narrow a folder that was handed over.
-        policy = _defaults() | ours | self._given
+        grants, given = self._grants, dict(self._grants.given)
+        policy = (
+            _defaults()
+            | dict.fromkeys(_real(grants.read), READ)
+            | dict.fromkeys(_real(grants.write), WRITE)
+            | given
+        )
+        # A grant for reading must not take writing away.
         writable = {path: rights for path, rights in policy.items() if rights & ~READ}
         for path, rights in policy.items():
-            if rights == READ and path not in self._given:
+            if rights == READ and path not in given:
                 policy[path] |= rights_at(writable, path)
-        return _denying(policy | {self._mur_home: 0}, self._deny)
+        return {
+            path: rights
+            for path, rights in _denying(policy, grants.deny).items()
+            if not inside(path, grants.mur_home)
+        }
 
-    def rules(self) -> list[landlock.Rules]:
-        if not self._rules or not all(part.fresh() for part in self._rules):
-            self._rules = [landlock.Rules(self._make_policy())]
-            if self._connects and landlock.abi() >= landlock.UNIX_ABI:
-                closed = dict.fromkeys((*_SERVICE_MANAGERS, self._mur_home, *_real(self._deny)), 0)
-                self._rules.append(landlock.Rules({"/": CONNECT} | closed))
-        return self._rules
+    def layer(self) -> tuple[FileIO, landlock.Rules]:
+        """Its ruleset, which leaves $MUR_HOME to the job's own layer, and that layer's rules for the rest."""
+        if not (self._layer and all(part.fresh() for part in self._listings)):
+            grants, everything = self._grants, WRITE | CONNECT
+            parts = [landlock.Rules(self._make_policy() | {grants.mur_home: everything})]
+            if grants.connects and landlock.abi() >= landlock.UNIX_ABI:
+                closed = dict.fromkeys((*_SERVICE_MANAGERS, *_real(grants.deny)), 0)
+                parts.append(landlock.Rules({"/": CONNECT} | closed))
+            ruleset = FileIO(landlock.ruleset(parts, abstract_sockets=grants.connects))
+            self._layer = ruleset, landlock.Rules({"/": everything, grants.mur_home: 0})
+            for part in parts:
+                part.close()
+            self._listings = [*parts, self._layer[1]]
+        return self._layer
 
 
-_shared = lru_cache(maxsize=8)(_Shared)
+_outside = lru_cache(maxsize=8)(_Outside)

@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -87,6 +86,7 @@ class Sandbox:
         enclosure, grants, env = self._around.enclosure, self.spec.capabilities, self._environment
         program = _find(argv[0], env.get("PATH"))
         await enclosure.prepare()
+        enclosure.require_open()
         if scope := enclosure.scope:
             limits = rlimits(grants.resources, scoped=True)
         else:
@@ -100,9 +100,10 @@ class Sandbox:
             list(limits.items()),
             socket_filter(grants.network),
         )
-        with ExitStack() as stack:
-            rulesets = [layer._ruleset(stack) for layer in self._layers] if landlock.abi() else []
-            return enclosure.start(launch, grants.resources, self._input(stdin), split_stderr, rulesets)
+        rulesets = (
+            [each for layer in self._layers for each in layer._paths.rulesets()] if landlock.abi() else []
+        )
+        return enclosure.start(launch, grants.resources, self._input(stdin), split_stderr, rulesets)
 
     def open_file(self, path: str, mode: Mode) -> BinaryIO:
         return open_confined(self.cwd, path, mode, self._rights)
@@ -141,13 +142,6 @@ class Sandbox:
         for layer in self._layers:
             rights &= layer._paths.rights(path)
         return rights
-
-    def _ruleset(self, stack: ExitStack) -> int:
-        """Made for each process, so that it sees files that have appeared beside a closed one."""
-        abstract_sockets = self.spec.capabilities.network.unix_sockets is True
-        descriptor = landlock.ruleset(self._paths.rules(), abstract_sockets=abstract_sockets)
-        stack.callback(os.close, descriptor)
-        return descriptor
 
     def _input(self, content: bytes | None) -> int:
         if content is None:

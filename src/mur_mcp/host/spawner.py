@@ -60,9 +60,9 @@ class Spawner:
         self._inbox = b""
         self._loop.add_reader(self._replies, self._read)
 
-    async def ready(self, links: str) -> None:
+    async def ready(self) -> None:
         """Raises OSError, with its last words, if it does not start."""
-        hello = self._request("hello", (kernel.LINUX, seccomp.for_every_job(), links))
+        hello = self._request("hello", (kernel.LINUX, seccomp.for_every_job()))
         try:
             with anyio.move_on_after(_START_SECS):
                 await hello.ended.wait()

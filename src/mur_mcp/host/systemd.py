@@ -36,9 +36,9 @@ def _start_with_pystemd(unit: str, pid: int, address: str, oom_policy: bool) -> 
         raise OSError(str(error)) from None
 
 
-async def _by_pystemd(unit: str, links: str, env: dict[str, str], oom_policy: bool) -> Spawner:
+async def _by_pystemd(unit: str, env: dict[str, str], oom_policy: bool) -> Spawner:
     spawner = Spawner()
-    await spawner.ready(links)
+    await spawner.ready()
     try:
         pid, address = spawner.process.pid, env["DBUS_SESSION_BUS_ADDRESS"]
         await anyio.to_thread.run_sync(_start_with_pystemd, unit, pid, address, oom_policy)
@@ -52,15 +52,15 @@ async def _by_pystemd(unit: str, links: str, env: dict[str, str], oom_policy: bo
     return spawner
 
 
-async def _by_systemd_run(unit: str, links: str, env: dict[str, str], oom_policy: bool) -> Spawner:
+async def _by_systemd_run(unit: str, env: dict[str, str], oom_policy: bool) -> Spawner:
     program = shutil.which("systemd-run") or "/usr/bin/systemd-run"
     options = ["--user", "--scope", "--quiet", "--collect", f"--unit={unit}", "--property=Delegate=yes"]
     spawner = Spawner([program, *options, *["--property=OOMPolicy=continue"] * oom_policy, "--"], env)
-    await spawner.ready(links)
+    await spawner.ready()
     return spawner
 
 
-async def start_in_scope(name: str, links: str) -> tuple[Spawner, str]:
+async def start_in_scope(name: str) -> tuple[Spawner, str]:
     """The fork server, and the route that gave it a scope. Raises OSError if none does."""
     env, problem = _bus_environment(), ""
     routes = {"pystemd": _by_pystemd} if find_spec("pystemd") else {}
@@ -68,7 +68,7 @@ async def start_in_scope(name: str, links: str) -> tuple[Spawner, str]:
         # Older managers refuse OOMPolicy on a scope; they always continue.
         for oom_policy in (True, False):
             try:
-                return await start(f"{name}.scope", links, env, oom_policy), route
+                return await start(f"{name}.scope", env, oom_policy), route
             except (OSError, ImportError) as error:
                 problem = f"{route}: {error}"
     raise OSError(problem)

@@ -32,7 +32,7 @@ def _is_codex(command: str) -> bool:
 
 def login(command: str) -> Login:
     variable, folder = ("CODEX_HOME", ".codex") if _is_codex(command) else ("CLAUDE_CONFIG_DIR", ".claude")
-    state = Path(os.environ.get(variable) or Path.home() / folder)
+    state = Path(os.environ.get(variable) or Path.home() / folder).resolve()
     program = Path(shutil.which(command) or command).resolve()
     # An npm package's program needs the files beside it; any other is granted alone.
     package = next((parent for parent in program.parents if parent.name == "node_modules"), program)

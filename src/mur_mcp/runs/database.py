@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _BUSY_SECS = 1.5
 # How long a write that nobody awaits lingers for others to share its commit.
-_LINGER_SECS = 0.005
+_LINGER_SECS = 0.02
 _RETRY_SECS = 0.25
 
 

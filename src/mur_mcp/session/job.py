@@ -48,6 +48,13 @@ async def _first(*contenders: Callable[[], Awaitable[Settlement]]) -> Settlement
     return settlements[0]
 
 
+def _holds_anything(folder: Path) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError:
+        return True
+
+
 class _Job:
     def __init__(self, spec: JobSpec, host: JobHost, machine: Machine) -> None:
         self.spec, self.host, self.machine = spec, host, machine
@@ -154,9 +161,8 @@ class _Job:
                 self.host.emit(WorktreeSaved(await self.machine.in_thread(self.own_worktree.save)))
             except MurError as error:
                 self.host.emit(Warned(f"{error} (the changes are still in {self.own_worktree.root})"))
-        try:
-            self.folder.tmp.rmdir()
-        except OSError:
+        # An empty one stays: freeing its block can cost more than all the rest of a short job.
+        if _holds_anything(self.folder.tmp):
             await self.machine.in_thread(remove_tree, self.folder.tmp)
 
 
