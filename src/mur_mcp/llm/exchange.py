@@ -1,5 +1,6 @@
 """One request to one model, and whatever came of it."""
 
+import asyncio
 import json
 import re
 import time
@@ -15,6 +16,7 @@ from mur_mcp.llm.silence import Silence, SilenceWatch
 
 # After the finish reason only the usage is still to come.
 _USAGE_SECS = 2
+_FEW_STREAMS, _REST_SECS_PER_STREAM, _BUFFERED_SECS = 32, 0.001, 0.0005
 _ERROR_BYTES = 4096
 _OVERFLOW = re.compile(
     r"prompt is too long|context.(length|window|size)|too many (input )?tokens|input is too long|"
@@ -36,17 +38,30 @@ class Trouble:
 
 
 class _Watched(httpx2.AsyncByteStream):
-    """The SSE parser hides comments, which are pings too."""
+    """Notes every byte, since the SSE parser hides the comments that some servers ping with.
+
+    Waking for a chunk costs more than parsing it. So among many streams, one that has caught up rests a
+    little, and then reads several chunks at once.
+    """
+
+    _reading = 0
 
     def __init__(self, stream: httpx2.AsyncByteStream, watch: SilenceWatch) -> None:
         self._stream, self._watch = stream, watch
+        _Watched._reading += 1
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        asked = time.monotonic()
         async for chunk in self._stream:
+            had_to_wait = time.monotonic() - asked > _BUFFERED_SECS
             self._watch.heard()
             yield chunk
+            if had_to_wait and _Watched._reading > _FEW_STREAMS:
+                await asyncio.sleep(min(_Watched._reading * _REST_SECS_PER_STREAM, self._watch.shortest / 4))
+            asked = time.monotonic()
 
     async def aclose(self) -> None:
+        _Watched._reading -= 1
         await self._stream.aclose()
 
 

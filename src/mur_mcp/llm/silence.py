@@ -41,6 +41,7 @@ class SilenceWatch:
 
     def __init__(self, bounds: Silence) -> None:
         self._bounds, self._loop = bounds, asyncio.get_running_loop()
+        self.shortest = min(bounds.values())
         self._current = FIRST_DELTA
         self._progress = self._heard = self._loop.time()
         self._timeout = asyncio.timeout(None)

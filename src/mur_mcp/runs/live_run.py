@@ -24,6 +24,9 @@ from mur_mcp.session.settlement import Settlement, Stop, StopReason
 from mur_mcp.session.worktree import Snapshot, Worktree, WorktreePlan
 
 _MAX_WARNINGS = 50
+# Starting a job costs more than answering a call. So calls get a turn before a run's first job, which lets
+# its handle out, and before each job that joins a crowd.
+_CALLERS_FIRST_SECS, _CROWD = 0.002, 32
 
 log = logging.getLogger(__name__)
 
@@ -186,9 +189,12 @@ class LiveRun:
 
     async def _launch(self, jobs: TaskGroup) -> None:
         with self._queueing:
+            await anyio.sleep(_CALLERS_FIRST_SECS)
             while True:
                 while not self.queue or len(self.seats) >= self.plan.request.max_concurrency:
                     await self._changed.wait()
+                if self.slots.borrowed_tokens >= _CROWD:
+                    await anyio.sleep(_CALLERS_FIRST_SECS)
                 await self.slots.acquire_on_behalf_of(slot := object())
                 if self.queue:
                     seat = self._seat(self.queue.popitem(last=False)[1], slot)

@@ -82,7 +82,7 @@ class StatusReader:
         for group, job in rows[:_MOST_JOBS]:
             size = _output_share([job for _, job in rows[len(jobs) :]], room, len(jobs))
             shown = self._job(run, job, status, size, total)
-            while _cost(shown) > room and not jobs and size > _LEAST_OUTPUT:
+            while not jobs and size > _LEAST_OUTPUT and _cost(shown) > room:
                 shown = self._job(run, job, status, size := max(_LEAST_OUTPUT, size // 2), total)
             if (cost := _cost(shown)) > room and jobs:
                 break

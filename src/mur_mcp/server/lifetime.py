@@ -22,6 +22,8 @@ Transport = Callable[[MurServer], Coroutine[Any, Any, None]]
 
 # Clients kill a server half a second after they ask it to stop.
 _LEAVE_WITHIN_SECS = 0.35
+# At the default of 700, hundreds of waiting tasks age into the oldest generation and set off full collections.
+_YOUNG_OBJECTS = 20_000
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ def serve(capsule_folders: Sequence[Path] = (), transport: Transport = MurServer
     logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="mur-mcp: %(message)s")
     # What the imports made lives for ever; without this every full collection walks it all.
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
     anyio.run(_serve, capsule_folders, transport)
     raise AssertionError("the server leaves by os._exit")
