@@ -20,7 +20,10 @@ def _serve_model(listener):
     async def reply(reader, writer):
         head = (await reader.readuntil(b"\r\n\r\n")).lower()
         body = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n")
+        writer.write(
+            b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: "
+            b"chunked\r\nConnection: close\r\n\r\n"
+        )
         chunk, started = sse({"choices": [{"index": 0, "delta": {"content": "word "}}]}), time.monotonic()
         for number in range(1 if b"warm up" in body else RATE * SECONDS):
             writer.write(_framed(chunk))
@@ -45,7 +48,11 @@ def streaming():
         finish(wire, ["warm up"], agent="coder")
         before, started = megabytes(wire), time.monotonic()
         run_id, times = wire.start(["go"] * AGENTS, agent="coder", max_concurrency=AGENTS), []
-        until(lambda: wire.call("mur_job_status", run_id=run_id, wait_seconds=0.1)["counts"] == {"running": AGENTS})
+        until(
+            lambda: (
+                wire.call("mur_job_status", run_id=run_id, wait_seconds=0.1)["counts"] == {"running": AGENTS}
+            )
+        )
         all_started = time.monotonic()
         while time.monotonic() - started < SECONDS:
             times.append(timed(wire.call, "mur_job_status", run_id=run_id))

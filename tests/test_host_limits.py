@@ -152,3 +152,11 @@ def test_declared_memory_is_an_address_space_limit_and_excess_is_clamped(server,
     job = server.job(f"ulimit -Hn; {HOG}", agent=limited(mur, memory_bytes="200MiB", max_open_files=2**40))
     assert "MemoryError" in job["output"] and "resource_limit" not in job
     assert int(job["output"].split()[0]) == resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+def test_6_what_a_job_writes_at_once_in_a_cwd_counts_as_growth(mur):
+    mur.configure(host={"workdir_check_interval_secs": 0.2})
+    job = mur.serve().job(
+        "printf '%2000000s' > new; sleep 600", agent=limited(mur, workdir_max_bytes="1MiB"), cwd=mur.project
+    )
+    assert "E-RUN-013" in job["error"] and "(growth)" in bootstrap_log(job)

@@ -22,7 +22,8 @@ Transport = Callable[[MurServer], Coroutine[Any, Any, None]]
 
 # Clients kill a server half a second after they ask it to stop.
 _LEAVE_WITHIN_SECS = 0.35
-# At the default of 700, hundreds of waiting tasks age into the oldest generation and set off full collections.
+# At the default of 700, hundreds of waiting tasks age into the oldest generation and set off full
+# collections.
 _YOUNG_OBJECTS = 20_000
 
 log = logging.getLogger(__name__)

@@ -1,14 +1,16 @@
 """Measuring folders, off the event loop."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-_FRESH_SECS = 1.0
+# A result is shared for ten times as long as its walk took, so that walking never fills a core.
+_FRESH_FACTOR, _LONGEST_FRESH_SECS = 10, 5
 
 
 def _entries(root: Path) -> Iterator[os.stat_result]:
@@ -32,24 +34,35 @@ def fingerprint(root: Path) -> int:
     return sum(hash((item.st_ino, item.st_ctime_ns, item.st_size)) for item in _entries(root))
 
 
+class Walk:
+    def __init__(self, walkers: ThreadPoolExecutor, folder: Path) -> None:
+        self.fresh_until = math.inf
+        self._size = asyncio.wrap_future(walkers.submit(self._measure, folder))
+
+    async def size(self) -> int:
+        return await asyncio.shield(self._size)
+
+    def _measure(self, folder: Path) -> int:
+        started, size = time.monotonic(), size_of(folder)
+        self.fresh_until = (now := time.monotonic()) + min(
+            _FRESH_FACTOR * (now - started), _LONGEST_FRESH_SECS
+        )
+        return size
+
+
 class DiskUsage:
     """Jobs that ask about the same folder at about the same time share one walk."""
 
     def __init__(self) -> None:
         self._walkers = ThreadPoolExecutor(2, "mur-disk")
-        self._walks: dict[Path, Future[tuple[int, float]]] = {}
+        self._walks: dict[Path, Walk] = {}
 
-    async def shared_size(self, folder: Path) -> int:
+    def walk(self, folder: Path) -> Walk:
         now = time.monotonic()
-        self._walks = {
-            key: walk
-            for key, walk in self._walks.items()
-            if not walk.done() or now - walk.result()[1] < _FRESH_SECS
-        }
+        self._walks = {key: walk for key, walk in self._walks.items() if now < walk.fresh_until}
         if folder not in self._walks:
-            self._walks[folder] = self._walkers.submit(lambda: (size_of(folder), time.monotonic()))
-        walk = self._walks[folder]
-        return (walk.result() if walk.done() else await asyncio.shield(asyncio.wrap_future(walk)))[0]
+            self._walks[folder] = Walk(self._walkers, folder)
+        return self._walks[folder]
 
     async def sizes(self, *folders: Path) -> list[int]:
         return await asyncio.wrap_future(

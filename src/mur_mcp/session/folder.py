@@ -5,6 +5,7 @@ import shutil
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from mur_mcp.session.output_log import CAP_BYTES
@@ -14,36 +15,36 @@ class JobFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    @property
+    @cached_property
     def work(self) -> Path:
         return self.root / "work"
 
-    @property
+    @cached_property
     def home(self) -> Path:
         return self.root / "home"
 
-    @property
+    @cached_property
     def tmp(self) -> Path:
         return self.root / "tmp"
 
-    @property
+    @cached_property
     def logs(self) -> Path:
         return self.root / "logs"
 
-    @property
+    @cached_property
     def trace(self) -> Path:
         return self.root / "trace.jsonl"
 
-    @property
+    @cached_property
     def result(self) -> Path:
         return self.root / "out/result.txt"
 
-    @property
+    @cached_property
     def diff(self) -> Path:
         return self.root / "out/changes.diff"
 
     def create(self) -> None:
-        os.makedirs(self.root, exist_ok=True)
+        self.root.mkdir(parents=True, exist_ok=True)
         for name in ("work", "home", "tmp", "logs", "out"):
             with suppress(FileExistsError):
                 os.mkdir(f"{self.root}/{name}")

@@ -9,8 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import anyio
-
 from mur_mcp.errors import MurError
 from mur_mcp.session import planted
 from mur_mcp.session.folder import JobFolder, remove_tree
@@ -22,7 +20,7 @@ from mur_mcp.session.session import Session, Totals
 from mur_mcp.session.settlement import Settlement, Stopped
 from mur_mcp.session.task import exit_status, run_task
 from mur_mcp.session.trace import Trace, elapsed_ms
-from mur_mcp.session.watchdog import wait_for_breach, wait_for_stop
+from mur_mcp.session.watchdog import start_baseline, wait_for_breach, wait_for_stop, watched
 from mur_mcp.session.worktree import Worktree, WorktreePlan
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
@@ -31,21 +29,6 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 async def run_job(spec: JobSpec, host: JobHost, machine: Machine) -> None:
     job = _Job(spec, host, machine)
     host.emit(await job.guarded(job.run))
-
-
-async def _first(*contenders: Callable[[], Awaitable[Settlement]]) -> Settlement:
-    """The settlement of whichever returns first; the others are cancelled."""
-    settlements: list[Settlement] = []
-
-    async def contend(contender: Callable[[], Awaitable[Settlement]]) -> None:
-        settlements.append(await contender())
-        group.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as group:
-        for contender in contenders[1:]:
-            group.start_soon(contend, contender)
-        await contend(contenders[0])
-    return settlements[0]
 
 
 def _holds_anything(folder: Path) -> bool:
@@ -84,18 +67,18 @@ class _Job:
         return Settlement.failed(error)
 
     async def run(self) -> Settlement:
-        started, folder = time.monotonic(), self.folder
+        started, began, folder = time.monotonic(), self.machine.clock.now(), self.folder
         folder.create()
         with Trace(folder.trace) as trace, OutputLog(folder.result) as output:
 
             async def stop() -> Settlement:
-                reason = await wait_for_stop(self.spec, self.host, trace, self.machine.clock)
+                reason = await wait_for_stop(self.spec, self.host, trace, self.machine.clock, began)
                 return Settlement.stopped(reason, self.totals.turns)
 
             async def work() -> Settlement:
                 return await self.guarded(lambda: self._work(trace, output))
 
-            settlement = await _first(work, stop)
+            settlement = await watched(work, stop)
             await self._tidy()
             totals = {f"total_{name}": count for name, count in vars(self.totals).items()}
             trace.write(
@@ -118,6 +101,7 @@ class _Job:
         work, worktree = await self._work_folder()
         callers_cwd = spec.cwd if spec.cwd_is_callers and not worktree else None
         before = planted.marks(callers_cwd) if callers_cwd else {}
+        baseline = await start_baseline(self.machine, callers_cwd) if callers_cwd else None
         try:
             async with self.machine.host.sandbox(sandbox_spec(spec, self.folder, work, worktree)) as sandbox:
                 session = Session(
@@ -133,13 +117,13 @@ class _Job:
                 )
 
                 async def breach() -> Settlement:
-                    error = await wait_for_breach(session, callers_cwd, worktree.root if worktree else work)
+                    error = await wait_for_breach(session, baseline, worktree.root if worktree else work)
                     advice = f"resource_limit: workdir_max_bytes — {error.what}. Write less, or raise it."
                     return replace(
                         Settlement.failed(error), resource_limit="workdir_max_bytes", advice=advice
                     )
 
-                return await _first(lambda: self.guarded(lambda: _run_session(session)), breach)
+                return await watched(lambda: self.guarded(lambda: _run_session(session)), breach)
         finally:
             if callers_cwd and (changed := planted.changes(callers_cwd, before)):
                 self.host.emit(Warned(changed))

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Self
 
+_ENCODER = json.JSONEncoder(default=str, check_circular=False)
+
 
 def uuid7_hex() -> str:
     """Sorts by time. (The standard library has this only from Python 3.14.)"""
@@ -35,4 +37,4 @@ class Trace:
             "timestamp": time.time_ns() // 1_000_000,
         }
         event.update((key, value) for key, value in fields.items() if value is not None)
-        self._file.write(json.dumps(event, default=str).encode() + b"\n")
+        self._file.write(_ENCODER.encode(event).encode() + b"\n")
