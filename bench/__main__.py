@@ -6,6 +6,7 @@ from bench import agents, cluster, commands, components, footprint
 
 MEASURES = {
     "batch": commands.batch,
+    "profile": commands.profile,
     "scale": commands.scale,
     "handle": commands.handle,
     "wake": commands.wake,

@@ -1,6 +1,7 @@
 """Command jobs: throughput, handles and waking."""
 
 import json
+import os
 import subprocess
 import time
 from statistics import median
@@ -8,6 +9,7 @@ from statistics import median
 from bench.measuring import (
     EMPTY,
     against,
+    family,
     finish,
     megabytes,
     new_home,
@@ -33,6 +35,10 @@ def _yieldshell_batch(peer, count, at_once=8):
             peer.post("tools/call", name="execute", arguments=arguments)
 
 
+def _xargs(count):
+    subprocess.run(["xargs", "-P8", "-n1", "bash", "-c"], input=b"true\n" * count, check=True)
+
+
 def batch():
     ours, theirs, bare = [], [], []
     with new_home() as mur, warm_server(mur) as wire, Wire(mur.env, yieldshell(), subprocess.DEVNULL) as peer:
@@ -40,13 +46,27 @@ def batch():
         for _ in range(7):
             ours.append(timed(finish, wire, ["true"] * 200))
             theirs.append(timed(_yieldshell_batch, peer, 200))
-            bare.append(
-                timed(
-                    subprocess.run, ["xargs", "-P8", "-n1", "bash", "-c"], input=b"true\n" * 200, check=True
-                )
-            )
+            bare.append(timed(_xargs, 200))
     yield against("200 `true` jobs", median(ours), median(theirs), "mcp-yieldshell", 0.6)
     yield against("200 `true` jobs", median(ours), median(bare), "xargs", 3)
+
+
+def profile(count=2000):
+    """Where a short job's CPU time goes."""
+
+    def seconds(wire):
+        server, helper = (process.cpu_times() for process in family(wire))
+        return [sum(server[:2]), sum(helper[:2]), sum(helper[2:4])]
+
+    with new_home() as mur, warm_server(mur) as wire:
+        before = seconds(wire)
+        finish(wire, ["true"] * count)
+        used = [(after - earlier) / count for earlier, after in zip(before, seconds(wire), strict=True)]
+    started = sum(os.times()[2:4])
+    _xargs(count)
+    bare = (sum(os.times()[2:4]) - started) / count
+    for part, cost in zip(("the server", "the fork server", "the confined bash"), used, strict=True):
+        yield against(f"CPU for each job: {part}", cost, bare, "xargs and bash", None)
 
 
 def scale():
