@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -69,7 +69,13 @@ def p99(samples):
 def family(wire):
     """The server and its fork server."""
     server = psutil.Process(wire.process.pid)
-    return [server, *server.children()]
+    helpers = [child for child in server.children() if _is_fork_server(child)]
+    return [server, *helpers]
+
+
+def _is_fork_server(process):
+    with suppress(psutil.Error):
+        return "fork_server" in " ".join(process.cmdline())
 
 
 def megabytes(wire):

@@ -143,9 +143,8 @@ class Soak:
     def require_no_leak(self):
         self.settle()
         until(lambda: not processes_with(self.marker))
-        assert not [path for path in self.mur.home.glob("mcp/runs/*/*/work") if (path / ".git").exists()], (
-            "a worktree leaked"
-        )
+        left = [sorted(path.parents[1].iterdir()) for path in self.mur.home.glob("mcp/runs/*/*/work/.git")]
+        assert not left, f"worktrees leaked: {left}"
         counts = []
         for _ in range(3):
             for wire in self.servers * 12:

@@ -176,3 +176,11 @@ def test_the_hosts_unix_sockets_are_closed_or_said_to_be_open(server, mur, tmp_p
         "s = socket.create_server(p, family=1); socket.socket(1).connect(p)"
     )
     assert server.job(python(own))["state"] == "done"
+
+
+def test_a_cwd_that_holds_the_home_does_not_open_it(server, mur):
+    mur.configure()
+    tasks = ["touch project/a", "cat home/config.yaml", "mv home moved", "touch home/planted"]
+    assert (
+        succeeding(server, tasks, cwd=mur.folder) == tasks[:1] and "W-RUN-002" in server.handle["warnings"][0]
+    )

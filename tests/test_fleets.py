@@ -206,3 +206,14 @@ def test_the_command_line_runs_a_fleet_and_names_stale_flags(mur):
     assert "run mine — state: done" in text and "done in 3 rounds" in text
     assert text.count("stale: --max-iterations: 1 in the command line — IGNORED — ") == 1
     assert "did not pass" in mur.cli("fleet", "run", fleet, "touch f", code=1)
+
+
+@pytest.mark.needs("files")
+def test_a_link_that_one_member_plants_grants_the_next_nothing(server, mur, model):
+    (outside := mur.folder / "outside").mkdir()
+    model.script(
+        plan(("1", "shell", f"rm -r .git; ln -s {outside} .git"), ("2", "offline", "touch .git/x", ["1"]))
+    )
+    fleet = mur.fleet(members=["shell", "offline"], router=mur.agent("boss"))
+    status = server.fleet(fleet, goal="g", cwd=mur.repository({"f": ""}), isolation="worktree")
+    assert status["counts"] == {"done": 2, "failed": 1} and not list(outside.iterdir())

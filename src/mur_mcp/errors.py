@@ -58,6 +58,7 @@ CODES = {
     "W-RUN-001": Code(
         "A job changed a file that later runs unconfined", "review it before you use the folder"
     ),
+    "W-RUN-002": Code("The cwd holds $MUR_HOME, which is closed to jobs", "pass a folder beside it"),
 }
 
 

@@ -150,7 +150,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.model,
             {"completions": "chat"}.get(last := self.path.rpartition("/")[2], last),
         )
-        asked = Asked(api, json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.headers)
+        if len(body := self.rfile.read(size := int(self.headers["Content-Length"]))) < size:
+            return  # its sender was killed
+        asked = Asked(api, json.loads(body), self.headers)
         step = model.next_step(asked)
         if step is None:
             return

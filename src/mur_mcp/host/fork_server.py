@@ -106,7 +106,6 @@ class ForkServer:
         os.set_inheritable(replies, False)
         self._linux: Linux | None = None
         self._cgroups: list[str] = []
-        self._links: list[str] = []
         self._children: dict[int, int] = {}
         # Every process group that may still have members, where no cgroup holds them.
         self._groups: set[int] = set()
@@ -152,8 +151,6 @@ class ForkServer:
             self._groups.difference_update(details)
             if not self._groups and not self._children:
                 self._kill_adopted()
-        elif verb == "link":
-            self._links.append(details)
         elif verb == "own":
             self._cgroups = details
         else:
@@ -239,8 +236,6 @@ class ForkServer:
             if remove_cgroups(self._cgroups) and not adopted:
                 break
             time.sleep(0.002)
-        for link in filter(os.path.islink, self._links):
-            os.unlink(link)
 
 
 if __name__ == "__main__":

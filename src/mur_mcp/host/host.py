@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -20,14 +19,13 @@ from mur_mcp.host.enclosure import Enclosure
 from mur_mcp.host.protection import Protection, io_warnings
 from mur_mcp.host.rlimits import raise_own_file_limit
 from mur_mcp.host.sandbox import Sandbox, Surroundings
+from mur_mcp.host.short_paths import short_path
 from mur_mcp.host.spec import SandboxSpec
 
 NO_CGROUP_FIX = (
     "run it in a systemd user session (`loginctl enable-linger`), or in a cgroup delegated to it alone; "
     "or set host.allow_no_cgroup: true in config.yaml to accept rlimits alone"
 )
-# Leaves room for the names that programs give their sockets, within the kernel's 104 to 108 bytes.
-_LONGEST_TMPDIR = 68
 _EXIT_SECS = 0.1
 
 log = logging.getLogger(__name__)
@@ -38,7 +36,6 @@ class Host:
         self.settings, self._mur_home = settings, mur_home
         self._caches = mur_home / "mcp/caches"
         self._git_config = mur_home / "mcp/gitconfig"
-        self._shortcuts: dict[str, str] = {}
         self._launcher: Launcher | None = None
         self._starting = anyio.Lock()
         self._tidying: set[asyncio.Task[None]] = set()
@@ -101,7 +98,7 @@ class Host:
                 found += self._scope_warnings(await self.launcher()) + io_warnings(enclosure.scope)
                 if not cache.exists():
                     environment.make_cache(cache)
-            tmp = self._short_path(spec.tmp) if spec.starts_processes else str(spec.tmp)
+            tmp = short_path(spec.tmp) if spec.starts_processes else str(spec.tmp)
             yield Sandbox(
                 spec, Surroundings(enclosure, str(self._mur_home), cache, self._git_config, tmp, found)
             )
@@ -109,8 +106,6 @@ class Host:
             await enclosure.clear()
 
     async def close(self) -> None:
-        for link in self._shortcuts.values():
-            Path(link).unlink(missing_ok=True)
         if self._launcher:
             self._launcher.spawner.close()
             with anyio.move_on_after(_EXIT_SECS, shield=True):
@@ -145,18 +140,6 @@ class Host:
 
         self._tidying.add(task := asyncio.create_task(tidy()))
         task.add_done_callback(self._tidying.discard)
-
-    def _short_path(self, tmp: Path) -> str:
-        if len(os.fsencode(tmp)) <= _LONGEST_TMPDIR:
-            return str(tmp)
-        runs, *rest = str(tmp).rsplit("/", 3)
-        if not os.path.islink(self._shortcuts.get(runs, "")):
-            # The name is new each time, since anybody could have taken an earlier one in /tmp.
-            self._shortcuts[runs] = link = f"/tmp/mur-{os.urandom(6).hex()}"
-            os.symlink(runs, link)
-            if self._launcher:
-                self._launcher.spawner.tell("link", link)
-        return "/".join([self._shortcuts[runs], *rest])
 
 
 @asynccontextmanager

@@ -79,11 +79,14 @@ class Database:
         self._submit(_Write(apply, outcome))
         return await asyncio.shield(asyncio.wrap_future(outcome))
 
+    async def flush(self) -> None:
+        await self.write(lambda _: None)
+
     async def catch_up(self) -> None:
         """Lets a reader see this process's own writes, unless the store is refusing them."""
         if self._landed != self._submitted and not self.problem:
             with suppress(MurError):
-                await self.write(lambda _: None)
+                await self.flush()
 
     def close(self) -> None:
         self._queue.put(None)

@@ -13,7 +13,7 @@ from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.config.fleet import Fleet
 from mur_mcp.config.limits import Bound, InForce
 from mur_mcp.config.models import Model, ModelsFile
-from mur_mcp.errors import CannotStart, MurError, Refusal
+from mur_mcp.errors import CannotStart, MurError, Refusal, warning
 from mur_mcp.runs import access, scopes
 from mur_mcp.runs.executor import Executor
 from mur_mcp.runs.request import JobRequest, RunRequest
@@ -126,6 +126,12 @@ class Plan:
         for cwd in cwds:
             if cwd is not None:
                 self.cwds[cwd] = checked_cwd(cwd, self.catalog.home, self.catalog.settings.roots)
+                if self.catalog.home.root.is_relative_to(self.cwds[cwd]) and not isolated:
+                    what = (
+                        f"cwd {self.cwds[cwd]} holds $MUR_HOME, "
+                        "so processes cannot list it or add files directly in it"
+                    )
+                    self.warnings.append(warning("W-RUN-002", what))
                 if isolated:
                     await machine.in_thread(Repository.around, self.cwds[cwd])
 

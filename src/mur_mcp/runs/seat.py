@@ -92,6 +92,9 @@ class Seat:
             case WorktreeSaved(changes):
                 ledger.worktree_saved(self.number, changes)
 
+    async def recorded(self) -> None:
+        await self.run.ledger.db.flush()
+
     async def stop_requested(self) -> Stop:
         await self._stopped.wait()
         assert self.stop

@@ -208,7 +208,7 @@ class Supervisor:
         ledger = Ledger.of(self.store.db, run)
         stop = Stop("cancelled", f"resume it: {resume_call(self.via, run.id, job)}")
         ledger.stop_jobs(stop, UNFINISHED, job)
-        await self.store.db.write(lambda _: None)
+        await self.store.db.flush()
         if job is None or not self.store.jobs_in(run.key, UNFINISHED):
             ledger.settle_run(Settlement.stopped(stop, run.round or 0) if run.fleet else None)
 

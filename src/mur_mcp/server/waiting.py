@@ -63,14 +63,15 @@ async def _ask_now(call: Call, run_id: str, asker: JobRecord, seconds: float) ->
     form, question_id = forms.form(run_id, asker), asker.question_id or ""
     call.dismissed.add(question_id)  # so that two waits do not show it twice
     try:
-        with anyio.move_on_after(seconds):
+        with anyio.move_on_after(seconds) as waited:
             response = await call.context.session.elicit_form(
                 form.message, form.requested_schema, call.context.request_id
             )
-            call.dismissed.discard(question_id)
-            await forms.deliver(call.supervisor, run_id, {question_id: response}, call.dismissed)
-            return question_id not in call.dismissed
     except MCPError:
         return False
-    call.dismissed.discard(question_id)
-    return False
+    finally:
+        call.dismissed.discard(question_id)
+    if waited.cancelled_caught:
+        return False
+    await forms.deliver(call.supervisor, run_id, {question_id: response}, call.dismissed)
+    return question_id not in call.dismissed

@@ -47,7 +47,9 @@ class Git:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise MurError("E-GIT-001", f"git could not run in {self.folder}: {error}", "check git") from None
         if done.returncode not in accept:
-            problem = " ".join(done.stderr.decode(errors="replace").split())[-300:]
+            problem = (
+                " ".join(done.stderr.decode(errors="replace").split())[-300:] or f"status {done.returncode}"
+            )
             raise MurError("E-GIT-001", f"git {args[0]} failed in {self.folder}: {problem}")
         return os.fsdecode(done.stdout).removesuffix("\n")
 
@@ -86,9 +88,9 @@ class Repository:
                 shutil.copyfile(self.common_dir / name, git_dir / name)
 
     @contextmanager
-    def scratch(self, files: Path) -> Iterator[Git]:
+    def scratch(self, files: Path, within: Path) -> Iterator[Git]:
         """Git on `files`, with its own index and no configuration, storing objects in this repository."""
-        with tempfile.TemporaryDirectory(prefix="mur-git-") as git_dir:
+        with tempfile.TemporaryDirectory(prefix="git-", dir=within) as git_dir:
             self.init_borrower(Path(git_dir), bare=True)
             places = {
                 "GIT_DIR": git_dir,

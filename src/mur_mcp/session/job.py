@@ -133,9 +133,10 @@ class _Job:
         if not isinstance(plan, WorktreePlan):
             return cwd or self.folder.work, plan
         assert cwd
-        base = plan.base or await self.machine.snapshot(plan.key, cwd)
+        base = plan.base or await self.machine.snapshot(plan.key, cwd, self.folder.root)
         self.own_worktree = worktree = Worktree(base, plan.branch, self.folder.root)
         self.host.emit(WorktreeOpened(worktree))
+        await self.host.recorded()
         await self.machine.in_thread(worktree.open, cwd)
         return worktree.counterpart(cwd), worktree
 

@@ -49,10 +49,10 @@ class Machine:
     async def in_thread(self, function: Callable[[*Args], T], *args: *Args) -> T:
         return await anyio.to_thread.run_sync(function, *args, limiter=self._threads)
 
-    async def snapshot(self, key: str, cwd: Path) -> Snapshot:
+    async def snapshot(self, key: str, cwd: Path, scratch: Path) -> Snapshot:
         async with self._snapshot_lock:
             if (key, cwd) not in self._snapshots:
-                self._snapshots[key, cwd] = await self.in_thread(Snapshot.take, cwd)
+                self._snapshots[key, cwd] = await self.in_thread(Snapshot.take, cwd, scratch)
             if len(self._snapshots) > _REMEMBERED_SNAPSHOTS:
                 del self._snapshots[next(iter(self._snapshots))]
             return self._snapshots[key, cwd]

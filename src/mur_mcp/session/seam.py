@@ -104,6 +104,9 @@ class JobHost(Protocol):
     def emit(self, event: Event) -> None:
         """Takes the job's next event; the last is its Settlement."""
 
+    async def recorded(self) -> None:
+        """Returns once the events so far would survive a crash."""
+
     async def stop_requested(self) -> Stop:
         """Returns when the job must end."""
 

@@ -29,10 +29,10 @@ class Snapshot:
     commit: str
 
     @classmethod
-    def take(cls, cwd: Path) -> "Snapshot":
+    def take(cls, cwd: Path, scratch: Path) -> "Snapshot":
         repository = Repository.around(cwd)
         head = repository.git.commit_of("HEAD")
-        with repository.scratch(repository.top) as git:
+        with repository.scratch(repository.top, scratch) as git:
             return cls(repository, _commit_files(git, head, "Uncommitted changes when the run began"))
 
 
@@ -81,14 +81,14 @@ class Worktree:
         with self._locked():
             if self._open_marker.exists():
                 _remove_git_folders(self.root)
-                with repository.scratch(self.root) as git:
+                with repository.scratch(self.root, self.owner) as git:
                     commit = _commit_files(git, self._tip(), f"Changes from {self.branch}")
                 if commit != base:
                     repository.git("update-ref", "--no-deref", f"refs/heads/{self.branch}", commit)
                 self._open_marker.unlink()
             remove_tree(self.root)
             tip = self._tip()
-            with repository.scratch(self.owner) as git:
+            with repository.scratch(self.owner, self.owner) as git:
                 git("diff", "--binary", f"--output={JobFolder(self.owner).diff}", base, tip)
                 diffstat = git("diff", "--shortstat", base, tip).strip()
         return Changes(self.branch if tip != base else None, diffstat or "no changes")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from mur_mcp.runs.cluster.luggage import Files
 from mur_mcp.session.seam import Event
 
-Method = Literal["permit_model_call", "ask", "run_fleet"]
+Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]
 
 
 @dataclass(frozen=True)

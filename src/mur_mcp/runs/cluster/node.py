@@ -53,6 +53,9 @@ class _RemoteHost:
         else:
             self.send(event)
 
+    async def recorded(self) -> None:
+        await self._request("recorded")
+
     async def stop_requested(self) -> Stop:
         return await asyncio.shield(self.stop)
 

@@ -75,7 +75,7 @@ class Crew:
             order = Order(number, agent, task, env=env)
         run.submit(order)
         await run.until_ended(order.number)
-        await self._store.db.write(lambda _: None)
+        await self._store.db.flush()
         result = self._result(self._store.jobs(run.ledger.key, "AND job = ?", order.number)[0])
         run.ledger.say("check" if check else "result", agent, f"job {order.number} · {result.report()}")
         return result

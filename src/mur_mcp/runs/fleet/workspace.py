@@ -32,8 +32,11 @@ async def workspace(
     if earlier := upkeep.worktrees(store, run.ledger.key):
         worktree = earlier[0][1]
     else:
-        worktree = Worktree(await machine.in_thread(Snapshot.take, cwd), run.branch("fleet"), run.folder)
+        worktree = Worktree(
+            await machine.in_thread(Snapshot.take, cwd, run.folder), run.branch("fleet"), run.folder
+        )
     run.ledger.worktree_opened(None, worktree)
+    await store.db.flush()
     await machine.in_thread(worktree.open, cwd)
     try:
         yield worktree.counterpart(cwd), worktree
