@@ -358,6 +358,7 @@ def test_an_agent_cli_is_judged_by_its_result_event(mur, name, events, state, ex
     job = server.job("--the task", agent="agent", cwd=mur.project)
     assert job["state"] == state and expected in job.get("error", job["output"])
     assert (mur.project / "stdin").read_text() == "--the task"
+    assert name == "codex" or "--disallowedTools Bash" in (mur.project / "argv").read_text()
     if state == "done":
         server.resume(job["run_id"], message="more")
         assert "resume s1" in (mur.project / "argv").read_text()

@@ -50,15 +50,23 @@ def launch(
     resume: str | None,
     max_turns: int | None,
     budget_usd: float | None,
+    confined: bool,
+    may_use_shell: bool,
 ) -> tuple[list[str], bytes]:
     """Its arguments and its stdin. The task goes by stdin, where it cannot read as an option."""
     if _is_codex(command):
-        # Its own sandbox cannot nest inside ours, which binds it instead.
-        argv = [command, "exec", "--json", "--skip-git-repo-check", "-s", "danger-full-access"]
+        # Its own sandbox cannot start inside Landlock, so it is on only where ours is not.
+        sandbox = "danger-full-access" if confined else "workspace-write"
+        argv = [command, "exec", "--json", "--skip-git-repo-check", "-s", sandbox]
         argv += [*(["-m", model] if model else []), *(["resume", resume] if resume else []), "-"]
         return argv, "\n\n".join(filter(None, (None if resume else system, task))).encode()
     argv = [command, "-p", "--output-format", "stream-json", "--verbose", "--strict-mcp-config"]
-    argv += ["--permission-mode", "acceptEdits", "--allowedTools", "Bash"]
+    argv += [
+        "--permission-mode",
+        "acceptEdits",
+        "--allowedTools" if may_use_shell else "--disallowedTools",
+        "Bash",
+    ]
     options = {
         "model": model,
         "append-system-prompt": system,

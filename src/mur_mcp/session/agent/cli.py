@@ -6,6 +6,7 @@ from typing import Any
 
 import anyio
 
+from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.errors import MurError
 from mur_mcp.llm import agent_cli
 from mur_mcp.session.agent.stops import interrupted, out_of_turns
@@ -33,6 +34,8 @@ async def run_agent_cli(session: Session, program: str, task: str, message: str 
         resume=earlier,
         max_turns=inference.max_turns,
         budget_usd=await session.host.permit_model_call() if capsule.billable else None,
+        confined=session.sandbox.effective_grants["achieved_containment"] == "scoped",
+        may_use_shell=bool(set(SHELLS) & set(capsule.manifest.capabilities.shell.allow)),
     )
     send_call, calls = anyio.create_memory_object_stream[tuple[str, dict[str, Any]]](math.inf)
     transcript = agent_cli.Transcript(program, Recorder(session), lambda *call: send_call.send_nowait(call))
