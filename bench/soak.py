@@ -74,9 +74,12 @@ class Soak:
             "wasm": {"agent": "wordcount"},
         }.get(kind, {})
         tasks = tokens if kind in ("agent", "wasm") else list(map(self.command, tokens))
-        self.runs.append(
-            Run(wire.start(tasks, max_concurrency=2, **options), kind, tokens, Counter(range(len(tokens))))
-        )
+        try:
+            run_id = wire.start(tasks, max_concurrency=2, **options)
+        except RuntimeError as refusal:
+            assert "the fork server did not start" in str(refusal)
+        else:
+            self.runs.append(Run(run_id, kind, tokens, Counter(range(len(tokens)))))
 
     def check(self, wire, run):
         status = wire.call("mur_job_status", run_id=run.id)
@@ -107,7 +110,11 @@ class Soak:
         ]
         if status["liveness"] in ("dead", "n/a") and again:
             run.asked.update(again)
-            wire.call("mur_job_resume", run_id=run.id)
+            try:
+                wire.call("mur_job_resume", run_id=run.id)
+            except RuntimeError as refusal:
+                assert "the fork server did not start" in str(refusal)
+                run.asked.subtract(again)
             self.tally["resumes"] += 1
 
     def cancel(self, wire, run):

@@ -26,7 +26,7 @@ FILES = {
         "m\nparallel_jobs:\n  targets: [c, p]\nhost:\n  allow_no_cgroup: yes\n"
     ),
     "models.yaml": (
-        "schema_version: 1\nmodels:\n  m:\n    provider: ollama\n    model: 3.10\n    max_tokens: '256'\n"
+        "schema_version: 1\nmodels:\n  m:\n    provider: Ollama\n    model: 3.10\n    max_tokens: '256'\n"
     ),
     "agents/p/profile.yaml": "name: p\nversion: 1.0\ndescription: Café\nlimits:\n  deadline: 90\n",
     "fleets/f/fleet.yaml": "name: f\ngoal: Café\nmembers: [c]\nloop:\n  deadline: 1h30m\n",
@@ -66,6 +66,7 @@ def test_a_broken_file_disables_that_entry_alone_and_says_why(server, mur):
     for text, expected in [
         (MANIFEST + "name: d\n", "E-MAN-002]: murmur.yaml: line 13: duplicate key 'name'"),
         (MANIFEST.replace("  stuck", "\tstuck"), "murmur.yaml: line 6: a tab"),
+        (MANIFEST.replace("version: ", "version:\xa0"), "line 2: a no-break space"),
         (BOMB, "once aliases are expanded"),
         ("a: &a [*a]", "once aliases are expanded"),
         ("a: " + "[" * 5000, "nested deeper"),

@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from typing import Annotated
+from io import TextIOWrapper
+from typing import Annotated, cast
 
 import typer
 
@@ -76,6 +77,7 @@ _group(app, "trace", "A job's events.").command("show")(inspecting.trace_show)
 
 
 def run() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="mur-mcp: %(message)s")
     try:
         app(prog_name="mur-mcp")

@@ -23,7 +23,7 @@ def _http_url(url: str) -> str:
 
 
 class Model(Section):
-    provider: str
+    provider: Annotated[str, AfterValidator(str.lower)]
     model: str
     base_url: Annotated[str, AfterValidator(_http_url)] | None = None
     # `env:NAME`, `file:PATH`, `cmd:COMMAND` or `keychain:SERVICE[/ACCOUNT]`. A manifest's literal key is

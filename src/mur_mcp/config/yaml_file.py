@@ -92,6 +92,9 @@ def parse(content: bytes, path: Path) -> dict[str, Any]:
         if "'\\t'" in problem:
             problem = "a tab stands where YAML allows only spaces"
         where = f"line {mark.line + 1}: " if mark else ""
+        before, pasted, _ = ((mark and mark.buffer) or "").partition(":\N{NO-BREAK SPACE}")
+        if pasted:
+            where, problem = f"line {len(f'{before}:'.splitlines())}: ", "a no-break space follows the colon"
         raise MurError("E-MAN-002", where + problem, f"correct {path}", path.name) from None
     except yaml.reader.ReaderError as error:
         what = f"not UTF-8 or UTF-16 text at position {error.position}"

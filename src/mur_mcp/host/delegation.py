@@ -68,8 +68,12 @@ def _divide(folder: str, controllers: list[str], occupant: int) -> dict[str, str
 
 
 async def _plain() -> Spawner:
-    spawner = Spawner()
-    await spawner.ready()
+    """Its failure is no OSError, which would read as a lack of cgroups."""
+    try:
+        spawner = Spawner()
+        await spawner.ready()
+    except OSError as error:
+        raise MurError("E-RUN-014", f"the fork server did not start: {error}", "try again") from None
     return spawner
 
 
@@ -123,12 +127,7 @@ async def start_launcher(ceiling: int | None) -> Launcher:
             problems.append(str(error))
             spawner.close()
             remove_cgroups(tree.roots)
-    try:
-        return Launcher(await _plain(), None, problems)
-    except OSError as error:
-        raise MurError(
-            "E-RUN-014", f"the fork server did not start: {error}", "run `mur-mcp doctor`"
-        ) from None
+    return Launcher(await _plain(), None, problems)
 
 
 async def sweep_dead_servers() -> None:

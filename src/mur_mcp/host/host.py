@@ -115,6 +115,8 @@ class Host:
     async def _usable_launcher(self) -> Launcher:
         launcher = await self.launcher()
         if not launcher.tree and kernel.LINUX and not self.settings.allow_no_cgroup:
+            # The next call looks again, since the operator may have mended the host by then.
+            launcher.spawner.close()
             what = f"no cgroup can bound this capsule's processes ({'; '.join(launcher.problems)})"
             raise MurError("E-RUN-012", what, NO_CGROUP_FIX)
         return launcher

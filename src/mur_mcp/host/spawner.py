@@ -72,7 +72,10 @@ class Spawner:
         if hello.error or not hello.ended.is_set():
             self.process.kill()
             self.close()
-            raise OSError(" ".join(self.process.communicate()[1].decode(errors="replace").split())[-300:])
+            raise OSError(
+                " ".join(self.process.communicate()[1].decode(errors="replace").split())[-300:]
+                or "it was killed"
+            )
 
     def spawn(self, launch: fork_server.Launch, descriptors: list[int]) -> Child:
         """Takes ownership of `descriptors`."""
