@@ -70,13 +70,11 @@ STATUS = _object(
     jobs=_array(_JOB),
     runs=_array({"type": "object"}),
 )
-# A call that waits, or that runs as a task, ends in the run's status instead.
-HANDLE = _object(
-    "run_id",
-    string="run_id status follow fleet note state",
-    warnings=_STRINGS,
-    jobs={"description": "In a handle, how many; in a status, the jobs"},
-)
+HANDLE = _object("run_id", string="run_id status follow fleet note state", warnings=_STRINGS) | {
+    "description": (
+        "A handle, whose `jobs` is a count. A call that waited, or ran as a task, ends in the status instead."
+    )
+}
 PAGE = _object(
     "text total_bytes",
     string="run_id text state stop_reason settlement note",
