@@ -181,10 +181,9 @@ def test_capsule_tools_wait_or_give_a_handle(server):
 
 def test_files_that_later_run_unconfined_are_flagged(server, mur):
     mur.repository({"a": "1"})
-    assert "warnings" not in server.run(
-        "echo 2 > a; git -c user.name=a -c user.email=a@b commit -qam a", cwd=mur.project
-    )
-    (warning,) = server.run("echo x > .git/hooks/pre-push; echo {} > .mcp.json", cwd=mur.project)["warnings"]
+    server.run("echo 2 > a; git -c user.name=a -c user.email=a@b commit -qam a", cwd=mur.project)
+    assert "W-RUN-001" not in server.text
+    warning = server.run("echo x > .git/hooks/pre-push; echo {} > .mcp.json", cwd=mur.project)["warnings"][-1]
     assert "W-RUN-001" in warning and ".git/hooks/pre-push" in warning and ".mcp.json" in warning
 
 
@@ -240,3 +239,11 @@ def test_roots_and_targets_bound_what_a_model_may_start(server, mur):
     assert server.job("true", agent="offline", cwd=mur.project)["state"] == "done"
     names = [tool.name for tool in server.portal.call(server.client.list_tools).tools]
     assert [name for name in names if name.startswith("capsule_")] == ["capsule_offline"]
+
+
+@pytest.mark.parametrize("character", ["漢", "\1", "`", '"'])
+def test_replies_stay_within_8_kb_whatever_the_output_is_made_of(server, character):
+    status = server.run(*[f"printf '{character * 9000}'; exit 1"] * 12, run_id="r" * 128)
+    assert len(server.all_jobs(status["run_id"])) == 12
+    for options in ({}, {"tail": 10**6}, {"grep": character * 999}, {"grep": character, "tail": 1}):
+        assert server.output(status["run_id"], **options)

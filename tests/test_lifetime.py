@@ -136,3 +136,11 @@ def test_old_runs_are_collected_but_not_live_ones(server, mur):
     assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 1}
     assert not Path(old["folder"]).exists()
     assert [run["run_id"] for run in server.call("mur_job_status")["runs"]] == [live]
+
+
+def test_a_very_deep_tree_breaks_neither_its_job_nor_collection(server, mur):
+    deep = "mkdir -p " + "d/" * 1500
+    job = server.job(f"{deep}; cd $TMPDIR; {deep}", cwd=mur.repository({"f": ""}), isolation="worktree")
+    assert (job["state"], job["diffstat"]) == ("done", "no changes")
+    assert server.job(deep)["state"] == "done"
+    assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 2} and not list(mur.home.glob("mcp/runs/*"))

@@ -1,9 +1,15 @@
 """A store at fault gives a quick error that names the cause, and loses nothing."""
 
+import os
+import re
+import shutil
 import sqlite3
 import stat
+import subprocess
 import time
 from contextlib import closing
+
+import pytest
 
 from tests.support.mur import PROGRAM, Gate
 
@@ -40,10 +46,18 @@ def test_a_locked_store_refuses_new_work_and_keeps_results_for_later(server, mur
     assert len(server.call("mur_job_status")["runs"]) == 1
 
 
-def test_a_disk_that_takes_no_more_is_named(mur):
-    # A file size limit on the server fails its writes as a full disk does, and needs no mount.
-    server = mur.serve(program=["bash", "-c", 'ulimit -f 512; exec "$@"', "bash", *PROGRAM])
-    job = server.job("head -c 2000000 /dev/zero")
+def test_a_full_disk_is_named_and_loses_nothing(mur):
+    # A small disk that only the server sees.
+    script = 'mount -t tmpfs -o size=4m disk "$MUR_HOME" && cp -r "$0"/. "$MUR_HOME" && exec "$@"'
+    private = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid())]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*private, "mount", "-t", "tmpfs", "disk", mur.home]).returncode
+    ):
+        pytest.skip("a private mount is not allowed here")
+    shutil.copytree(mur.home, mur.folder / "settings")
+    server = mur.serve(program=[*private, "sh", "-c", script, str(mur.folder / "settings"), *PROGRAM])
+    kept, job = server.job("echo kept"), server.job("head -c 9000000 /dev/zero")
     assert job["state"] == "failed" and "E-STO-004" in job["error"]
-    assert "E-STO-004" in server.error("parallel_jobs", jobs=[{"description": "x" * 100_000}] * 20)
-    assert server.status(job["run_id"])["state"] == "failed"
+    assert re.search("E-STO-004.* is full", server.error("parallel_jobs", jobs=ONE))
+    assert server.output(kept["run_id"]) == "kept\n"

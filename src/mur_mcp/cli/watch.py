@@ -25,8 +25,12 @@ _REFRESH_SECS = 0.5
 
 
 def run_view(status: Fields) -> RenderableType:
-    facts = [status["liveness"].replace("n/a", ""), wording.counts_text(status["counts"])]
-    facts += [f"{status['fleet']} round {status.get('round', 1)}"] if "fleet" in status else []
+    progress = (
+        f"{status['fleet']} round {status.get('round', 1)}"
+        if "fleet" in status
+        else wording.counts_text(status["counts"])
+    )
+    facts = [status["liveness"].replace("n/a", ""), progress]
     facts += [f"{_duration(status['seconds_left'])} left"] if "seconds_left" in status else []
     facts += [f"${status['cost_usd']:.2f} spent"] if "cost_usd" in status else []
     facts += [f"${status['usd_left']:.2f} left"] if "usd_left" in status else []

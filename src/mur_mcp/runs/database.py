@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import os
 import queue
 import sqlite3
 import threading
@@ -22,6 +23,7 @@ _BUSY_SECS = 1.5
 # How long a write that nobody awaits lingers for others to share its commit.
 _LINGER_SECS = 0.02
 _RETRY_SECS = 0.25
+_RESERVE_BYTES = 512 * 1024
 
 
 @dataclass
@@ -34,7 +36,7 @@ class _Write:
 
 class Database:
     def __init__(self, home: Home) -> None:
-        self._path = home.store
+        self._path, self._reserve = home.store, home.private / "reserve"
         self._loop = asyncio.get_running_loop()
         self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._urgent = threading.Event()
@@ -50,6 +52,12 @@ class Database:
             target=self._write_forever, args=(writer,), name="mur-store", daemon=True
         )
         self._thread.start()
+
+    def keep_reserve(self) -> None:
+        """A file that is given up when the disk fills, so that the store can still record that it did."""
+        if not self._reserve.exists():
+            with self._explained():
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def rows(self, sql: str, *parameters: object) -> list[sqlite3.Row]:
         with self._explained():
@@ -152,6 +160,8 @@ class Database:
                     | sqlite3.SQLITE_CANTOPEN
                 ):
                     code, what = "E-STO-004", "the disk is full or cannot be written"
+                    with suppress(OSError):
+                        self._reserve.unlink()
                 case _:
                     code, what = "E-STO-003", "the store is damaged"
             raise MurError(code, f"{what} ({error})", file=str(self._path)) from None

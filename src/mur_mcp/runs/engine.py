@@ -128,6 +128,7 @@ class Engine:
                 await anyio.lowlevel.checkpoint()
 
     async def _become_owner(self, plan: Plan) -> Owner:
+        self.store.db.keep_reserve()
         settings = plan.catalog.settings.runs
         if settings != self._settings:
             self._settings, self._slots.total_tokens = settings, settings.max_concurrent_jobs

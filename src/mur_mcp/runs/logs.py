@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.sizing import REPLY_BYTES, json_size, timestamp
+from mur_mcp.runs.sizing import REPLY_BYTES, head_within, json_size, timestamp
 from mur_mcp.runs.store import RunRecord, Store, job_folder
 from mur_mcp.session.fence import fenced, inert, one_line
 from mur_mcp.session.folder import JobFolder
@@ -149,7 +149,7 @@ def _matching_page(file: BinaryIO, grep: str) -> dict[str, Any]:
             longer = text + inert(found.decode(errors="replace"))
             if text and _size(longer) > _PAGE_BYTES:
                 return {"text": text, "next_offset": position}
-            text = longer
+            text = longer if text else head_within(longer, _PAGE_BYTES // 2)
         position += len(line)
     return {"text": text}
 

@@ -187,7 +187,7 @@ class StatusReader:
             "job": job.job,
             "agent": job.agent,
             "state": "abandoned" if abandoned else job.state,
-            "description": head_within(one_line(job.task, 80), 160)
+            "description": head_within(one_line(job.task.strip().partition("\n\n")[0], 80), 160)
             if detailed or job.state == "running"
             else None,
             "output": output,

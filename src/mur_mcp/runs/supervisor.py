@@ -272,8 +272,8 @@ class Supervisor:
             if self.engine.home.store.exists():
                 try:
                     await upkeep.collect(self.store, self.engine.machine, self.catalog().settings.runs.keep)
-                except (MurError, OSError) as error:
-                    log.warning("%s", error)
+                except Exception as error:
+                    log.warning("old runs could not be tidied: %s", error)
             await anyio.sleep(_UPKEEP_SECS)
 
 

@@ -13,25 +13,31 @@ from pathlib import Path
 _FRESH_FACTOR, _LONGEST_FRESH_SECS = 10, 5
 
 
-def _entries(root: Path) -> Iterator[os.stat_result]:
+def entries(root: Path) -> Iterator[os.DirEntry[str]]:
+    """Everything beneath `root`. Unlike os.walk it does not recurse, since a job chooses the depth."""
     folders = [str(root)]
     while folders:
         # Jobs add and remove files while we look.
         with suppress(OSError), os.scandir(folders.pop()) as listing:
             for entry in listing:
-                with suppress(OSError):
-                    yield entry.stat(follow_symlinks=False)
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                yield entry
+
+
+def _stats(root: Path) -> Iterator[os.stat_result]:
+    for entry in entries(root):
+        with suppress(OSError):
+            yield entry.stat(follow_symlinks=False)
 
 
 def size_of(root: Path) -> int:
-    return sum(max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1) for item in _entries(root))
+    return sum(max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1) for item in _stats(root))
 
 
 def fingerprint(root: Path) -> int:
     """Changes when anything beneath `root` is written, added or removed."""
-    return sum(hash((item.st_ino, item.st_ctime_ns, item.st_size)) for item in _entries(root))
+    return sum(hash((item.st_ino, item.st_ctime_ns, item.st_size)) for item in _stats(root))
 
 
 class Walk:

@@ -2,8 +2,7 @@
 
 import os
 import shutil
-import stat
-from collections.abc import Callable
+import subprocess
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -60,14 +59,11 @@ class JobFolder:
 
 
 def remove_tree(root: Path) -> None:
-    """Removes what a job left, the folders that it made read-only included."""
-
-    def unlock_and_retry(_: Callable[..., object], path: str, __: object) -> None:
-        with suppress(OSError):
-            for folder in (Path(path).parent, Path(path)):
-                mode = folder.lstat().st_mode
-                if stat.S_ISDIR(mode) and ~mode & stat.S_IRWXU and folder.is_relative_to(root):
-                    folder.chmod(stat.S_IRWXU)
-                    remove_tree(folder)
-
-    shutil.rmtree(root, onerror=unlock_and_retry)
+    """Removes what a job left, however deep it goes and whatever it made read-only."""
+    with suppress(RecursionError):
+        shutil.rmtree(root, ignore_errors=True)
+    if root.exists() and not root.is_symlink():
+        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            subprocess.run(
+                [*command, root], stdin=subprocess.DEVNULL, capture_output=True, env={"PATH": os.defpath}
+            )

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from mur_mcp.session.disk_usage import entries
 from mur_mcp.session.folder import JobFolder, remove_tree
 from mur_mcp.session.git import Git, Repository
 
@@ -106,16 +107,9 @@ class Worktree:
 
 def _remove_git_folders(root: Path) -> None:
     """Git would record a nested repository as a bare pointer, and its files would be lost."""
-    for parent, folders, files in os.walk(root):
-        if ".git" in folders:
-            folders.remove(".git")
-            files.append(".git")
-        if ".git" in files:
-            path = Path(parent, ".git")
-            if path.is_dir() and not path.is_symlink():
-                remove_tree(path)
-            else:
-                path.unlink()
+    for entry in entries(root):
+        if entry.name == ".git":
+            remove_tree(Path(entry)) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)
 
 
 def _commit_files(git: Git, parent: str | None, message: str) -> str:

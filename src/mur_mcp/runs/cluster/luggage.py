@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
+from mur_mcp.session.disk_usage import entries
 
 # By relative path: the content, and whether it is a program.
 Files = dict[str, tuple[bytes, bool]]
@@ -21,12 +22,7 @@ _LIVE_BYTES_PER_SEC = 1 << 20
 
 
 def _regular_files(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    paths = (
-        (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
-        if path.is_dir()
-        else [path]
-    )
-    for each in paths:
+    for each in map(Path, entries(path)) if path.is_dir() else [path]:
         with suppress(FileNotFoundError):
             if stat.S_ISREG((found := each.lstat()).st_mode):
                 yield each, found
