@@ -82,15 +82,17 @@ def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server):
 
 
 @pytest.mark.needs("cgroup")
-def test_the_next_server_clears_up_when_both_were_killed(mur):
+@pytest.mark.parametrize("already_running", [False, True])
+def test_another_server_clears_up_when_both_were_killed(mur, already_running):
+    other = already_running and mur.serve()
     with Wire(mur.env) as wire:
-        wire.start([stubborn(marker := new_marker())])
+        run_id = wire.start([stubborn(marker := new_marker())])
         all_started(marker)
         both = [psutil.Process(wire.process.pid), *psutil.Process(wire.process.pid).children()]
         for send in ("suspend", "kill"):
             for process in both:
                 getattr(process, send)()
-    mur.serve()
+    other.call("mur_job_cancel", run_id=run_id) if other else mur.serve()
     assert not processes_with(marker)
     until(lambda: not cgroups_left_by(wire.process.pid))
 

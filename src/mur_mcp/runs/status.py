@@ -94,11 +94,11 @@ class StatusReader:
             status |= {"jobs_left": max(1, total - position.listed), "next_cursor": str(position)}
         return status
 
-    def recent(self, cursor: str | None, fleet: str | None) -> dict[str, Any]:
+    def recent(self, cursor: str | None) -> dict[str, Any]:
         if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
             raise _bad_cursor(cursor)
-        clause = "WHERE key < ?1 AND (?2 IS NULL OR fleet = ?2) ORDER BY key DESC LIMIT 21"
-        records = self._store.runs(clause, int(cursor or 2**62), fleet)
+        clause = "WHERE key < ? ORDER BY key DESC LIMIT 21"
+        records = self._store.runs(clause, int(cursor or 2**62))
         runs: list[dict[str, Any]] = []
         for record in records[:20]:
             summary = self._summary(record)

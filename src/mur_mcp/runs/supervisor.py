@@ -1,9 +1,7 @@
 """What the MCP tools and the command line can do with runs, whichever process owns them."""
 
-import json
-import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,8 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError
-from mur_mcp.runs import access, handles, upkeep
+from mur_mcp.host import sweep_dead_servers
+from mur_mcp.runs import access, handles, owners, upkeep
 from mur_mcp.runs.commands import Command
 from mur_mcp.runs.engine import Engine, requests_of
 from mur_mcp.runs.ledger import Ledger
@@ -28,16 +27,9 @@ from mur_mcp.session.machine import open_machine
 from mur_mcp.session.settlement import Settlement, Stop
 
 Reply = dict[str, Any]
-OnChange = Callable[[RunRecord], Awaitable[None]]
 
-_OWNER_REPLY_SECS = 5
 _CANCEL_SECS = 15
-# A stalled owner rings no bell.
-_RECHECK_SECS = 1
 _EXIT_GRACE_SECS = 0.15
-_UPKEEP_SECS = 3600
-
-log = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -80,12 +72,16 @@ class Supervisor:
         return handles.existing(self.store.run(run_id), request, jobs)
 
     async def status(
-        self, run_id: str, wait: float = 0, cursor: str | None = None, on_change: OnChange | None = None
+        self,
+        run_id: str,
+        wait: float = 0,
+        cursor: str | None = None,
+        on_change: owners.OnChange | None = None,
     ) -> Reply:
         await self.store.db.catch_up()
         run = self.store.run(run_id)
         if wait:
-            run = await self._wait(run, wait, self._needs_caller, on_change)
+            run = await owners.wait_until(self.engine, run, wait, self._needs_caller, on_change)
         if not run.live:
             await upkeep.rescue_worktrees(self.store, self.engine.machine, run)
         with self.store.db.snapshot():
@@ -94,9 +90,9 @@ class Supervisor:
                 self._questions_shown[run.key] = run.asked
             return self._reader().status(run, cursor)
 
-    async def recent(self, cursor: str | None = None, fleet: str | None = None) -> Reply:
+    async def recent(self, cursor: str | None = None) -> Reply:
         await self.store.db.catch_up()
-        return self._reader().recent(cursor, fleet)
+        return self._reader().recent(cursor)
 
     async def cancel(self, run_id: str, job: int | None = None) -> Reply:
         await self.store.db.catch_up()
@@ -108,8 +104,8 @@ class Supervisor:
             return not run.live or (job is not None and self.store.job(run, job).state not in UNFINISHED)
 
         if run.live:
-            await self._command(run, Command(verb="cancel", job=job))
-            run = await self._wait(run, _CANCEL_SECS, ended)
+            await owners.send(self.engine, run, Command(verb="cancel", job=job))
+            run = await owners.wait_until(self.engine, run, _CANCEL_SECS, ended)
         if run.liveness() == "dead":
             await self._cancel_dead(run, job)
         elif not ended(run):
@@ -128,6 +124,7 @@ class Supervisor:
             return await self._resume_live(run, named, message, limits)
         jobs = named or self._resumable(run, message)
         plan = await self.engine.plan(run.id, self._resumed_request(run, limits), requests_of(jobs))
+        await sweep_dead_servers()
         await upkeep.rescue_worktrees(self.store, self.engine.machine, run)
         await self.engine.take_over(run, plan, named if run.fleet else jobs, message)
         await self.store.db.catch_up()
@@ -143,7 +140,7 @@ class Supervisor:
         command = Command(
             verb="answer", job=asker.job, question_id=asker.question_id or "", approved=approved, text=text
         )
-        await self._command(self.store.run(run_id), command)
+        await owners.send(self.engine, self.store.run(run_id), command)
 
     def _reader(self) -> StatusReader:
         return StatusReader(self.store, self.settings_or_defaults().runs.abandon_after, self.via)
@@ -157,54 +154,8 @@ class Supervisor:
         unseen = run.asked > self._questions_shown.get(run.key, 0)
         return is_blocked(run, counts) or (unseen and "blocked" in counts)
 
-    async def _wait(
-        self,
-        run: RunRecord,
-        seconds: float,
-        until: Callable[[RunRecord], bool],
-        on_change: OnChange | None = None,
-    ) -> RunRecord:
-        bell, ours = self.engine.bell, run.owner.id == self.engine.id
-        async with bell.listen(run.key, None if ours else run.owner.bell) as ear:
-            with anyio.move_on_after(seconds):
-                while not until(run := self.store.run(run.id)):
-                    with anyio.move_on_after(None if ours else _RECHECK_SECS) as quiet:
-                        await ear.wait()
-                    if on_change and not quiet.cancelled_caught and not until(run := self.store.run(run.id)):
-                        await on_change(run)
-        return run
-
-    async def _command(self, run: RunRecord, command: Command) -> None:
-        db = self.store.db
-        if run.owner.id == self.engine.id:
-            await self.engine.obey(run.key, command)
-            await anyio.lowlevel.checkpoint()
-            await db.catch_up()
-            return
-        row = (run.key, run.owner.id, command.model_dump_json())
-        insert = "INSERT INTO commands (run, server, command) VALUES (?, ?, ?)"
-        number = await db.write(lambda connection: connection.execute(insert, row).lastrowid)
-
-        def reply() -> Any:
-            return db.rows("SELECT reply FROM commands WHERE id = ?", number)[0][0]
-
-        run = await self._wait(run, _OWNER_REPLY_SECS, lambda run: bool(reply()) or not run.live)
-        if not reply() and run.live:
-            what = (
-                f"the server that owns run {run.id} (pid {run.owner.pid}) is stalled: "
-                f"it did not answer in {_OWNER_REPLY_SECS}s"
-            )
-            raise MurError(
-                "E-ARG-006", what, "it will obey when it wakes; or end that process, and call again"
-            )
-        failure = json.loads(reply() or "[]")
-        db.post("DELETE FROM commands WHERE id = ?", [number])
-        if failure:
-            raise MurError(*failure)
-        if command.verb == "answer" and run.liveness() == "dead":
-            raise MurError("E-ARG-006", f"the server that owned run {run.id} has died", "resume the run")
-
     async def _cancel_dead(self, run: RunRecord, job: int | None) -> None:
+        await sweep_dead_servers()
         ledger = Ledger.of(self.store.db, run)
         stop = Stop("cancelled", f"resume it: {resume_call(self.via, run.id, job)}")
         ledger.stop_jobs(stop, UNFINISHED, job)
@@ -243,8 +194,10 @@ class Supervisor:
             raise MurError("E-ARG-006", f"run {run.id} is still running", "wait for it, or cancel it first")
         # Checked as this caller's own call; the owner then acts on its word.
         plan = await self.engine.plan(run.id, self._resumed_request(run, limits), requests_of(jobs))
-        await self._command(
-            run, Command(verb="requeue", job=named[0].job if named else None, text=message, limits=limits)
+        await owners.send(
+            self.engine,
+            run,
+            Command(verb="requeue", job=named[0].job if named else None, text=message, limits=limits),
         )
         return handles.dispatched(plan, requests_of(jobs), resumed=True)
 
@@ -266,15 +219,6 @@ class Supervisor:
                 "E-ARG-001", f"job {askers[0].job} waits for approval", "pass message 'approve' or 'deny'"
             )
         return await self.answer(run.id, askers[0], approved=verdict not in ("deny", "no"))
-
-    async def keep_tidy(self) -> None:
-        while True:
-            if self.engine.home.store.exists():
-                try:
-                    await upkeep.collect(self.store, self.engine.machine, self.catalog().settings.runs.keep)
-                except Exception as error:
-                    log.warning("old runs could not be tidied: %s", error)
-            await anyio.sleep(_UPKEEP_SECS)
 
 
 def _settings_or_defaults(catalog: Catalog) -> Settings:

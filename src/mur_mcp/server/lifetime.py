@@ -14,14 +14,16 @@ from typing import Any, NoReturn
 import anyio
 
 from mur_mcp.config.home import Home
+from mur_mcp.runs import upkeep
 from mur_mcp.runs.listing import stale_keys
-from mur_mcp.runs.supervisor import open_supervisor
+from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 from mur_mcp.server.app import MurServer
 
 Transport = Callable[[MurServer], Coroutine[Any, Any, None]]
 
 # Clients kill a server half a second after they ask it to stop.
-_LEAVE_WITHIN_SECS = 0.35
+_LEAVE_WITHIN_SECS = 0.3
+_UPKEEP_SECS = 3600
 # At the default of 700, hundreds of waiting tasks age into the oldest generation and set off full
 # collections.
 _YOUNG_OBJECTS = 20_000
@@ -47,7 +49,7 @@ async def _serve(capsule_folders: Sequence[Path], transport: Transport) -> None:
         # Never awaited: the stdio transport cannot be cancelled while it reads.
         serving = asyncio.create_task(transport(MurServer(supervisor)))
         serving.add_done_callback(lambda _: leaving.set())
-        supervisor.engine.tasks.start_soon(supervisor.keep_tidy)
+        supervisor.engine.tasks.start_soon(_keep_tidy, supervisor)
         for line in stale_keys(supervisor.catalog()):
             log.warning("%s", line)
         await leaving.wait()
@@ -57,3 +59,15 @@ async def _serve(capsule_folders: Sequence[Path], transport: Transport) -> None:
         # Jobs in a worker thread cannot be hurried. The fork server clears up whatever is left.
         threading.Timer(_LEAVE_WITHIN_SECS, os._exit, [int(bool(failure))]).start()
     os._exit(int(bool(failure)))
+
+
+async def _keep_tidy(supervisor: Supervisor) -> None:
+    while True:
+        if supervisor.engine.home.store.exists():
+            try:
+                await upkeep.collect(
+                    supervisor.store, supervisor.engine.machine, supervisor.catalog().settings.runs.keep
+                )
+            except Exception as error:
+                log.warning("old runs could not be tidied: %s", error)
+        await anyio.sleep(_UPKEEP_SECS)
