@@ -217,3 +217,18 @@ def test_a_link_that_one_member_plants_grants_the_next_nothing(server, mur, mode
     fleet = mur.fleet(members=["shell", "offline"], router=mur.agent("boss"))
     status = server.fleet(fleet, goal="g", cwd=mur.repository({"f": ""}), isolation="worktree")
     assert status["counts"] == {"done": 2, "failed": 1} and not list(outside.iterdir())
+
+
+def test_fleets_nest_at_most_three_deep(server, mur, model):
+    names = [mur.agent(f"n{depth}") for depth in range(5)]
+    mur.configure(fleet_run={"agents": names})
+    for depth, name in enumerate(names):
+        mur.fleet(f"f{depth}", members=[name])
+
+    def deeper(asked):
+        depth = int(asked.task[0]) + 1
+        return asked.last if asked.answered else call("fleet_run", fleet=f"f{depth}", goal=str(depth))
+
+    model.script(deeper)
+    assert "at most 3 deep" in server.job("0", agent="n0")["output"]
+    assert len(server.call("mur_job_status")["runs"]) == 4

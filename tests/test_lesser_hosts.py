@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support.components import place, wat_tool
 from tests.support.mur import REPOSITORY, bootstrap_log, new_marker, processes_with, until
 
 
@@ -33,8 +34,8 @@ def test_9_rlimits_alone_are_used_and_said_so(mur, what):
     )
     assert job["output"].split()[0] == "1024" and int(job["output"].split()[1]) > 128
     assert job["resource_limit"] == "max_file_size_bytes"
-    for place in (" ".join(server.handle["warnings"]), bootstrap_log(job), server.log.read_text()):
-        assert "W-SEC-010" in place
+    for where in (" ".join(server.handle["warnings"]), bootstrap_log(job), server.log.read_text()):
+        assert "W-SEC-010" in where
     if what == "not-linux":
         assert "no memory bound at all" in bootstrap_log(job) and "W-SEC-001" in bootstrap_log(job)
         floor = mur.shell("strict", containment="scoped")
@@ -47,3 +48,14 @@ def test_9_rlimits_alone_are_used_and_said_so(mur, what):
     until(lambda: processes_with(marker))
     server.kill()
     until(lambda: not processes_with(marker), seconds=1)
+
+
+def test_7_native_tools_sub_capsules_and_installs_need_a_cgroup_too(mur):
+    mur.configure(host={})
+    server = mur.serve(program=lacking("no-cgroup"))
+    mur.write("capsules/native/bin/native", "")
+    mur.capsule("native", runtime="tool", implementation="native")
+    place(mur, "capsules/spawner", wat_tool(), capabilities={"spawn": {"allow": ["wordcount"]}})
+    place(mur, "capsules/installer", wat_tool(), capabilities={"install": {"tool": ["acme/*"]}})
+    for name in ("native", "spawner", "installer"):
+        assert "E-RUN-012" in server.error("parallel_jobs", jobs=[{"description": "x"}], agent=name)

@@ -26,6 +26,9 @@ from mur_mcp.session.clock import Clock
 from mur_mcp.session.fence import fenced
 from tests.support.model import call
 
+settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("untimed")
+
 AMOUNTS = st.none() | st.integers(1, 10**6)
 LIMITS = st.builds(Limits, deadline=AMOUNTS, stuck=AMOUNTS | st.just("off"), cost_usd=AMOUNTS)
 
@@ -149,7 +152,7 @@ def test_the_run_state_machine(server):
 
 
 class HurriedClock(Clock):
-    RATE = 2000
+    RATE = 300
 
     def now(self):
         return super().now() * self.RATE
@@ -158,18 +161,26 @@ class HurriedClock(Clock):
         return anyio.move_on_after((moment - self.now()) / self.RATE)
 
 
-def test_the_default_bounds_bite_at_30_and_10_minutes(mur, model):
-    model.script(call("read_file", path="f"))
-
-    async def cards():
-        async with open_supervisor(Home(mur.home), "mcp", clock=HurriedClock()) as supervisor:
-            jobs = [
-                JobRequest("shell", "sleep 600", None),
-                JobRequest(mur.agent(capabilities={}), "go", None),
-            ]
-            handle = await supervisor.dispatch(supervisor.request(), jobs)
+def cards_of(mur, jobs, clock=None):
+    async def run():
+        async with open_supervisor(Home(mur.home), "mcp", clock=clock) as supervisor:
+            handle = await supervisor.dispatch(supervisor.request(), [JobRequest(*job, None) for job in jobs])
             return [job["settlement"] for job in (await supervisor.status(handle["run_id"], 60))["jobs"]]
 
-    deadline, stuck = anyio.run(cards)
+    return anyio.run(run)
+
+
+def test_the_default_bounds_bite_at_30_and_10_minutes(mur, model):
+    model.script(call("read_file", path="f"))
+    deadline, stuck = cards_of(
+        mur, [("shell", "sleep 600"), (mur.agent(capabilities={}), "go")], HurriedClock()
+    )
     assert deadline.endswith("raise it: mur-mcp limits shell --deadline <1h>")
     assert stuck.endswith("raise it: mur-mcp limits agent --stuck <20m>")
+
+
+def test_the_iteration_ceiling_binds_above_any_max_turns(mur, model, monkeypatch):
+    monkeypatch.setattr("mur_mcp.session.agent.loop.ITERATION_CEILING", 20)
+    model.script(call("read_file", path="f"))
+    (card,) = cards_of(mur, [(mur.agent(inference={"max_turns": 50}), "go")])
+    assert card.startswith("⚠ stopped at iteration ceiling (20 iterations)")

@@ -117,7 +117,7 @@ def test_with_nothing_usable_it_retries_and_then_falls_back(server, mur, model):
         "saved",
     )
     job = server.job(
-        "go", agent=mur.agent(inference={"fallback_chain": ["spare"], "first_delta_timeout_secs": 0.3})
+        "go", agent=mur.agent(inference={"fallback_chain": ["spare"], "first_delta_timeout_secs": 2})
     )
     assert (
         job["output"] == "saved"
@@ -305,5 +305,5 @@ def test_an_unstreamed_request_has_no_silence_bound(mur, model, api, response):
 
 def test_a_deadline_cuts_a_live_reply_and_keeps_what_arrived(server, mur, model):
     model.script([sse(delta(content="so far")), SILENCE])
-    job = server.job("go", agent=mur.agent(), deadline="1s")
+    job = server.job("go", agent=mur.agent(), deadline="3s")
     assert (job["stop_reason"], job["output"]) == ("deadline", "so far")

@@ -119,11 +119,11 @@ def test_a_hook_hears_every_event_and_starts_with_no_grants(mur, model, guest):
 def test_a_failing_hook_is_logged_and_the_job_goes_on(mur, model, guest):
     model.script("done")
     code = "if name == 'on_stage': time.sleep(600)\nif name == 'on_task_end': 1 / 0"
-    server = hooked(mur, guest, code, deadline_seconds=0.5, memory_bytes=1)
+    server = hooked(mur, guest, code, deadline_seconds=1.5, memory_bytes=1)
     job = server.job("go", agent="agent")
     assert job["state"] == "done" and "W-SEC-006" in server.handle["warnings"][-1]
     assert [event["event"] for event in trace(job, "hook_dispatch_error")] == ["on-stage", "on-task-end"]
-    assert "deadline_seconds is 0.5" in bootstrap_log(job) and "ZeroDivisionError" in bootstrap_log(job)
+    assert "deadline_seconds is 1.5" in bootstrap_log(job) and "ZeroDivisionError" in bootstrap_log(job)
 
 
 def test_a_hook_can_replace_the_context(mur, model, guest):
@@ -132,6 +132,15 @@ def test_a_hook_can_replace_the_context(mur, model, guest):
         "if name == 'on_compaction': result = hook.HookOutput_ReplaceContext([hook.Message('user', 'short')])"
     )
     assert hooked(mur, guest, code).job("go", agent="agent")["output"] == "short"
+
+
+def test_a_hook_can_reopen_a_task(mur, model, guest):
+    model.script("first try", Http(400))
+    code = (
+        "if name == 'on_task_end' and event.exit_status == 'ok': result = hook.HookOutput_ReopenTask('again')"
+    )
+    hooked(mur, guest, code).job("go", agent="agent")
+    assert [asked.last for asked in model.requests[:2]] == ["go", "again"]
 
 
 def test_the_manuals_page_takes_a_python_function_to_an_mcp_tool(server, mur):

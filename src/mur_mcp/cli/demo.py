@@ -18,13 +18,13 @@ from rich.live import Live
 
 from mur_mcp.cli.watch import run_view
 
-_SMALL_CAPSULE = """\
-name: small
-version: 1.0.0
-capabilities:
-  shell: {allow: [bash]}
-  resources: {cgroup_memory_bytes: 64MiB, max_file_size_bytes: 1MiB}
-"""
+_BASH: dict[str, object] = {"shell": {"allow": ["bash"]}}
+_CAPSULES: dict[str, dict[str, object]] = {
+    "small": {
+        "capabilities": _BASH | {"resources": {"cgroup_memory_bytes": "64MiB", "max_file_size_bytes": "1MiB"}}
+    },
+    "hasty": {"capabilities": _BASH, "limits": {"deadline": "2s"}},
+}
 _HOG = f"{shlex.quote(sys.executable)} -c 'b = bytearray(b\"x\") * 256 * 2**20'"
 
 # Each job, with the state and the limit that it should end in.
@@ -37,7 +37,7 @@ _JOBS: Expected = [
         "failed",
         "max_file_size_bytes",
     ),
-    ({"description": "echo waiting for ever; sleep 600"}, "stopped", None),
+    ({"description": "echo waiting for ever; sleep 600", "agent": "hasty"}, "stopped", None),
     (
         {
             "description": "Counted inside a WebAssembly sandbox.\nNo process was started.\n",
@@ -59,8 +59,9 @@ async def _call(client: Client, tool: str, **arguments: Any) -> tuple[dict[str, 
 
 
 async def _demonstrate(home: Path, console: Console) -> bool:
-    (home / "capsules/small").mkdir(parents=True)
-    (home / "capsules/small/murmur.yaml").write_text(_SMALL_CAPSULE)
+    for name, manifest in _CAPSULES.items():
+        (folder := home / "capsules" / name).mkdir(parents=True)
+        (folder / "murmur.yaml").write_text(json.dumps({"name": name, "version": "1.0.0", **manifest}))
     (home / "config.yaml").write_text("host: {allow_no_cgroup: true}\n")
     server = StdioServerParameters(
         command=sys.executable, args=["-m", "mur_mcp"], env={**os.environ, "MUR_HOME": str(home)}
@@ -73,7 +74,7 @@ async def _demonstrate(home: Path, console: Console) -> bool:
                 "This host has no usable cgroup, so the demo chose rlimits alone. See `mur-mcp doctor`."
             )
         expected, started = _JOBS + _CGROUP_JOB * has_cgroup, time.monotonic()
-        handle, _ = await _call(client, "parallel_jobs", jobs=[job for job, _, _ in expected], deadline="3s")
+        handle, _ = await _call(client, "parallel_jobs", jobs=[job for job, _, _ in expected])
         console.print(
             f"parallel_jobs gave a handle for {len(expected)} jobs in "
             f"{(time.monotonic() - started) * 1000:.0f} ms.\n"

@@ -31,7 +31,8 @@ class Purse:
 class ProgressWatch:
     def __init__(self, bound: Bound, clock: Clock, warn: Callable[[str], None]) -> None:
         self._bound, self._clock, self._warn = bound, clock, warn
-        self.last_progress = clock.now()
+        # Starts with the first look, so that setting a job up is not held against it.
+        self.last_progress: float | None = None
         self._last_calls: dict[str, frozenset[str]] = {}
 
     def progress(self) -> None:
@@ -45,6 +46,7 @@ class ProgressWatch:
 
     def require_progress(self) -> None:
         bound = self._bound
+        self.last_progress = self.last_progress or self._clock.now()
         if bound.value is None or self._clock.now() - self.last_progress < bound.value:
             return
         if not bound.warns_only:
