@@ -109,7 +109,9 @@ class Database:
             self._urgent.set()
 
     def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._path, _BUSY_SECS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self._path, timeout=_BUSY_SECS, isolation_level=None, check_same_thread=False
+        )
         connection.row_factory = sqlite3.Row
         # NORMAL survives any crash of ours; a power cut can lose the last moments, but not the store.
         connection.execute("PRAGMA synchronous = NORMAL")
