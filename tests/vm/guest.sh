@@ -7,6 +7,13 @@ as_tester() {
     python3 -m pytest -v -m 'not model' -p no:cacheprovider --timeout 900 --color=no --tb=short $2"
 }
 
+# A login that overlaps the end of the last one gets no user manager, so wait until all of that one is gone.
+log_out() {
+  loginctl terminate-user tester || true
+  while loginctl show-user tester &>/dev/null; do sleep 0.1; done
+  systemctl stop user-1000.slice
+}
+
 echo "== systemd as it comes, through pystemd"
 as_tester :/opt/pystemd "tests/vm tests/test_host_limits.py tests/test_confinement.py tests/test_lesser_hosts.py \
   -k 'not io_max_throttles'"
@@ -14,7 +21,7 @@ as_tester :/opt/pystemd "tests/vm tests/test_host_limits.py tests/test_confineme
 echo "== with the io controller delegated by doctor's own fix, through systemd-run"
 fix=$(runuser --login tester --command 'PYTHONPATH=/src/src:/src/site python3 -m mur_mcp doctor')
 eval "$(sed -n 's/^ *fix: as root: \(.*\); then log in again$/\1/p' <<<"$fix")"
-systemctl stop user@1000.service
+log_out
 as_tester "" "tests/vm tests/test_host_limits.py tests/test_lifetime.py -k 'route or io_max or test_3 or outlives or killed'"
 
 echo "== every guest test passed"
