@@ -18,7 +18,9 @@ dependencies=$(.venv/bin/python -c 'import tomllib; print(*tomllib.load(open("py
 chmod -R a+rX "$scratch/src"
 mke2fs -q -t ext4 -d "$scratch/src" "$scratch/src.img" 600M
 
-timeout 3000 qemu-system-x86_64 -accel tcg -cpu Nehalem -smp 2 -m 2048 -nodefaults -nic none -display none -no-reboot \
+# One CPU: with more, QEMU before 8.1 can run a stale translation of code that the kernel is patching, and the
+# guest panics with "Oops: int3". Setting the first cpu.max, or clearing the last, patches the scheduler.
+timeout 3000 qemu-system-x86_64 -accel tcg -cpu Nehalem -smp 1 -m 2048 -nodefaults -nic none -display none -no-reboot \
   -serial stdio -kernel "$image/kernel" -initrd "$image/initrd" \
   -append "console=ttyS0 loglevel=1 systemd.show_status=no panic=-1 mitigations=off no_timer_check systemd.unit=tests.service" \
   -drive "file=$image/root.img,format=raw,if=virtio,snapshot=on" \
