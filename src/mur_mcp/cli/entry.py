@@ -5,12 +5,15 @@ import sys
 
 
 def main() -> None:
+    # What the imports make lives for ever, so collecting among it, now or at exit, only costs time.
+    gc.disable()
     # An editor waits on every start, so plain serving skips the command line's imports.
     if sys.argv[1:] in ([], ["serve"]):
-        gc.disable()
         from mur_mcp.server.lifetime import serve
 
         serve()
     from mur_mcp.cli.app import run
 
+    gc.freeze()
+    gc.enable()
     run()
