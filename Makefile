@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/mur-mcp demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.ray
 	$(BIN)/ruff check .

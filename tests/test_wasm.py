@@ -90,7 +90,7 @@ def test_32_concurrent_calls_are_each_blamed_correctly(server, mur):
 
 
 def zipped(folder, files):
-    with zipfile.ZipFile(path := folder / "a.mur.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(path := folder / "a.mur.zip", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return path

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Tests with the official inspector and conformance suite, and of the built wheel. Needs micromamba.
+# Tests with other projects' tools, and of the built wheel. Needs micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 cache=${MUR_TEST_CACHE:-$HOME/.cache/mur-mcp-test}

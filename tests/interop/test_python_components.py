@@ -11,8 +11,7 @@ from tests.support.components import COMPONENTIZE, build_python_guest, lone_tool
 from tests.support.model import Http, call
 from tests.support.mur import REPOSITORY, Mur, bootstrap_log, trace, until
 
-# One worker builds and compiles the guest once.
-pytestmark = pytest.mark.xdist_group("python-guest")
+pytestmark = pytest.mark.interop
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.interop
+
 PYTHON = shlex.quote(sys.executable)
 PROCESSES = """
 import multiprocessing
