@@ -41,6 +41,11 @@ def server(mur):
 
 
 @pytest.fixture
+def server_process(mur):
+    return mur.serve_process()
+
+
+@pytest.fixture
 def model(mur):
     scripted = ScriptedModel()
     scripted.install(mur)

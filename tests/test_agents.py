@@ -202,11 +202,11 @@ def test_a_question_frees_its_slot_and_the_caller_answers(mur, model):
     assert server.resume(status["run_id"], message="now red")["jobs"][0]["output"] == "you said now red"
 
 
-def test_an_agent_whose_server_was_killed_goes_on_without_repeating_calls(server, mur, model):
+def test_an_agent_whose_server_was_killed_goes_on_without_repeating_calls(server_process, mur, model):
     model.script(call("bash", command="echo once >> ran"), [SILENCE], "finished")
-    run_id = server.start("go", agent=mur.agent(), cwd=mur.project)
+    run_id = server_process.start("go", agent=mur.agent(), cwd=mur.project)
     assert model.silent.wait(30)
-    server.kill()
+    server_process.kill()
     other = mur.serve()
     assert other.resume(run_id)["jobs"][0]["output"] == "finished"
     assert (mur.project / "ran").read_text() == "once\n" and model.requests[-1].answered

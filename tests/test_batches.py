@@ -122,16 +122,16 @@ def test_nothing_waits_on_a_person(server, mur):
     assert jobs[3]["output"].split() == ["0", "1", "2", "3"]
 
 
-def test_a_gigabyte_of_output_leaves_memory_flat_and_counts_what_was_dropped(server):
-    server.job("true")
-    before = psutil.Process(server.pid).memory_info().rss
-    job = server.job("echo HEAD; head -c 1000000000 /dev/zero | tr '\\0' x; echo TAIL")
-    assert psutil.Process(server.pid).memory_info().rss - before < 30 << 20
+def test_a_gigabyte_of_output_leaves_memory_flat_and_counts_what_was_dropped(server_process):
+    server_process.job("true")
+    before = psutil.Process(server_process.pid).memory_info().rss
+    job = server_process.job("echo HEAD; head -c 1000000000 /dev/zero | tr '\\0' x; echo TAIL")
+    assert psutil.Process(server_process.pid).memory_info().rss - before < 30 << 20
     assert job["output_bytes"] == 1_000_000_010 and job["output"].endswith("xxTAIL\n")
-    page = server.call("mur_job_output", run_id=job["run_id"])
+    page = server_process.call("mur_job_output", run_id=job["run_id"])
     assert page["text"].startswith("HEAD\n") and page["total_bytes"] <= 16 << 20
     assert page["total_bytes"] + page["dropped_bytes"] == 1_000_000_010
-    assert "bytes dropped here" in server.output(job["run_id"], grep="dropped")
+    assert "bytes dropped here" in server_process.output(job["run_id"], grep="dropped")
 
 
 def test_output_is_inert_and_cannot_pose_as_ours(server):

@@ -135,7 +135,7 @@ def test_limits_are_edited_in_place_keeping_comments_and_order(mur):
         "cost_usd": {"value": 3, "source": "fleet", "note": "does not apply"},
         "stale": [f"stale: loop.max_iterations: 8 in {file} — IGNORED — use limits.deadline or limits.stuck"],
     }
-    assert mur.serve().log.read_text().count("stale: loop.max_iterations") == 1
+    assert mur.serve_process().log.read_text().count("stale: loop.max_iterations") == 1
     assert "does not apply" in mur.cli("fleet", "limits", "f", "--deadline", "4h", "--stuck", "off")
     edited = text.replace("  budget_usd: 3\n", "") + "limits:\n  cost_usd: 3\n  deadline: 4h\n  stuck: off\n"
     assert file.read_text() == edited

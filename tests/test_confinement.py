@@ -38,7 +38,7 @@ def test_a_job_writes_only_its_own_folders_and_reads_no_secret(mur):
         (user / name).parent.mkdir(parents=True, exist_ok=True)
         (user / name).write_text("made up for this test")
     mur.configure()
-    server = mur.serve(env={"HOME": str(user)})
+    server = mur.serve_process(env={"HOME": str(user)})
     other = server.job("echo private > f")["folder"]
     allowed = [
         "touch a $HOME/a $TMPDIR/a; mv a $TMPDIR/b",

@@ -152,16 +152,16 @@ def test_a_members_truncation_reaches_the_router_and_the_caller(server, mur, mod
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
-def test_a_fleet_resumes_from_its_last_finished_step(server, mur, model, ending):
+def test_a_fleet_resumes_from_its_last_finished_step(server_process, mur, model, ending):
     model.script(plan(("1", "a", "first"), ("2", "b", "second", ["1"])), "one", [SILENCE], "two")
-    run_id = server.call("fleet_run", fleet=team(mur, router="boss"), goal="g")["run_id"]
+    run_id = server_process.call("fleet_run", fleet=team(mur, router="boss"), goal="g")["run_id"]
     assert model.silent.wait(30)
     running = mur.cli("fleet", "status", "team", "--json")
     assert (running["round"], running["jobs"][0]["agent"], running["jobs"][0]["state"]) == (1, "b", "running")
     if ending == "stop":
         assert mur.cli("fleet", "stop", "team", "--json")["stop_reason"] == "cancelled"
     else:
-        server.kill()
+        server_process.kill()
     status = mur.serve().resume(run_id)
     assert (status["state"], status["counts"], len(model.requests)) == ("done", {"done": 3}, 4)
 

@@ -15,7 +15,7 @@ def lacking(what):
 
 def test_7_without_a_cgroup_only_capsules_that_start_no_process_run(mur):
     mur.configure(host={})
-    server = mur.serve(program=lacking("no-cgroup"))
+    server = mur.serve_process(program=lacking("no-cgroup"))
     refusal = server.error("parallel_jobs", jobs=[{"description": "touch ran"}], cwd=str(mur.project))
     assert "E-RUN-012" in refusal and "allow_no_cgroup" in refusal
     assert not (mur.project / "ran").exists() and server.call("mur_job_status")["runs"] == []
@@ -27,7 +27,7 @@ def test_7_without_a_cgroup_only_capsules_that_start_no_process_run(mur):
 @pytest.mark.parametrize("what", ["no-cgroup", "not-linux"])
 def test_9_rlimits_alone_are_used_and_said_so(mur, what):
     mur.configure(host={"allow_no_cgroup": what == "no-cgroup"})
-    server, marker = mur.serve(program=lacking(what)), new_marker()
+    server, marker = mur.serve_process(program=lacking(what)), new_marker()
     job = server.job(
         "ulimit -Hn; ulimit -Hu; head -c 9999 /dev/zero > f",
         agent=mur.shell(resources={"max_file_size_bytes": 10}),
@@ -52,7 +52,7 @@ def test_9_rlimits_alone_are_used_and_said_so(mur, what):
 
 def test_7_native_tools_sub_capsules_and_installs_need_a_cgroup_too(mur):
     mur.configure(host={})
-    server = mur.serve(program=lacking("no-cgroup"))
+    server = mur.serve_process(program=lacking("no-cgroup"))
     mur.write("capsules/native/bin/native", "")
     mur.capsule("native", runtime="tool", implementation="native")
     place(mur, "capsules/spawner", wat_tool(), capabilities={"spawn": {"allow": ["wordcount"]}})

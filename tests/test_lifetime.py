@@ -29,17 +29,21 @@ def all_started(marker):
 
 @pytest.mark.needs("cgroup")
 @pytest.mark.parametrize("ending", ["exit", "cancel", "deadline"])
-def test_no_process_outlives_its_job(server, mur, ending):
+def test_no_process_outlives_its_job(server_process, mur, ending):
     marker, gate = new_marker(), Gate(mur.project)
     deadline = f"{2 * PATIENCE}s" if ending == "deadline" else "10m"
-    run_id = server.start(stubborn(marker, gate.command), cwd=mur.project, deadline=deadline)
+    run_id = server_process.start(stubborn(marker, gate.command), cwd=mur.project, deadline=deadline)
     all_started(marker)
     if ending == "exit":
         gate.open()
-    status = server.call("mur_job_cancel", run_id=run_id) if ending == "cancel" else server.wait(run_id)
+    status = (
+        server_process.call("mur_job_cancel", run_id=run_id)
+        if ending == "cancel"
+        else server_process.wait(run_id)
+    )
     assert status.get("stop_reason") == {"cancel": "cancelled", "deadline": "deadline"}.get(ending)
     assert not processes_with(marker)
-    assert not [scope for root in cgroups_left_by(server.pid) for scope in root.glob("**/job-*")]
+    assert not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
 
 
 @pytest.mark.needs("cgroup")
@@ -70,15 +74,15 @@ def test_no_process_outlives_its_server_and_a_new_one_resumes(mur, ending):
 
 
 @pytest.mark.needs("cgroup")
-def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server):
-    run_id = server.start(stubborn(marker := new_marker()))
+def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process):
+    run_id = server_process.start(stubborn(marker := new_marker()))
     all_started(marker)
-    server.fork_server().kill()
-    assert "E-RUN-014" in server.wait(run_id)["jobs"][0]["error"]
+    server_process.fork_server().kill()
+    assert "E-RUN-014" in server_process.wait(run_id)["jobs"][0]["error"]
     assert not processes_with(marker)
-    until(lambda: not cgroups_left_by(server.pid))
-    assert server.job("echo again")["output"] == "again\n"
-    assert server.call("mur_job_resume", run_id=run_id)["jobs"] == 1
+    until(lambda: not cgroups_left_by(server_process.pid))
+    assert server_process.job("echo again")["output"] == "again\n"
+    assert server_process.call("mur_job_resume", run_id=run_id)["jobs"] == 1
 
 
 @pytest.mark.needs("cgroup")

@@ -55,10 +55,10 @@ def test_a_client_connects_directly_and_its_jobs_cannot_read_the_token(mur, mode
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 def test_runs_outlive_a_bridge_and_a_bridge_outlives_a_restart(mur, mode):
     standing, url, token = stand(mur)
-    first, gate = mur.serve("serve", "--connect", url, mode=mode), Gate(mur.project)
+    first, gate = mur.serve_process("serve", "--connect", url, mode=mode), Gate(mur.project)
     run_id = first.start(f"{gate.command}; echo é", cwd=mur.project)
     first.kill()
-    second = mur.serve("serve", "--connect", url, mode=mode)
+    second = mur.serve_process("serve", "--connect", url, mode=mode)
     gate.open()
     assert second.wait(run_id)["jobs"][0]["output"] == "é\n"
     unfinished = second.start("sleep 600")

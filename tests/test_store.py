@@ -56,7 +56,7 @@ def test_a_full_disk_is_named_and_loses_nothing(mur):
     ):
         pytest.skip("a private mount is not allowed here")
     shutil.copytree(mur.home, mur.folder / "settings")
-    server = mur.serve(program=[*private, "sh", "-c", script, str(mur.folder / "settings"), *PROGRAM])
+    server = mur.serve_process(program=[*private, "sh", "-c", script, str(mur.folder / "settings"), *PROGRAM])
     kept, job = server.job("echo kept"), server.job("head -c 9000000 /dev/zero")
     assert job["state"] == "failed" and "E-STO-004" in job["error"]
     assert re.search("E-STO-004.* is full", server.error("parallel_jobs", jobs=ONE))

@@ -50,15 +50,15 @@ def test_git_never_runs_what_a_job_wrote(server, mur):
     assert not proof.exists()
 
 
-def test_changes_survive_the_servers_death_and_a_resume_builds_on_them(server, mur):
+def test_changes_survive_the_servers_death_and_a_resume_builds_on_them(server_process, mur):
     project = dirty_repository(mur)
-    run_id = server.start(
+    run_id = server_process.start(
         "echo line >> log; echo wrote; test $(wc -l < log) = 2 || sleep 600",
         cwd=project,
         isolation="worktree",
     )
-    until(lambda: server.status(run_id)["jobs"][0]["output"])
-    server.kill()
+    until(lambda: server_process.status(run_id)["jobs"][0]["output"])
+    server_process.kill()
     other = mur.serve()
     branch = other.status(run_id)["jobs"][0]["branch"]
     assert mur.git("show", f"{branch}:log") == "line"

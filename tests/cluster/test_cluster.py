@@ -34,7 +34,7 @@ def node_of(job):
 
 
 def test_jobs_spread_over_both_nodes_under_their_limits_and_records_come_back(cluster, mur):
-    server = mur.serve()
+    server = mur.serve_process()
     run_id = server.run(*["pwd; echo made > file; printenv RAY_AUTH_TOKEN; sleep 0.5"] * 12)["run_id"]
     jobs = server.all_jobs(run_id)
     assert {node_of(job) for job in jobs} == {"one", "two"} and all(
@@ -61,7 +61,7 @@ def test_jobs_spread_over_both_nodes_under_their_limits_and_records_come_back(cl
 
 
 def test_cancel_deadline_questions_and_the_shared_budget_hold(cluster, mur, model):
-    server, marker = mur.serve(env={"KEY": "made-up"}), new_marker()
+    server, marker = mur.serve_process(env={"KEY": "made-up"}), new_marker()
     run_id = server.start(f"echo live; setsid sleep {marker} & wait")
     until(lambda: server.status(run_id)["jobs"][0]["output"], seconds=60)
     assert server.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled" and not processes_with(
@@ -85,7 +85,7 @@ def test_cancel_deadline_questions_and_the_shared_budget_hold(cluster, mur, mode
 @pytest.mark.parametrize("fault", ["killed", "silent"])
 def test_a_lost_nodes_jobs_fail_and_resume_only_when_asked(cluster, mur, fault):
     mur.configure(runs={"heartbeat_interval_secs": 1, "heartbeat_stale_after_intervals": 5})
-    server, marker = mur.serve(), new_marker()
+    server, marker = mur.serve_process(), new_marker()
     run_id = server.start(f"echo $HOME; echo >> ran; test -e go || sleep {marker}", cwd=mur.project)
     until(lambda: "turn/heartbeat" in server.output(run_id, what="trace"), seconds=60)
     node = node_of(server.status(run_id)["jobs"][0])
@@ -102,7 +102,7 @@ def test_a_lost_nodes_jobs_fail_and_resume_only_when_asked(cluster, mur, fault):
 
 
 def test_remote_trees_die_with_the_server(cluster, mur):
-    server, marker = mur.serve(), new_marker()
+    server, marker = mur.serve_process(), new_marker()
     server.start(*[f"env -i setsid sleep {marker} & wait"] * 4)
     until(lambda: len(processes_with(marker)) == 4, seconds=60)
     server.kill()
@@ -110,6 +110,8 @@ def test_remote_trees_die_with_the_server(cluster, mur):
 
 
 def test_no_cluster_and_a_wrong_token_are_named(cluster, mur):
-    assert "E-RAY-001" in mur.serve(env={"RAY_AUTH_TOKEN": "wrong"}).job("true")["error"]
+    assert "E-RAY-001" in mur.serve_process(env={"RAY_AUTH_TOKEN": "wrong"}).job("true")["error"]
     mur.configure(executor={"ray": f"127.0.0.1:{free_port()}"})
-    assert "no Ray cluster answers" in mur.serve().error("parallel_jobs", jobs=[{"description": "true"}])
+    assert "no Ray cluster answers" in mur.serve_process().error(
+        "parallel_jobs", jobs=[{"description": "true"}]
+    )

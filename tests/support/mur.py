@@ -6,15 +6,20 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import yaml
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
+
+from mur_mcp.config.home import Home
+from mur_mcp.runs.supervisor import open_supervisor
+from mur_mcp.server.app import MurServer
 
 PROGRAM = [sys.executable, "-m", "mur_mcp"]
 REPOSITORY = Path(__file__).parents[2]
@@ -155,6 +160,12 @@ def bootstrap_log(job):
     return Path(job["folder"], "logs/bootstrap.log").read_text()
 
 
+@asynccontextmanager
+async def _in_process():
+    async with open_supervisor(Home.from_environment(), "mcp") as supervisor:
+        yield MurServer(supervisor)
+
+
 class Mur:
     def __init__(self, folder):
         self.folder, self.home, self.project = folder, folder / "home", folder / "project"
@@ -167,6 +178,7 @@ class Mur:
         self.stack = ExitStack()
         self.portal = self.stack.enter_context(start_blocking_portal())
         self._settings = {}
+        self._serving = False
 
     def write(self, name, content):
         (path := self.home / name).parent.mkdir(parents=True, exist_ok=True)
@@ -195,7 +207,17 @@ class Mur:
     def connect(self, transport, **options):
         return self.stack.enter_context(self.portal.wrap_async_context_manager(Client(transport, **options)))
 
-    def serve(self, *arguments, env=None, program=PROGRAM, **options):
+    def serve(self, env=None, **options):
+        """A server in this process, whose environment the test then shares. A second one gets a process."""
+        if self._serving:
+            return self.serve_process(env=env, **options)
+        self._serving = True
+        self.stack.enter_context(mock.patch.dict(os.environ, self.env | (env or {}), clear=True))
+        server = self.stack.enter_context(self.portal.wrap_async_context_manager(_in_process()))
+        return Server(self.portal, self.connect(server, **options))
+
+    def serve_process(self, *arguments, env=None, program=PROGRAM, **options):
+        """For tests of the process boundary: stdio, signals, crashes, memory."""
         log = self.folder / f"server-{os.urandom(3).hex()}.log"
         says_its_pid = ["-c", 'echo $$ >&2; exec "$@"', "sh", *program, *arguments]
         parameters = StdioServerParameters(

@@ -19,7 +19,7 @@ def cgroup_of(job):
 
 def test_the_route_to_a_scope_needs_no_set_up_and_no_session_variables(mur):
     assert os.getuid() == 1000 and "XDG_RUNTIME_DIR" not in mur.env
-    server = mur.serve()
+    server = mur.serve_process()
     job = server.job("cat /proc/self/cgroup")
     assert cgroup_of(job) == {"version": 2, "route": "pystemd" if find_spec("pystemd") else "systemd-run"}
     assert "user@1000.service" in job["output"] and cgroups_left_by(server.pid)
@@ -43,27 +43,27 @@ def test_an_inherited_delegated_cgroup_is_used_without_a_manager(mur):
         "-c",
         hide_manager,
     ]
-    server = mur.serve(program=delegated, env={"XDG_RUNTIME_DIR": "/run/user/1000"})
+    server = mur.serve_process(program=delegated, env={"XDG_RUNTIME_DIR": "/run/user/1000"})
     job = server.job(
         "head -c 200M /dev/zero | tail", agent=mur.shell(resources={"cgroup_memory_bytes": "32MiB"})
     )
     assert (cgroup_of(job)["route"], job["resource_limit"]) == ("inherited", "cgroup_memory_bytes")
 
 
-def test_2_an_unbounded_fork_bomb_is_held_named_and_cleared(server, mur):
-    job = server.job(
+def test_2_an_unbounded_fork_bomb_is_held_named_and_cleared(server_process, mur):
+    job = server_process.job(
         "bomb() { bomb | bomb & }; bomb; read -t 8 <> <(:)",
         agent=mur.shell(resources={"cgroup_pids_max": 32}),
     )
     assert job["resource_limit"] == "cgroup_pids_max"
-    assert not [scope for root in cgroups_left_by(server.pid) for scope in root.glob("**/job-*")]
-    assert server.job("true")["state"] == "done"
+    assert not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
+    assert server_process.job("true")["state"] == "done"
 
 
-def test_the_way_out_through_systemd_is_closed_or_admitted(server, mur):
+def test_the_way_out_through_systemd_is_closed_or_admitted(server_process, mur):
     escape = "XDG_RUNTIME_DIR=/run/user/1000 systemd-run --user --wait true"
     for capsule in ("offline", mur.shell(network={"allow": ["*"]})):
-        assert server.job(escape, agent=capsule)["state"] == "failed"
+        assert server_process.job(escape, agent=capsule)["state"] == "failed"
     # This kernel cannot close it and still give `shell` its own sockets.
-    assert server.job(escape)["state"] == "done"
+    assert server_process.job(escape)["state"] == "done"
     assert "not enforced: a job with Unix sockets can ask the systemd user manager" in mur.cli("doctor")

@@ -5,7 +5,6 @@ import re
 import subprocess
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cache
 from pathlib import Path
 
 from mur_mcp.host.spec import SandboxSpec
@@ -52,8 +51,7 @@ _SECRET = re.compile(
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 
 
-@cache
-def _from_server() -> dict[str, str]:
+def inherited_variables() -> dict[str, str]:
     homes = {
         name: os.environ.get(name) or str(Path.home() / folder) for name, folder in _TOOLCHAIN_HOMES.items()
     }
@@ -68,9 +66,11 @@ def granted_variables(spec: SandboxSpec, names: tuple[str, ...]) -> dict[str, st
     return {name: os.environ[name] for name in names if name in os.environ and name not in withheld}
 
 
-def environment(spec: SandboxSpec, cwd: Path, tmp: str, cache: Path, git_config: Path) -> dict[str, str]:
+def environment(
+    inherited: dict[str, str], spec: SandboxSpec, cwd: Path, tmp: str, cache: Path, git_config: Path
+) -> dict[str, str]:
     shell = spec.capabilities.shell
-    env = _from_server() | {name: f"{cache}/{folder}" for name, folder in _CACHES.items()}
+    env = inherited | {name: f"{cache}/{folder}" for name, folder in _CACHES.items()}
     # Java takes neither folder from the environment.
     env["JAVA_TOOL_OPTIONS"] = f'"-Djava.io.tmpdir={tmp}" "-Duser.home={spec.home}"'
     env["GIT_CONFIG_SYSTEM"] = str(git_config)

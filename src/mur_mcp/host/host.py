@@ -40,6 +40,7 @@ class Host:
         self._starting = anyio.Lock()
         self._tidying: set[asyncio.Task[None]] = set()
         self._warned = False
+        self._variables = environment.inherited_variables()
 
     async def launcher(self) -> Launcher:
         if self._launcher and self._launcher.spawner.alive:
@@ -100,7 +101,10 @@ class Host:
                     environment.make_cache(cache)
             tmp = short_path(spec.tmp) if spec.starts_processes else str(spec.tmp)
             yield Sandbox(
-                spec, Surroundings(enclosure, str(self._mur_home), cache, self._git_config, tmp, found)
+                spec,
+                Surroundings(
+                    enclosure, str(self._mur_home), cache, self._git_config, tmp, found, self._variables
+                ),
             )
         finally:
             await enclosure.clear()

@@ -35,6 +35,7 @@ class Surroundings:
     # The tmp folder, by a path short enough to hold a Unix socket.
     tmp: str
     warnings: list[str]
+    variables: dict[str, str]
 
 
 class Sandbox:
@@ -135,7 +136,7 @@ class Sandbox:
     @cached_property
     def _environment(self) -> dict[str, str]:
         around = self._around
-        return environment(self.spec, self.cwd, around.tmp, around.cache, around.git_config)
+        return environment(around.variables, self.spec, self.cwd, around.tmp, around.cache, around.git_config)
 
     def _rights(self, path: str) -> int:
         rights = -1
