@@ -29,8 +29,8 @@ from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.runs.seat import Seat
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
 from mur_mcp.session.machine import Machine
+from mur_mcp.session.records.trace import uuid7_hex
 from mur_mcp.session.seam import Answer
-from mur_mcp.session.trace import uuid7_hex
 
 
 class Engine:

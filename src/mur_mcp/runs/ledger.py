@@ -14,7 +14,7 @@ from mur_mcp.runs.liveness import Owner
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.runs.store import RunRecord
 from mur_mcp.session.settlement import Settlement, Stop
-from mur_mcp.session.worktree import Changes, Worktree
+from mur_mcp.session.workspace.worktree import Changes, Worktree
 
 _STILL_OURS = "EXISTS (SELECT 1 FROM runs WHERE key = ? AND attempt = ?)"
 _NO_QUESTION = {"question": None, "question_kind": None, "question_id": None}

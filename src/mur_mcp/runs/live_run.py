@@ -21,7 +21,7 @@ from mur_mcp.runs.store import UNFINISHED, JobRecord, job_folder
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.seam import JobSpec
 from mur_mcp.session.settlement import Settlement, Stop, StopReason
-from mur_mcp.session.worktree import Snapshot, Worktree, WorktreePlan
+from mur_mcp.session.workspace.worktree import Snapshot, Worktree, WorktreePlan
 
 _MAX_WARNINGS = 50
 # Starting a job costs more than answering a call. So calls get a turn before a run's first job, which lets

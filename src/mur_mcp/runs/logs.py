@@ -11,8 +11,8 @@ from mur_mcp.errors import MurError
 from mur_mcp.runs.sizing import REPLY_BYTES, head_within, json_size, timestamp
 from mur_mcp.runs.store import RunRecord, Store, job_folder
 from mur_mcp.session.fence import fenced, inert, one_line
-from mur_mcp.session.folder import JobFolder
-from mur_mcp.session.output_log import bytes_written
+from mur_mcp.session.records.folder import JobFolder
+from mur_mcp.session.records.output_log import bytes_written
 
 What = Literal["output", "trace", "diff", "channel"]
 

@@ -18,10 +18,10 @@ from mur_mcp.runs import access, scopes
 from mur_mcp.runs.executor import Executor
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.session.approval import allow_command
-from mur_mcp.session.command import task_argv
-from mur_mcp.session.git import Repository
+from mur_mcp.session.commands import task_argv
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.seam import Secrets
+from mur_mcp.session.workspace.git import Repository
 
 CHECK_CAPSULE = "shell"
 _LEAST_FREE_BYTES = 1 << 20

@@ -25,7 +25,7 @@ from mur_mcp.session.seam import (
     WorktreeSaved,
 )
 from mur_mcp.session.settlement import Settlement, Stop
-from mur_mcp.session.worktree import Worktree
+from mur_mcp.session.workspace.worktree import Worktree
 
 if TYPE_CHECKING:
     from mur_mcp.runs.live_run import LiveRun

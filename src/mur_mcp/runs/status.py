@@ -15,7 +15,7 @@ from mur_mcp.runs.scopes import resume_call
 from mur_mcp.runs.sizing import REPLY_BYTES, fitting_warnings, head_within, json_size, tail_within, timestamp
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.session.fence import inert, one_line
-from mur_mcp.session.output_log import bytes_written
+from mur_mcp.session.records.output_log import bytes_written
 
 _FIRST = ("blocked", "failed", "stopped", "running")
 _TROUBLE = _FIRST[:3]

@@ -11,7 +11,7 @@ from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.runs.database import Database
 from mur_mcp.runs.liveness import Liveness, Owner
 from mur_mcp.runs.request import RunRequest
-from mur_mcp.session.folder import JobFolder
+from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.settlement import StopReason
 
 UNFINISHED = ("queued", "running", "blocked")

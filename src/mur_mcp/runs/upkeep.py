@@ -11,9 +11,9 @@ from mur_mcp.runs.doorbell import remove_socket
 from mur_mcp.runs.ledger import Ledger, worktree_codec
 from mur_mcp.runs.liveness import Owner
 from mur_mcp.runs.store import RunRecord, Store
-from mur_mcp.session.folder import remove_tree
 from mur_mcp.session.machine import Machine
-from mur_mcp.session.worktree import Worktree
+from mur_mcp.session.records.folder import remove_tree
+from mur_mcp.session.workspace.worktree import Worktree
 
 
 def worktrees(store: Store, key: int, *, only_open: bool = False) -> list[tuple[int | None, Worktree]]:

@@ -10,18 +10,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from mur_mcp.errors import MurError
-from mur_mcp.session import planted
-from mur_mcp.session.folder import JobFolder, remove_tree
 from mur_mcp.session.machine import Machine
-from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.records.folder import JobFolder, remove_tree
+from mur_mcp.session.records.output_log import OutputLog
+from mur_mcp.session.records.trace import Trace, elapsed_ms
+from mur_mcp.session.runners.task import exit_status, run_task
 from mur_mcp.session.sandboxing import sandbox_spec
 from mur_mcp.session.seam import JobHost, JobSpec, Warned, WorktreeOpened, WorktreeSaved
 from mur_mcp.session.session import Session, Totals
 from mur_mcp.session.settlement import Settlement, Stopped
-from mur_mcp.session.task import exit_status, run_task
-from mur_mcp.session.trace import Trace, elapsed_ms
 from mur_mcp.session.watchdog import start_baseline, wait_for_breach, wait_for_stop, watched
-from mur_mcp.session.worktree import Worktree, WorktreePlan
+from mur_mcp.session.workspace import planted
+from mur_mcp.session.workspace.worktree import Worktree, WorktreePlan
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 

@@ -13,7 +13,7 @@ from mur_mcp.config.settings import HostSettings
 from mur_mcp.host import Host, open_host
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.disk_usage import DiskUsage
-from mur_mcp.session.worktree import Snapshot
+from mur_mcp.session.workspace.worktree import Snapshot
 
 if TYPE_CHECKING:
     from mur_mcp.llm import Client

@@ -5,9 +5,9 @@ from pathlib import Path
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.host import SandboxSpec
 from mur_mcp.session.admission import effective_capabilities
-from mur_mcp.session.folder import JobFolder
+from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.seam import JobSpec
-from mur_mcp.session.worktree import Worktree
+from mur_mcp.session.workspace.worktree import Worktree
 
 
 def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktree | None) -> SandboxSpec:

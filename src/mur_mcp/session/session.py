@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.host import Sandbox
-from mur_mcp.session.folder import JobFolder
 from mur_mcp.session.machine import Machine
-from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.records.folder import JobFolder
+from mur_mcp.session.records.output_log import OutputLog
+from mur_mcp.session.records.trace import Trace
 from mur_mcp.session.seam import JobHost, JobSpec
-from mur_mcp.session.trace import Trace
 
 if TYPE_CHECKING:
     from mur_mcp.llm import Message

@@ -12,10 +12,10 @@ from mur_mcp.errors import MurError
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.disk_usage import Walk
 from mur_mcp.session.machine import Machine
+from mur_mcp.session.records.trace import Trace
 from mur_mcp.session.seam import Heartbeat, JobHost, JobSpec
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement, Stop
-from mur_mcp.session.trace import Trace
 
 # Most commands are over by then, and a watcher would be a good part of their cost.
 _WATCH_AFTER_SECS = 0.05

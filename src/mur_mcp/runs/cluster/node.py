@@ -19,9 +19,9 @@ from mur_mcp.runs.cluster import luggage
 from mur_mcp.runs.cluster.frames import Frame, Method, Records, Request, Withdrawn
 from mur_mcp.session.admission import admit
 from mur_mcp.session.clock import Clock
-from mur_mcp.session.folder import remove_tree
 from mur_mcp.session.job import run_job
 from mur_mcp.session.machine import Machine, open_machine
+from mur_mcp.session.records.folder import remove_tree
 from mur_mcp.session.seam import Answer, Event, JobSpec, Question, Warned
 from mur_mcp.session.settlement import Settlement, Stop
 

@@ -19,7 +19,7 @@ from mur_mcp.runs.cluster.frames import Frame, Records, Request, Withdrawn
 from mur_mcp.runs.cluster.link import Link, Lost
 from mur_mcp.runs.sizing import timestamp
 from mur_mcp.session.machine import Machine
-from mur_mcp.session.output_log import bytes_written
+from mur_mcp.session.records.output_log import bytes_written
 from mur_mcp.session.seam import Heartbeat, Iterated, JobHost, JobSpec
 from mur_mcp.session.settlement import Settlement, Stopped
 

@@ -1,7 +1,7 @@
 """Agent capsules: the loop, its tools and its conversation."""
 
-from mur_mcp.session.agent.cli import run_agent_cli
 from mur_mcp.session.agent.loop import run_loop
+from mur_mcp.session.runners.agent_cli import run_agent_cli
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement
 

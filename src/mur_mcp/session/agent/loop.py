@@ -6,10 +6,10 @@ from mur_mcp.config.limits import ITERATION_CEILING
 from mur_mcp.errors import MurError
 from mur_mcp.llm import Reply
 from mur_mcp.session.agent.conversation import Conversation
+from mur_mcp.session.agent.model_caller import ModelCaller
 from mur_mcp.session.agent.prompt import system_prompt
 from mur_mcp.session.agent.stops import interrupted, out_of_tokens, out_of_turns
-from mur_mcp.session.agent.thinking import Thinker
-from mur_mcp.session.agent.toolbox import Toolbox
+from mur_mcp.session.agent.tools.toolbox import Toolbox
 from mur_mcp.session.seam import Iterated
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement, Stop, Stopped
@@ -17,10 +17,10 @@ from mur_mcp.session.settlement import Settlement, Stop, Stopped
 
 async def run_loop(session: Session, task: str, message: str | None) -> Settlement:
     conversation = Conversation(session.output.path.with_name("conversation.jsonl"), task, message)
-    thinker = Thinker(session, system_prompt(session), task, conversation)
+    caller = ModelCaller(session, system_prompt(session), task, conversation)
     async with anyio.create_task_group() as background:
         try:
-            await _iterate(session, conversation, thinker, Toolbox(session, background))
+            await _iterate(session, conversation, caller, Toolbox(session, background))
             settlement = Settlement.done()
         except Stopped as stopped:
             settlement = Settlement.stopped(stopped.stop, session.totals.turns)
@@ -31,13 +31,13 @@ async def run_loop(session: Session, task: str, message: str | None) -> Settleme
     return settlement
 
 
-async def _iterate(session: Session, conversation: Conversation, thinker: Thinker, tools: Toolbox) -> None:
+async def _iterate(session: Session, conversation: Conversation, caller: ModelCaller, tools: Toolbox) -> None:
     assert session.capsule.manifest.inference
     max_turns = session.capsule.manifest.inference.max_turns
     for _ in range(min(max_turns or ITERATION_CEILING, ITERATION_CEILING)):
         for note in tools.shell.take_notes():
             conversation.tell(note)
-        reply = await thinker.next_reply(tools.offered())
+        reply = await caller.next_reply(tools.offered())
         if reply.message.text or reply.message.tool_calls:
             conversation.add(reply.message)
         await _record(session, reply)

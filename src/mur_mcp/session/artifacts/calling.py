@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mur_mcp.host import Sandbox
+from mur_mcp.session.records.trace import elapsed_ms
 from mur_mcp.session.session import Session
-from mur_mcp.session.trace import elapsed_ms
 from mur_mcp.wasm import CallDeadline, Grants, Mount
 from mur_mcp.wasm.interfaces import Role
 

@@ -16,11 +16,11 @@ from mur_mcp.errors import MurError, Refusal, quoted
 from mur_mcp.session.approval import authorize
 from mur_mcp.session.artifacts.calling import call_component, work_mount
 from mur_mcp.session.artifacts.tools import invoke
-from mur_mcp.session.output_log import OutputLog
 from mur_mcp.session.questions import request_input
+from mur_mcp.session.records.output_log import OutputLog
+from mur_mcp.session.records.trace import elapsed_ms
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement
-from mur_mcp.session.trace import elapsed_ms
 from mur_mcp.wasm import Grants, Mount
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW

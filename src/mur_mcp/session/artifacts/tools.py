@@ -11,8 +11,8 @@ from mur_mcp.errors import MurError
 from mur_mcp.host import Exit, Sandbox
 from mur_mcp.session.approval import authorize
 from mur_mcp.session.artifacts.calling import call_component, work_mount
-from mur_mcp.session.output_log import CAP_BYTES, OutputLog
 from mur_mcp.session.questions import request_input
+from mur_mcp.session.records.output_log import CAP_BYTES, OutputLog
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement
 from mur_mcp.wasm import Grants

@@ -2,10 +2,10 @@
 
 import time
 
-from mur_mcp.session.command import run_command
+from mur_mcp.session.commands import run_command
+from mur_mcp.session.records.trace import elapsed_ms, uuid7_hex
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement
-from mur_mcp.session.trace import elapsed_ms, uuid7_hex
 
 EXIT_STATUS = {"done": "ok", "failed": "failed", "stopped": "canceled"}
 

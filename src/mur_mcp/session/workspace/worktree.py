@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mur_mcp.session.disk_usage import entries
-from mur_mcp.session.folder import JobFolder, remove_tree
-from mur_mcp.session.git import Git, Repository
+from mur_mcp.session.records.folder import JobFolder, remove_tree
+from mur_mcp.session.workspace.git import Git, Repository
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted
 from mur_mcp.host import Exit
 from mur_mcp.session.approval import authorize, refuse_if_denied
-from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.records.output_log import OutputLog
+from mur_mcp.session.records.trace import elapsed_ms
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement
-from mur_mcp.session.trace import elapsed_ms
 
 _TRACED_CHARS = 4096
 _EVIDENCE_BYTES = 4096

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from mur_mcp.session.output_log import CAP_BYTES
+from mur_mcp.session.records.output_log import CAP_BYTES
 
 
 class JobFolder:

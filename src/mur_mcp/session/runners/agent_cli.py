@@ -9,11 +9,11 @@ import anyio
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.errors import MurError
 from mur_mcp.llm import agent_cli
+from mur_mcp.session.agent.model_caller import Recorder
 from mur_mcp.session.agent.stops import interrupted, out_of_turns
-from mur_mcp.session.agent.thinking import Recorder
-from mur_mcp.session.agent.toolbox import signature
-from mur_mcp.session.command import advice_on
-from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.agent.tools.toolbox import signature
+from mur_mcp.session.commands import advice_on
+from mur_mcp.session.records.output_log import OutputLog
 from mur_mcp.session.seam import Acted
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement, Stop

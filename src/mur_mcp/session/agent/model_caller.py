@@ -47,7 +47,7 @@ def clip(text: str, size: int) -> str:
     )
 
 
-class Thinker:
+class ModelCaller:
     def __init__(self, session: Session, system: str, task: str, conversation: Conversation) -> None:
         assert session.capsule.manifest.inference
         self._inference = session.capsule.manifest.inference

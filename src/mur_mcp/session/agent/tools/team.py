@@ -8,12 +8,12 @@ from pydantic import Field
 
 from mur_mcp.errors import Refusal, quoted
 from mur_mcp.session.fence import fenced
-from mur_mcp.session.output_log import OutputLog
 from mur_mcp.session.questions import request_input
+from mur_mcp.session.records.output_log import OutputLog
+from mur_mcp.session.runners.task import run_task
 from mur_mcp.session.sandboxing import own_files
 from mur_mcp.session.seam import Posted, Warned
 from mur_mcp.session.session import Session
-from mur_mcp.session.task import run_task
 from mur_mcp.session.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
 
 

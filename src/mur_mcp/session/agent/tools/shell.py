@@ -11,13 +11,13 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.errors import MurError, nearest
 from mur_mcp.host import Exit
-from mur_mcp.session.command import advice_on, run_traced, shell_argv, split_words
+from mur_mcp.session.commands import advice_on, run_traced, shell_argv, split_words
 from mur_mcp.session.fence import fenced
-from mur_mcp.session.output_log import OutputLog
+from mur_mcp.session.records.output_log import OutputLog
+from mur_mcp.session.records.trace import elapsed_ms
 from mur_mcp.session.seam import Acted
 from mur_mcp.session.session import Session
 from mur_mcp.session.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
-from mur_mcp.session.trace import elapsed_ms
 
 
 class Command(Arguments):

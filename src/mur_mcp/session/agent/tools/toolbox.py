@@ -11,15 +11,15 @@ from anyio.abc import TaskGroup
 
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.llm import Message, ToolCall, ToolSpec
-from mur_mcp.session.agent.file_tools import file_tools
-from mur_mcp.session.agent.shell_tools import ShellTools
-from mur_mcp.session.agent.team_tools import team_tools
+from mur_mcp.session.agent.tools.files import file_tools
+from mur_mcp.session.agent.tools.shell import ShellTools
+from mur_mcp.session.agent.tools.team import team_tools
 from mur_mcp.session.approval import authorize
 from mur_mcp.session.disk_usage import fingerprint
+from mur_mcp.session.records.trace import elapsed_ms
 from mur_mcp.session.seam import Acted
 from mur_mcp.session.session import Session
 from mur_mcp.session.tool import ToolFailure
-from mur_mcp.session.trace import elapsed_ms
 
 _TRACED_CHARS = 4096
 
