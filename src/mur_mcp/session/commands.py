@@ -8,11 +8,10 @@ from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted
 from mur_mcp.host import Exit
-from mur_mcp.session.approval import authorize, refuse_if_denied
+from mur_mcp.session.approval import refuse_if_denied
 from mur_mcp.session.records.output_log import OutputLog
 from mur_mcp.session.records.trace import elapsed_ms
 from mur_mcp.session.session import Session
-from mur_mcp.session.settlement import Settlement
 
 _TRACED_CHARS = 4096
 _EVIDENCE_BYTES = 4096
@@ -71,19 +70,3 @@ def advice_on(session: Session, ended: Exit, errors: OutputLog) -> str | None:
     """Our own lines about a limit or a denial that the process met."""
     denial = session.sandbox.denial_hint(errors.tail(_EVIDENCE_BYTES)) if ended.code else None
     return "\n".join(filter(None, (ended.limit_line, denial))) or None
-
-
-async def run_command(session: Session, line: str) -> Settlement:
-    argv = task_argv(session.capsule, line)
-    await authorize(session, argv[0], {"command": line})
-    ended = await run_traced(session, argv, line, session.output)
-    card = f"✗ failed with exit code {ended.code}" if ended.code else "✓ done"
-    if ended.code and ended.resource_limit:
-        card += f" · raise capabilities.resources.{ended.resource_limit}"
-    return Settlement(
-        "failed" if ended.code else "done",
-        card,
-        exit_code=ended.code,
-        resource_limit=ended.resource_limit,
-        advice=advice_on(session, ended, session.output),
-    )

@@ -4,7 +4,7 @@ import errno
 import os
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from mur_mcp.session.records.trace import Trace, elapsed_ms
 from mur_mcp.session.runners.task import exit_status, run_task
 from mur_mcp.session.sandboxing import sandbox_spec
 from mur_mcp.session.seam import JobHost, JobSpec, Warned, WorktreeOpened, WorktreeSaved
-from mur_mcp.session.session import Session, Totals
+from mur_mcp.session.session import HookEffects, Session, Totals
 from mur_mcp.session.settlement import Settlement, Stopped
 from mur_mcp.session.watchdog import start_baseline, wait_for_breach, wait_for_stop, watched
 from mur_mcp.session.workspace import planted
@@ -113,6 +113,8 @@ class _Job:
                     trace,
                     sandbox,
                     output,
+                    run_task,
+                    _fire_hooks,
                     self.totals,
                 )
 
@@ -149,6 +151,12 @@ class _Job:
         # An empty one stays: freeing its block can cost more than all the rest of a short job.
         if _holds_anything(self.folder.tmp):
             await self.machine.in_thread(remove_tree, self.folder.tmp)
+
+
+async def _fire_hooks(session: Session, event: str, fields: Mapping[str, object]) -> HookEffects:
+    from mur_mcp.session.artifacts import fire_hooks  # loads wasmtime
+
+    return await fire_hooks(session, event, fields)
 
 
 async def _run_session(session: Session) -> Settlement:

@@ -1,5 +1,6 @@
 """What a capsule has to work with while its job runs."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.records.output_log import OutputLog
 from mur_mcp.session.records.trace import Trace
 from mur_mcp.session.seam import JobHost, JobSpec
+from mur_mcp.session.settlement import Settlement
 
 if TYPE_CHECKING:
     from mur_mcp.llm import Message
@@ -41,6 +43,9 @@ class Session:
     trace: Trace
     sandbox: Sandbox
     output: OutputLog
+    # These two are handed in, since what they run needs a Session in turn.
+    run_task: "Callable[[Session, str], Awaitable[Settlement]]"
+    fire_hooks: "Callable[[Session, str, Mapping[str, object]], Awaitable[HookEffects]]"
     totals: Totals = field(default_factory=Totals)
 
     @property
@@ -49,8 +54,4 @@ class Session:
 
     async def fire(self, event: str, **fields: object) -> HookEffects:
         """Tells the capsule's lifecycle hooks of an event."""
-        if not self.capsule.has_hooks:
-            return HookEffects()
-        from mur_mcp.session.artifacts import fire_hooks
-
-        return await fire_hooks(self, event, fields)
+        return await self.fire_hooks(self, event, fields) if self.capsule.has_hooks else HookEffects()

@@ -4,10 +4,9 @@ import json
 from collections.abc import Sequence
 
 from mur_mcp import llm
-from mur_mcp.config.models import Model
 from mur_mcp.llm import ContextOverflow, Message, Reply, Request, ToolSpec
 from mur_mcp.session.agent.conversation import Conversation
-from mur_mcp.session.seam import Spent
+from mur_mcp.session.agent.recorder import Recorder
 from mur_mcp.session.session import Session
 
 _SHRINK_ATTEMPTS = 5
@@ -15,28 +14,6 @@ _SUMMARIZE = (
     "The record below is an agent's work so far. Write the notes that it needs to carry on: what was done, "
     "what was learned, which files changed, any instructions it was given, and what remains. Be brief."
 )
-
-
-class Recorder:
-    """Streams the model's latest words into the job's output, and reports what they cost."""
-
-    def __init__(self, session: Session, *, shown: bool = True) -> None:
-        self._session, self._shown = session, shown
-        self.spoke = False
-
-    def text(self, delta: str) -> None:
-        if self._shown:
-            if not self.spoke:
-                self._session.output.clear()
-            self._session.output.write_text(delta)
-        self.spoke = True
-
-    def spent(self, usd: float) -> None:
-        if usd:
-            self._session.host.emit(Spent(usd))
-
-    def retrying(self, model: Model, why: str) -> None:
-        self._session.trace.write("inference_retry", model=model.model, reason=why)
 
 
 def clip(text: str, size: int) -> str:

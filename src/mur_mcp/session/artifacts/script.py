@@ -27,7 +27,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TURN_SECS = 0.01
 
 
-async def run_script(session: Session, task: str) -> Settlement:
+async def run_script(session: Session, task: str, message: str | None = None) -> Settlement:
     capsule, sandbox, printed = session.capsule, session.sandbox, bytearray()
     assert capsule.component
     work = work_mount(sandbox)

@@ -86,7 +86,7 @@ async def _invoke_native(session: Session, sandbox: Sandbox, tool: Artifact, dat
     return ToolResult(fields, ended)
 
 
-async def run_tool(session: Session, task: str) -> Settlement:
+async def run_tool(session: Session, task: str, message: str | None = None) -> Settlement:
     tool = session.capsule.artifacts[0]
     await authorize(session, tool.name, {"data": task})
     result = await invoke(session, tool, task)

@@ -9,7 +9,7 @@ import anyio
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.errors import MurError
 from mur_mcp.llm import agent_cli
-from mur_mcp.session.agent.model_caller import Recorder
+from mur_mcp.session.agent.recorder import Recorder
 from mur_mcp.session.agent.stops import interrupted, out_of_turns
 from mur_mcp.session.agent.tools.toolbox import signature
 from mur_mcp.session.commands import advice_on
@@ -19,9 +19,10 @@ from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement, Stop
 
 
-async def run_agent_cli(session: Session, program: str, task: str, message: str | None) -> Settlement:
+async def run_agent_cli(session: Session, task: str, message: str | None) -> Settlement:
     capsule, inference = session.capsule, session.capsule.manifest.inference
-    assert inference
+    program = capsule.agent_cli
+    assert inference and program
     saved_id = session.output.path.with_name("cli-session")
     earlier = saved_id.read_text() if saved_id.exists() else None
     argv, stdin = agent_cli.launch(

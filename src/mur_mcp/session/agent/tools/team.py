@@ -10,7 +10,6 @@ from mur_mcp.errors import Refusal, quoted
 from mur_mcp.session.fence import fenced
 from mur_mcp.session.questions import request_input
 from mur_mcp.session.records.output_log import OutputLog
-from mur_mcp.session.runners.task import run_task
 from mur_mcp.session.sandboxing import own_files
 from mur_mcp.session.seam import Posted, Warned
 from mur_mcp.session.session import Session
@@ -72,7 +71,7 @@ async def _spawn(session: Session, call: Spawn) -> str:
         child.manifest.capabilities, read=tuple(own_files(child, session.folder))
     )
     with OutputLog(records / "result.txt") as output:
-        settlement = await run_task(
+        settlement = await session.run_task(
             replace(session, capsule=child, sandbox=sandbox, output=output), call.task
         )
         report = "\n".join(
