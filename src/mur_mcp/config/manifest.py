@@ -58,7 +58,7 @@ class Compaction(Section):
 
 
 class Inference(Section):
-    transport: Literal["http", "process"] = "http"
+    transport: Literal["http", "process", "acp"] = "http"
     model_ref: str | None = None
     fallback_chain: tuple[str, ...] = ()
     provider: str | None = None
@@ -67,6 +67,7 @@ class Inference(Section):
     endpoint: Endpoint | None = None
     api_key: SecretStr | None = None
     command: str | None = None
+    args: tuple[str, ...] = ()
     max_turns: Count | None = None
     max_tokens: Count | None = None
     system_prompt: str | None = None

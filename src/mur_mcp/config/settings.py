@@ -1,6 +1,6 @@
 """config.yaml: the operator's settings."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -12,9 +12,12 @@ from mur_mcp.config.units import Count, Duration, Size
 
 class HostSettings(Section):
     allow_no_cgroup: bool = False
+    sandbox: Literal["auto", "namespaces", "landlock", "seatbelt"] = "auto"
     # For all of a server's jobs together. Absent: three quarters of what the host gives the server.
     memory_ceiling_bytes: Size | None = None
     workdir_check_interval_secs: Duration = 10
+    # For the copies that are kept for later isolated jobs.
+    spare_copies_max_bytes: Size = 5 << 30
 
 
 class RunSettings(Section):
@@ -23,6 +26,7 @@ class RunSettings(Section):
     abandon_after: Duration = 15 * 60
     keep: Duration = 14 * 86400
     max_concurrent_jobs: Count = 256
+    stop_grace: Duration = 3
 
     @property
     def stale_after(self) -> float:

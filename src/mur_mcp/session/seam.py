@@ -18,7 +18,17 @@ class Secrets:
 
 
 @dataclass(frozen=True)
+class Readiness:
+    """What shows that a service is ready: it listens on `port`, or has printed `text`."""
+
+    port: int | None = None
+    text: str | None = None
+
+
+@dataclass(frozen=True)
 class JobSpec:
+    """All that a machine needs to run one attempt at a job."""
+
     capsule: Capsule
     task: str
     folder: Path
@@ -40,6 +50,16 @@ class JobSpec:
     # On a resumed job: the caller's words, and the iterations already made.
     message: str | None = None
     iterations: int = 0
+    ready: Readiness | None = None
+    terminal: bool = False
+    # Set when the job's host is a SteeringHost.
+    steered: bool = False
+    # Seconds between SIGTERM and SIGKILL.
+    stop_grace: float = 3
+    # Takes the writes to /tmp of all the jobs that name it. Absent: the job has a layer of its own.
+    shared_tmp: Path | None = None
+    # Jobs with the same key share a private loopback. Absent: the host's.
+    loopback: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +105,66 @@ class WorktreeSaved:
     changes: Changes
 
 
-Event = Heartbeat | Iterated | Acted | Spent | Posted | Warned | WorktreeOpened | WorktreeSaved | Settlement
+@dataclass(frozen=True)
+class Ready:
+    """A service has met its Readiness."""
+
+
+@dataclass(frozen=True)
+class Noted:
+    """Facts for the job's status, each under its own name there. One left as None stays as it was."""
+
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    killed_leftovers: int | None = None
+    denied_hosts: tuple[str, ...] | None = None
+    # The folder that holds what was written to /tmp, if anything was.
+    tmp_writes: str | None = None
+    # Where the host reaches a service on a private loopback.
+    url: str | None = None
+    # What the job is waiting for, such as an overloaded provider. Empty: nothing any more.
+    activity: str | None = None
+    # Tool calls that were not run, each with who refused it.
+    refused_calls: tuple[str, ...] | None = None
+    # What a reader must know to trust the ending.
+    note: str | None = None
+
+
+Event = (
+    Heartbeat
+    | Iterated
+    | Acted
+    | Spent
+    | Posted
+    | Warned
+    | WorktreeOpened
+    | WorktreeSaved
+    | Ready
+    | Noted
+    | Settlement
+)
+
+
+@dataclass(frozen=True)
+class Extended:
+    """A new deadline, as in JobSpec."""
+
+    deadline: tuple[float, Stop]
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A line for the job's terminal."""
+
+    line: str
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    """A service is needed no more: it is stopped in order, and ends as done."""
+
+
+Steering = Extended | Typed | Dismissed
 
 
 @dataclass(frozen=True)
@@ -98,6 +177,8 @@ class Question:
 class Answer:
     approved: bool
     text: str = ""
+    # A client that answers for itself is not a person.
+    by: Literal["person", "client", "caller"] = "person"
 
 
 class JobHost(Protocol):
@@ -117,3 +198,10 @@ class JobHost(Protocol):
 
     async def run_fleet(self, fleet: str, goal: str | None, cwd: Path) -> str:
         """Runs a fleet on what is left of this job's budget, and returns its report."""
+
+
+class SteeringHost(JobHost, Protocol):
+    """The host of a job whose spec is `steered`."""
+
+    async def next_steering(self) -> Steering:
+        """Returns each once, in order. A cancelled wait loses none."""

@@ -17,6 +17,10 @@ StopReason = Literal[
     "iteration_ceiling",
     "cancelled",
     "server_exit",
+    "skipped",
+    "fail_fast",
+    "no_answer",
+    "refusal",
 ]
 
 TRUNCATION_MARK = "[output truncated: the model stopped sending]"
