@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.units import format_size
-from mur_mcp.host import kernel, landlock, seccomp
-from mur_mcp.host.cgroups import Scope
+from mur_mcp.host import kernel
+from mur_mcp.host.cgroups.scopes import Scope
 from mur_mcp.host.host import NO_CGROUP_FIX, Host
-from mur_mcp.host.protection import WAY_OUT, kernel_gaps
+from mur_mcp.host.sandbox import landlock_rules as landlock
+from mur_mcp.host.sandbox import seccomp
+from mur_mcp.host.sandbox.protection import WAY_OUT, kernel_gaps
 
 _DELEGATE = (
     "as root: mkdir -p /etc/systemd/system/user@.service.d && "

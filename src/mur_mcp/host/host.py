@@ -12,15 +12,16 @@ import anyio
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError, warning
-from mur_mcp.host import environment, kernel
-from mur_mcp.host.cgroups import Scope, destroy
-from mur_mcp.host.delegation import Launcher, start_launcher, sweep_dead_servers
-from mur_mcp.host.enclosure import Enclosure
-from mur_mcp.host.protection import Protection, io_warnings
-from mur_mcp.host.rlimits import raise_own_file_limit
-from mur_mcp.host.sandbox import Sandbox, Surroundings
-from mur_mcp.host.short_paths import short_path
-from mur_mcp.host.spec import SandboxSpec
+from mur_mcp.host import kernel
+from mur_mcp.host.cgroups.delegation import Launcher, start_launcher, sweep_dead_servers
+from mur_mcp.host.cgroups.scopes import Scope, destroy
+from mur_mcp.host.process.rlimits import raise_own_file_limit
+from mur_mcp.host.process.tree import ProcessTree
+from mur_mcp.host.sandbox import environment
+from mur_mcp.host.sandbox.protection import Protection, io_warnings
+from mur_mcp.host.sandbox.sandbox import Sandbox, Surroundings
+from mur_mcp.host.sandbox.short_paths import short_path
+from mur_mcp.host.sandbox.spec import SandboxSpec
 
 NO_CGROUP_FIX = (
     "run it in a systemd user session (`loginctl enable-linger`), or in a cgroup delegated to it alone; "
@@ -91,23 +92,23 @@ class Host:
         """No process of the job outlives this block."""
         protection = Protection(spec.capabilities, spec.starts_processes)
         protection.require_floor()
-        enclosure, cache = Enclosure(spec, self._usable_launcher), self._caches / spec.name
+        processes, cache = ProcessTree(spec, self._usable_launcher), self._caches / spec.name
         found = protection.warnings()
         try:
             if spec.starts_processes:
-                await enclosure.prepare()
-                found += self._scope_warnings(await self.launcher()) + io_warnings(enclosure.scope)
+                await processes.prepare()
+                found += self._scope_warnings(await self.launcher()) + io_warnings(processes.scope)
                 if not cache.exists():
                     environment.make_cache(cache)
             tmp = short_path(spec.tmp) if spec.starts_processes else str(spec.tmp)
             yield Sandbox(
                 spec,
                 Surroundings(
-                    enclosure, str(self._mur_home), cache, self._git_config, tmp, found, self._variables
+                    processes, str(self._mur_home), cache, self._git_config, tmp, found, self._variables
                 ),
             )
         finally:
-            await enclosure.clear()
+            await processes.clear()
 
     async def close(self) -> None:
         if self._launcher:

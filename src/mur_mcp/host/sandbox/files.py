@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from mur_mcp.errors import Refusal, quoted
-from mur_mcp.host.landlock import READ, READ_FILE
-from mur_mcp.host.paths import inside
+from mur_mcp.host.sandbox.landlock_rules import READ, READ_FILE
+from mur_mcp.host.sandbox.policy import inside
 
 Mode = Literal["r", "w"]
 

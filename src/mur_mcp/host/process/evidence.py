@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mur_mcp.config.capabilities import Capabilities, Resources
 from mur_mcp.config.units import format_size
-from mur_mcp.host.cgroups import Counts, Scope
+from mur_mcp.host.cgroups.scopes import Counts, Scope
 
 _FILE_DENIAL = re.compile(r"Permission denied|EACCES|Operation not permitted|AccessDenied")
 _NETWORK_DENIAL = re.compile(r"name resolution|resolve host|EAI_AGAIN|[Ss]ocket|connect|Name or service")

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import anyio
 
 from mur_mcp.host import kernel
-from mur_mcp.host.spawner import Spawner
+from mur_mcp.host.process.spawner import Spawner
 
 _MOVE_SECS = 10
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mur_mcp.errors import MurError
-from mur_mcp.host import landlock
-from mur_mcp.host.landlock import CONNECT, EXECUTE, LIST, READ, WRITE
-from mur_mcp.host.spec import SandboxSpec
+from mur_mcp.host.sandbox import landlock_rules as landlock
+from mur_mcp.host.sandbox.landlock_rules import CONNECT, EXECUTE, LIST, READ, WRITE
+from mur_mcp.host.sandbox.spec import SandboxSpec
 
 Policy = dict[str, int]
 

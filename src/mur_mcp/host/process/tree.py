@@ -8,13 +8,13 @@ import anyio
 
 from mur_mcp.config.capabilities import SHELLS, Resources
 from mur_mcp.errors import MurError
-from mur_mcp.host import evidence
-from mur_mcp.host.cgroups import Counts, Scope
-from mur_mcp.host.delegation import Launcher
-from mur_mcp.host.evidence import Exit
-from mur_mcp.host.fork_server import Launch
-from mur_mcp.host.process import Pipe, Process
-from mur_mcp.host.spec import SandboxSpec
+from mur_mcp.host.cgroups.delegation import Launcher
+from mur_mcp.host.cgroups.scopes import Counts, Scope
+from mur_mcp.host.process import evidence
+from mur_mcp.host.process.evidence import Exit
+from mur_mcp.host.process.fork_server import Launch
+from mur_mcp.host.process.process import Pipe, Process
+from mur_mcp.host.sandbox.spec import SandboxSpec
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Command:
     alone: bool
 
 
-class Enclosure:
+class ProcessTree:
     def __init__(self, spec: SandboxSpec, find_launcher: Callable[[], Awaitable[Launcher]]) -> None:
         self._spec, self._find_launcher = spec, find_launcher
         self._launcher: Launcher | None = None
@@ -81,7 +81,7 @@ class Enclosure:
         if self.scope:
             await self.scope.remove()
         elif self._launcher and self._leaders:
-            from mur_mcp.host.strays import kill_strays
+            from mur_mcp.host.process.strays import kill_strays
 
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(kill_strays, self._leaders, str(self._spec.home))

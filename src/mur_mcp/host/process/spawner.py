@@ -14,7 +14,9 @@ from dataclasses import dataclass, field
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.host import fork_server, kernel, seccomp
+from mur_mcp.host import kernel
+from mur_mcp.host.process import fork_server
+from mur_mcp.host.sandbox import seccomp
 
 _START_SECS = 30
 

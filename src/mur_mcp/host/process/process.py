@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.host.evidence import Exit
-from mur_mcp.host.spawner import Child, Spawner
+from mur_mcp.host.process.evidence import Exit
+from mur_mcp.host.process.spawner import Child, Spawner
 
 Sink = Callable[[bytes], object]
 
@@ -83,7 +83,7 @@ class Process:
             with anyio.move_on_after(_KILL_SECS, shield=True):
                 # With no cgroup, descendants can be found only while their parent lives.
                 if self.child.pid:
-                    from mur_mcp.host.strays import kill_strays
+                    from mur_mcp.host.process.strays import kill_strays
 
                     await anyio.to_thread.run_sync(kill_strays, [self.child.pid], None)
                 self.kill()

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
-from mur_mcp.host import kernel, systemd
-from mur_mcp.host.cgroups import Scope, Tree, TreeV1, TreeV2, destroy, enable_controllers
-from mur_mcp.host.fork_server import remove_cgroups
+from mur_mcp.host import kernel
+from mur_mcp.host.cgroups import systemd
+from mur_mcp.host.cgroups.scopes import Scope, Tree, TreeV1, TreeV2, destroy, enable_controllers
 from mur_mcp.host.identity import process_identity
 from mur_mcp.host.mounts import cgroups_of
-from mur_mcp.host.spawner import Spawner
+from mur_mcp.host.process.fork_server import remove_cgroups
+from mur_mcp.host.process.spawner import Spawner
 
 _V1_NAMES = {"pids": "pids", "memory": "memory", "cpu": "cpu", "io": "blkio"}
 _OURS = re.compile(r"mur-mcp-([0-9]+)-([0-9]+)-([0-9a-f.]+)-[0-9]+(\.scope)?")

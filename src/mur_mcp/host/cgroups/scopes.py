@@ -13,7 +13,7 @@ import anyio
 from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.host import kernel, mounts
-from mur_mcp.host.fork_server import remove_cgroups
+from mur_mcp.host.process.fork_server import remove_cgroups
 
 _CPU_PERIOD = 100_000
 _MOST_PIDS = 4_194_304

@@ -7,7 +7,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from mur_mcp.host.spec import SandboxSpec
+from mur_mcp.host.sandbox.spec import SandboxSpec
 
 _PASSED = (
     "PATH SHELL USER LOGNAME LANG LC_ALL LC_CTYPE TZ JAVA_HOME GOROOT PYENV_VERSION RUSTUP_TOOLCHAIN SDKROOT "

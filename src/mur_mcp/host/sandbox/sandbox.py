@@ -13,22 +13,23 @@ import anyio
 
 from mur_mcp.config.capabilities import Capabilities, Network, Resources
 from mur_mcp.errors import MurError, Refusal, quoted
-from mur_mcp.host import evidence, landlock
-from mur_mcp.host.enclosure import Enclosure
-from mur_mcp.host.environment import environment, granted_variables
-from mur_mcp.host.files import Mode, open_confined
-from mur_mcp.host.paths import PathPolicy, scoped_folder
-from mur_mcp.host.process import Process
-from mur_mcp.host.protection import Protection, socket_filter
-from mur_mcp.host.rlimits import rlimits
-from mur_mcp.host.spec import SandboxSpec
+from mur_mcp.host.process import evidence
+from mur_mcp.host.process.process import Process
+from mur_mcp.host.process.rlimits import rlimits
+from mur_mcp.host.process.tree import ProcessTree
+from mur_mcp.host.sandbox import landlock_rules as landlock
+from mur_mcp.host.sandbox.environment import environment, granted_variables
+from mur_mcp.host.sandbox.files import Mode, open_confined
+from mur_mcp.host.sandbox.policy import PathPolicy, scoped_folder
+from mur_mcp.host.sandbox.protection import Protection, socket_filter
+from mur_mcp.host.sandbox.spec import SandboxSpec
 
 
 @dataclass(frozen=True)
 class Surroundings:
     """What the host gives a job's sandboxes."""
 
-    enclosure: Enclosure
+    processes: ProcessTree
     mur_home: str
     cache: Path
     git_config: Path
@@ -49,7 +50,7 @@ class Sandbox:
     @property
     def effective_grants(self) -> dict[str, Any]:
         return Protection(self.spec.capabilities, self.spec.starts_processes).describe(
-            self._around.enclosure.scope
+            self._around.processes.scope
         )
 
     def narrowed(self, capabilities: Capabilities, *, read: tuple[Path, ...] = ()) -> "Sandbox":
@@ -84,11 +85,11 @@ class Sandbox:
     ) -> Process:
         if any("\0" in word for word in argv):
             raise MurError("E-ARG-001", "the command holds a NUL character", "remove it")
-        enclosure, grants, env = self._around.enclosure, self.spec.capabilities, self._environment
+        processes, grants, env = self._around.processes, self.spec.capabilities, self._environment
         program = _find(argv[0], env.get("PATH"))
-        await enclosure.prepare()
-        enclosure.require_open()
-        if scope := enclosure.scope:
+        await processes.prepare()
+        processes.require_open()
+        if scope := processes.scope:
             limits = rlimits(grants.resources, scoped=True)
         else:
             limits = await anyio.to_thread.run_sync(lambda: rlimits(grants.resources, scoped=False))
@@ -104,7 +105,7 @@ class Sandbox:
         rulesets = (
             [each for layer in self._layers for each in layer._paths.rulesets()] if landlock.abi() else []
         )
-        return enclosure.start(launch, grants.resources, self._input(stdin), split_stderr, rulesets)
+        return processes.start(launch, grants.resources, self._input(stdin), split_stderr, rulesets)
 
     def open_file(self, path: str, mode: Mode) -> BinaryIO:
         return open_confined(self.cwd, path, mode, self._rights)
@@ -131,7 +132,7 @@ class Sandbox:
         return evidence.denial_hint(output, self.spec.capabilities) if landlock.abi() else None
 
     def close_to_processes(self) -> None:
-        self._around.enclosure.close_to_processes()
+        self._around.processes.close_to_processes()
 
     @cached_property
     def _environment(self) -> dict[str, str]:

@@ -5,8 +5,10 @@ from typing import Any
 
 from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.errors import MurError, warning
-from mur_mcp.host import kernel, landlock, seccomp
-from mur_mcp.host.cgroups import Scope
+from mur_mcp.host import kernel
+from mur_mcp.host.cgroups.scopes import Scope
+from mur_mcp.host.sandbox import landlock_rules as landlock
+from mur_mcp.host.sandbox import seccomp
 
 WAY_OUT = (
     "a job with Unix sockets can ask the systemd user manager (systemd-run --user) to start a process "

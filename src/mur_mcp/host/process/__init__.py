@@ -1,0 +1,1 @@
+"""Starting processes, carrying their streams, and stopping them."""

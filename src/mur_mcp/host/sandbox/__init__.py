@@ -1,0 +1,1 @@
+"""What a job may touch: one policy, and the back ends that enforce it."""
