@@ -11,7 +11,7 @@ import anyio
 
 from mur_mcp.cli.common import attended, tell
 from mur_mcp.errors import MurError
-from mur_mcp.runs.store import JobRecord
+from mur_mcp.runs.store.reader import JobRecord
 from mur_mcp.runs.supervisor import Supervisor
 
 Fields = dict[str, Any]

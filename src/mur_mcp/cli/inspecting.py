@@ -12,8 +12,9 @@ import typer
 from mur_mcp.cli.common import Job, Json, RunId, exit_as, show, supervised, tell
 from mur_mcp.config.units import parse_duration
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.runs import upkeep, wording
+from mur_mcp.runs import upkeep
 from mur_mcp.runs.logs import Log
+from mur_mcp.runs.replies import wording
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import inert, one_line
 

@@ -17,7 +17,7 @@ from mur_mcp.config.limits import KEYS, InForce, Key
 from mur_mcp.config.manifest import Policy
 from mur_mcp.config.units import format_duration
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.runs import scopes
+from mur_mcp.runs.planning import scopes
 from mur_mcp.runs.request import checked_limits
 
 Kind = Literal["fleets", "capsules"]

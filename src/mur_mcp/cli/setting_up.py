@@ -12,8 +12,8 @@ import typer
 from mur_mcp.cli.common import Capsules, Json, show, supervised, tell
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
-from mur_mcp.runs import wording
 from mur_mcp.runs.listing import list_catalog
+from mur_mcp.runs.replies import wording
 from mur_mcp.runs.supervisor import Supervisor
 
 Connect = Annotated[str | None, typer.Option(metavar="URL", help="Bridge stdio to a standing server.")]

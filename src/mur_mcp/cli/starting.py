@@ -28,8 +28,8 @@ from mur_mcp.cli.following import follow
 from mur_mcp.config.catalog import Entry
 from mur_mcp.config.checking import stale_line
 from mur_mcp.errors import MurError
-from mur_mcp.runs import wording
 from mur_mcp.runs.logs import Log
+from mur_mcp.runs.replies import wording
 from mur_mcp.runs.request import MAX_JOBS, JobRequest, checked_limits
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.admission import effective_capabilities

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from mur_mcp.cli.common import Json, show, supervised
 from mur_mcp.config.units import format_duration
-from mur_mcp.runs import wording
+from mur_mcp.runs.replies import wording
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import one_line
 

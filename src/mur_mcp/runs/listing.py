@@ -7,8 +7,8 @@ from typing import Any
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.limits import KEYS, InForce
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.runs import access, scopes
-from mur_mcp.runs.sizing import REPLY_BYTES, fitting_warnings, head_within, json_size
+from mur_mcp.runs.planning import access, scopes
+from mur_mcp.runs.replies.sizing import REPLY_BYTES, fitting_warnings, head_within, json_size
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import inert, one_line
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.sizing import REPLY_BYTES, head_within, json_size, timestamp
-from mur_mcp.runs.store import RunRecord, Store, job_folder
+from mur_mcp.runs.replies.sizing import REPLY_BYTES, head_within, json_size, timestamp
+from mur_mcp.runs.store.reader import RunRecord, Store, job_folder
 from mur_mcp.session.fence import fenced, inert, one_line
 from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.records.output_log import bytes_written

@@ -14,14 +14,17 @@ from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError
 from mur_mcp.host import sweep_dead_servers
-from mur_mcp.runs import access, handles, owners, upkeep
-from mur_mcp.runs.commands import Command
-from mur_mcp.runs.engine import Engine, requests_of
-from mur_mcp.runs.ledger import Ledger
+from mur_mcp.runs import upkeep
+from mur_mcp.runs.ownership import owners
+from mur_mcp.runs.ownership.commands import Command
+from mur_mcp.runs.planning import access
+from mur_mcp.runs.planning.scopes import resume_call
+from mur_mcp.runs.replies import handles
+from mur_mcp.runs.replies.status import StatusReader, is_blocked
 from mur_mcp.runs.request import JobRequest, RunRequest, Via, check_jobs, check_run_id, check_text
-from mur_mcp.runs.scopes import resume_call
-from mur_mcp.runs.status import StatusReader, is_blocked
-from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.runs.scheduling.engine import Engine, requests_of
+from mur_mcp.runs.store.reader import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.runs.store.writer import Ledger
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.machine import open_machine
 from mur_mcp.session.settlement import Settlement, Stop

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.doorbell import remove_socket
-from mur_mcp.runs.ledger import Ledger, worktree_codec
-from mur_mcp.runs.liveness import Owner
-from mur_mcp.runs.store import RunRecord, Store
+from mur_mcp.runs.ownership.liveness import Owner
+from mur_mcp.runs.ownership.notifier import remove_socket
+from mur_mcp.runs.store.reader import RunRecord, Store
+from mur_mcp.runs.store.writer import Ledger, worktree_codec
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.folder import remove_tree
 from mur_mcp.session.workspace.worktree import Worktree

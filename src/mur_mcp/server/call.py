@@ -8,7 +8,7 @@ from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, TextContent
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.sizing import REPLY_BYTES, head_within
+from mur_mcp.runs.replies.sizing import REPLY_BYTES, head_within
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import inert
 

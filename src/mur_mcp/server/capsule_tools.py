@@ -11,7 +11,8 @@ from mcp.types import Tool
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.runs import access, wording
+from mur_mcp.runs.planning import access
+from mur_mcp.runs.replies import wording
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.server import schemas
 from mur_mcp.server.arguments import CapsuleOptions, CapsuleTask, parse

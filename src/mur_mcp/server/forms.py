@@ -6,7 +6,7 @@ from contextlib import suppress
 from mcp.types import ClientCapabilities, ElicitRequest, ElicitRequestFormParams, ElicitResult
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.store import JobRecord
+from mur_mcp.runs.store.reader import JobRecord
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import inert
 

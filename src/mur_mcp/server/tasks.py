@@ -10,9 +10,9 @@ from mcp.types import INVALID_PARAMS, CallToolRequestParams, CallToolResult, Eli
 from pydantic import Field
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs import wording
-from mur_mcp.runs.sizing import timestamp
-from mur_mcp.runs.store import RunRecord
+from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.sizing import timestamp
+from mur_mcp.runs.store.reader import RunRecord
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server import forms
 from mur_mcp.server.call import MODERN, reply

@@ -7,9 +7,9 @@ from typing import Any, Generic
 
 from mcp.types import CallToolResult, InputRequiredResult, Tool, ToolAnnotations
 
-from mur_mcp.runs import wording
 from mur_mcp.runs.listing import list_catalog
 from mur_mcp.runs.logs import Log
+from mur_mcp.runs.replies import wording
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.server import arguments, schemas
 from mur_mcp.server.arguments import A

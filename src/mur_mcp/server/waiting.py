@@ -7,8 +7,8 @@ import anyio
 from mcp.shared.exceptions import MCPError
 from mcp.types import CallToolResult, InputRequiredResult
 
-from mur_mcp.runs import wording
-from mur_mcp.runs.store import JobRecord, RunRecord
+from mur_mcp.runs.replies import wording
+from mur_mcp.runs.store.reader import JobRecord, RunRecord
 from mur_mcp.server import forms
 from mur_mcp.server.arguments import LONGEST_WAIT
 from mur_mcp.server.call import MODERN, Call, reply

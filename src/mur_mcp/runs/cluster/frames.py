@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mur_mcp.runs.cluster.luggage import Files
+from mur_mcp.runs.cluster.transfer import Files
 from mur_mcp.session.seam import Event
 
 Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from mur_mcp import __version__
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
-from mur_mcp.runs.cluster import luggage
+from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame
 from mur_mcp.runs.cluster.node import Node
 from mur_mcp.session.machine import Machine
@@ -62,13 +62,13 @@ class Link:
         names: dict[Path, str] = {}
 
         def move(path: Path) -> Path:
-            names[path] = luggage.parcel_name(path)
+            names[path] = transfer.parcel_name(path)
             return there / names[path] / path.name
 
-        moved = luggage.relocated(capsule, move)
+        moved = transfer.relocated(capsule, move)
         for path, name in names.items():
             if name not in self._parcels:
-                files = await self._machine.in_thread(luggage.pack, path)
+                files = await self._machine.in_thread(transfer.pack, path)
                 self._parcels[name] = self._parcels.get(name) or self.actor.receive.remote(name, files)
             await self._parcels[name]
         return moved

@@ -15,7 +15,7 @@ from mur_mcp import __version__
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
-from mur_mcp.runs.cluster import luggage
+from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Method, Records, Request, Withdrawn
 from mur_mcp.session.admission import admit
 from mur_mcp.session.clock import Clock
@@ -34,7 +34,7 @@ class _RemoteHost:
 
     def __init__(self, node: "Node", key: str, folder: Path) -> None:
         self._node, self._key = node, key
-        self.records = luggage.RecordsWatch(folder)
+        self.records = transfer.RecordsWatch(folder)
         self.stop: asyncio.Future[Stop] = asyncio.get_running_loop().create_future()
         self.waiting: dict[int, asyncio.Future[Any]] = {}
         self.settlement: Settlement | None = None
@@ -107,10 +107,10 @@ class Node:
         self._machine: Machine = await self._opened.__aenter__()
         return self._folder / "parcels"
 
-    async def receive(self, name: str, files: luggage.Files) -> None:
-        await self._machine.in_thread(luggage.unpack, files, self._folder / "parcels" / name)
+    async def receive(self, name: str, files: transfer.Files) -> None:
+        await self._machine.in_thread(transfer.unpack, files, self._folder / "parcels" / name)
 
-    async def start(self, key: str, spec: JobSpec, earlier: luggage.Files) -> None:
+    async def start(self, key: str, spec: JobSpec, earlier: transfer.Files) -> None:
         spec = replace(spec, folder=self._folder / key)
         self._jobs[key] = host = _RemoteHost(self, key, spec.folder)
         self._tasks.add(task := asyncio.create_task(self._run(key, spec, earlier, host)))
@@ -132,11 +132,11 @@ class Node:
             frames.append(await self.outbox.get())
         return frames + [self.outbox.get_nowait() for _ in range(self.outbox.qsize())]
 
-    async def _run(self, key: str, spec: JobSpec, earlier: luggage.Files, host: _RemoteHost) -> None:
+    async def _run(self, key: str, spec: JobSpec, earlier: transfer.Files, host: _RemoteHost) -> None:
         try:
             for text in await admit(self._machine, spec.capsule):
                 host.emit(Warned(text))
-            luggage.unpack(earlier, spec.folder)
+            transfer.unpack(earlier, spec.folder)
             async with anyio.create_task_group() as group:
                 group.start_soon(self._keep_sending_records, host)
                 await run_job(spec, host, self._machine)
@@ -163,7 +163,7 @@ class Node:
         work = (
             None
             if (folder / "worktree.open").exists()
-            else await self._machine.in_thread(luggage.pack_work, folder)
+            else await self._machine.in_thread(transfer.pack_work, folder)
         )
         if work is None:
             return host.emit(

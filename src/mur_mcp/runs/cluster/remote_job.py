@@ -14,10 +14,10 @@ from pydantic import SecretStr
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
 from mur_mcp.llm import check_key
-from mur_mcp.runs.cluster import luggage
+from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Records, Request, Withdrawn
 from mur_mcp.runs.cluster.link import Link, Lost
-from mur_mcp.runs.sizing import timestamp
+from mur_mcp.runs.replies.sizing import timestamp
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.output_log import bytes_written
 from mur_mcp.session.seam import Heartbeat, Iterated, JobHost, JobSpec
@@ -36,9 +36,9 @@ async def _with_keys(capsule: Capsule) -> Capsule:
     )
 
 
-def _earlier_files(spec: JobSpec) -> luggage.Files:
-    work = None if spec.worktree else luggage.pack_work(spec.folder)
-    return luggage.RecordsWatch(spec.folder).changed(everything=True) | (work or {})
+def _earlier_files(spec: JobSpec) -> transfer.Files:
+    work = None if spec.worktree else transfer.pack_work(spec.folder)
+    return transfer.RecordsWatch(spec.folder).changed(everything=True) | (work or {})
 
 
 class RemoteJob:
@@ -117,7 +117,7 @@ class RemoteJob:
                 )
                 raise MurError("E-RAY-001", what, f"resume it: {self._spec.resume_with}")
             case Records(files):
-                await self._machine.in_thread(luggage.unpack, files, self._spec.folder)
+                await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
                 return
             case Request():
                 self._requests[frame.number] = scope = anyio.CancelScope()

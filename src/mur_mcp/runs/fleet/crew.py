@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ConfigDict, Field
 
 from mur_mcp.runs.fleet.routing import Step
-from mur_mcp.runs.live_run import LiveRun, Order
 from mur_mcp.runs.logs import read_tail
 from mur_mcp.runs.request import JobRequest
-from mur_mcp.runs.store import JobRecord, Store, job_folder
+from mur_mcp.runs.scheduling.live_run import LiveRun, Order
+from mur_mcp.runs.store.reader import JobRecord, Store, job_folder
 from mur_mcp.session.fence import fenced
 
 _RESULT_BYTES = 8000

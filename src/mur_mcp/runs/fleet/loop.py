@@ -7,14 +7,14 @@ import anyio
 
 from mur_mcp.config.limits import ITERATION_CEILING
 from mur_mcp.errors import MurError
-from mur_mcp.runs.budget import ProgressWatch
 from mur_mcp.runs.fleet import routing
 from mur_mcp.runs.fleet.crew import Crew, Result
 from mur_mcp.runs.fleet.routing import BadAnswer, Step
 from mur_mcp.runs.fleet.workspace import workspace
-from mur_mcp.runs.live_run import LiveRun, Order, Shared
-from mur_mcp.runs.plan import CHECK_CAPSULE
-from mur_mcp.runs.store import Store
+from mur_mcp.runs.planning.plan import CHECK_CAPSULE
+from mur_mcp.runs.scheduling.budget import ProgressWatch
+from mur_mcp.runs.scheduling.live_run import LiveRun, Order, Shared
+from mur_mcp.runs.store.reader import Store
 from mur_mcp.session.disk_usage import fingerprint
 from mur_mcp.session.fence import fenced
 from mur_mcp.session.machine import Machine

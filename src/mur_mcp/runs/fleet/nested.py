@@ -8,13 +8,13 @@ import anyio
 
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import Refusal
-from mur_mcp.runs import access
+from mur_mcp.runs.planning import access
 from mur_mcp.runs.request import check_text
-from mur_mcp.runs.seat import Seat
+from mur_mcp.runs.scheduling.seat import Seat
 from mur_mcp.session.fence import fenced
 
 if TYPE_CHECKING:
-    from mur_mcp.runs.engine import Engine
+    from mur_mcp.runs.scheduling.engine import Engine
 
 MAX_DEPTH = 3
 

@@ -8,8 +8,8 @@ import anyio
 
 from mur_mcp.errors import MurError
 from mur_mcp.runs import upkeep
-from mur_mcp.runs.live_run import LiveRun
-from mur_mcp.runs.store import Store
+from mur_mcp.runs.scheduling.live_run import LiveRun
+from mur_mcp.runs.store.reader import Store
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.workspace.worktree import Snapshot, Worktree

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from mur_mcp.runs.budget import ProgressWatch, Purse
+from mur_mcp.runs.scheduling.budget import ProgressWatch, Purse
 from mur_mcp.session.seam import (
     Acted,
     Answer,
@@ -28,7 +28,7 @@ from mur_mcp.session.settlement import Settlement, Stop
 from mur_mcp.session.workspace.worktree import Worktree
 
 if TYPE_CHECKING:
-    from mur_mcp.runs.live_run import LiveRun
+    from mur_mcp.runs.scheduling.live_run import LiveRun
 
 
 @dataclass

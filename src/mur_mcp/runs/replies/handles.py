@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.plan import Plan
+from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.replies.sizing import fitting_warnings, timestamp
 from mur_mcp.runs.request import JobRequest, RunRequest, Via
-from mur_mcp.runs.sizing import fitting_warnings, timestamp
-from mur_mcp.runs.store import RunRecord
+from mur_mcp.runs.store.reader import RunRecord
 
 
 def _handle(run_id: str, status: str, via: Via) -> dict[str, Any]:

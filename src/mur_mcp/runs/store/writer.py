@@ -9,10 +9,10 @@ from functools import cache
 
 from pydantic import TypeAdapter
 
-from mur_mcp.runs.database import Database, stamp, storable
-from mur_mcp.runs.liveness import Owner
+from mur_mcp.runs.ownership.liveness import Owner
 from mur_mcp.runs.request import JobRequest, RunRequest
-from mur_mcp.runs.store import RunRecord
+from mur_mcp.runs.store.database import Database, stamp, storable
+from mur_mcp.runs.store.reader import RunRecord
 from mur_mcp.session.settlement import Settlement, Stop
 from mur_mcp.session.workspace.worktree import Changes, Worktree
 

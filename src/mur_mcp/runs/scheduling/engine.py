@@ -17,17 +17,17 @@ from mur_mcp.config.settings import RunSettings
 from mur_mcp.errors import MurError
 from mur_mcp.host import process_identity
 from mur_mcp.runs import upkeep
-from mur_mcp.runs.budget import Purse
-from mur_mcp.runs.commands import Command
-from mur_mcp.runs.doorbell import Doorbell
 from mur_mcp.runs.executor import Executor, InProcess
-from mur_mcp.runs.ledger import Ledger, NewRun, save_owner
-from mur_mcp.runs.live_run import LiveRun, Order
-from mur_mcp.runs.liveness import Owner
-from mur_mcp.runs.plan import Plan
+from mur_mcp.runs.ownership.commands import Command
+from mur_mcp.runs.ownership.liveness import Owner
+from mur_mcp.runs.ownership.notifier import Doorbell
+from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.request import JobRequest, RunRequest
-from mur_mcp.runs.seat import Seat
-from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.runs.scheduling.budget import Purse
+from mur_mcp.runs.scheduling.live_run import LiveRun, Order
+from mur_mcp.runs.scheduling.seat import Seat
+from mur_mcp.runs.store.reader import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.runs.store.writer import Ledger, NewRun, save_owner
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.trace import uuid7_hex
 from mur_mcp.session.seam import Answer

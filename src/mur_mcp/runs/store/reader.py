@@ -8,9 +8,9 @@ from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.runs.database import Database
-from mur_mcp.runs.liveness import Liveness, Owner
+from mur_mcp.runs.ownership.liveness import Liveness, Owner
 from mur_mcp.runs.request import RunRequest
+from mur_mcp.runs.store.database import Database
 from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.settlement import StopReason
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
-from mur_mcp.runs.schema import MIGRATIONS, VERSION
+from mur_mcp.runs.store.schema import MIGRATIONS, VERSION
 
 T = TypeVar("T")
 

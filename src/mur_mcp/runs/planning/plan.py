@@ -14,8 +14,8 @@ from mur_mcp.config.fleet import Fleet
 from mur_mcp.config.limits import Bound, InForce
 from mur_mcp.config.models import Model, ModelsFile
 from mur_mcp.errors import CannotStart, MurError, Refusal, warning
-from mur_mcp.runs import access, scopes
 from mur_mcp.runs.executor import Executor
+from mur_mcp.runs.planning import access, scopes
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.session.approval import allow_command
 from mur_mcp.session.commands import task_argv

@@ -12,12 +12,12 @@ import anyio
 from anyio.abc import TaskGroup
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.budget import ProgressWatch, Purse
-from mur_mcp.runs.ledger import Ledger
-from mur_mcp.runs.plan import Plan
-from mur_mcp.runs.scopes import resume_call
-from mur_mcp.runs.seat import Seat
-from mur_mcp.runs.store import UNFINISHED, JobRecord, job_folder
+from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.planning.scopes import resume_call
+from mur_mcp.runs.scheduling.budget import ProgressWatch, Purse
+from mur_mcp.runs.scheduling.seat import Seat
+from mur_mcp.runs.store.reader import UNFINISHED, JobRecord, job_folder
+from mur_mcp.runs.store.writer import Ledger
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.seam import JobSpec
 from mur_mcp.session.settlement import Settlement, Stop, StopReason

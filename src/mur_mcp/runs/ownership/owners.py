@@ -7,9 +7,9 @@ from typing import Any
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.commands import Command
-from mur_mcp.runs.engine import Engine
-from mur_mcp.runs.store import RunRecord
+from mur_mcp.runs.ownership.commands import Command
+from mur_mcp.runs.scheduling.engine import Engine
+from mur_mcp.runs.store.reader import RunRecord
 
 OnChange = Callable[[RunRecord], Awaitable[None]]
 

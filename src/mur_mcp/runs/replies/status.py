@@ -8,12 +8,19 @@ from typing import Any
 
 from mur_mcp.config.units import format_duration
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.runs import wording
 from mur_mcp.runs.logs import read_tail
+from mur_mcp.runs.planning.scopes import resume_call
+from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.sizing import (
+    REPLY_BYTES,
+    fitting_warnings,
+    head_within,
+    json_size,
+    tail_within,
+    timestamp,
+)
 from mur_mcp.runs.request import Via
-from mur_mcp.runs.scopes import resume_call
-from mur_mcp.runs.sizing import REPLY_BYTES, fitting_warnings, head_within, json_size, tail_within, timestamp
-from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
+from mur_mcp.runs.store.reader import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.session.fence import inert, one_line
 from mur_mcp.session.records.output_log import bytes_written
 

@@ -1,0 +1,1 @@
+"""Which process owns a run, whether it is alive, and how others reach it."""

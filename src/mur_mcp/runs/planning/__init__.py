@@ -1,0 +1,1 @@
+"""A request becomes a checked graph of jobs."""

@@ -1,0 +1,1 @@
+"""The SQLite store that all servers share: all SQL, and the migrations."""
