@@ -1,1 +1,31 @@
 """The files that a job works on: copies, their changes, and bringing those back."""
+
+from mur_mcp.session.workspace.lifecycle import (
+    Applied,
+    apply_workspace,
+    collect_copies,
+    open_job_file,
+    open_workspace,
+    plan_workspace,
+    require_isolable,
+    save_workspace,
+)
+from mur_mcp.session.workspace.planted import watch_folder
+from mur_mcp.session.workspace.worktree import Changes, Placement, Snapshot, Worktree, WorktreePlan
+
+__all__ = [
+    "Applied",
+    "Changes",
+    "Placement",
+    "Snapshot",
+    "Worktree",
+    "WorktreePlan",
+    "apply_workspace",
+    "collect_copies",
+    "open_job_file",
+    "open_workspace",
+    "plan_workspace",
+    "require_isolable",
+    "save_workspace",
+    "watch_folder",
+]

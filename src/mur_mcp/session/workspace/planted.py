@@ -1,9 +1,11 @@
 """Files in a caller's folder that git, a shell or an editor later runs unconfined."""
 
 import os
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+from mur_mcp.config.home import Home
 from mur_mcp.errors import quoted, warning
 
 _FILES = (
@@ -46,3 +48,14 @@ def changes(cwd: Path, before: Marks) -> str | None:
     return warning(
         "W-RUN-001", f"{names} changed in {cwd} while a job ran there, and can run unconfined later"
     )
+
+
+@asynccontextmanager
+async def watch_folder(home: Home, cwd: Path, warn: Callable[[str], None]) -> AsyncIterator[None]:
+    """Held while a job can write in the caller's own folder."""
+    before = marks(cwd)
+    try:
+        yield
+    finally:
+        if changed := changes(cwd, before):
+            warn(changed)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mur_mcp.session.disk_usage import entries
 from mur_mcp.session.records.folder import JobFolder, remove_tree
@@ -20,6 +21,26 @@ from mur_mcp.session.workspace.git import Git, Repository
 class Changes:
     branch: str | None
     diffstat: str
+    # Ignored files that were written, in a few words.
+    ignored: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a sandbox needs to run in a copy."""
+
+    work: Path
+    read: tuple[Path, ...] = ()
+    write: tuple[Path, ...] = ()
+    closed: tuple[Path, ...] = ()
+    views: tuple[Any, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
+    # The folders that count towards workdir_max_bytes, and how much of them the job was given.
+    measured: tuple[Path, ...] = ()
+    given_bytes: int = 0
+    # For the reader of a job that failed.
+    advice: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +62,10 @@ class Snapshot:
 class WorktreePlan:
     # Jobs with the same key and cwd start from the same snapshot.
     key: str
-    branch: str
+    branch: str | None
     # Set when the job has had a worktree before.
     base: Snapshot | None = None
+    follows: tuple["Worktree", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,11 +79,21 @@ class Worktree:
         return JobFolder(self.owner).work
 
     @property
+    def project(self) -> Path:
+        return self.base.repository.top
+
+    def placement(self, cwd: Path) -> Placement:
+        # The old callers pass a path in the copy.
+        work = cwd if cwd.is_relative_to(self.root) else self.counterpart(cwd)
+        read = (self.root, self.base.repository.common_dir / "objects")
+        return Placement(work, read, (self.root / ".git",), measured=(self.root,))
+
+    @property
     def _open_marker(self) -> Path:
         return self.owner / "worktree.open"
 
     def counterpart(self, cwd: Path) -> Path:
-        return self.root / cwd.relative_to(self.base.repository.top)
+        return self.root / cwd.relative_to(self.project) if cwd.is_relative_to(self.project) else cwd
 
     def open(self, cwd: Path) -> None:
         """Checks out the branch's tip, or the base. A checkout that was never saved is used as it is."""
