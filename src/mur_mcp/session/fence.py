@@ -3,12 +3,20 @@
 import re
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2048}(\x07|\x1b\\)|[ -/]*[0-~])")
+_OVERDRAWN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def inert(text: str) -> str:
     """Without colour codes, and with control and direction characters replaced."""
     return _CONTROL.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def on_screen(text: str) -> str:
+    """A program's output, inert, with a line that it redrew in its last form alone."""
+    if "\r" in text:
+        text = _OVERDRAWN.sub("", _ESCAPE_SEQUENCE.sub("", text)).replace("\r", "")
+    return inert(text)
 
 
 def one_line(text: str, size: int) -> str:

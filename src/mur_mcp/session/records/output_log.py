@@ -1,18 +1,22 @@
 """A log on disk that keeps its head and tail, however much is written."""
 
 import os
-import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
+
+from mur_mcp.session.fence import on_screen
+from mur_mcp.session.records.reading import open_record
 
 CAP_BYTES = 16 << 20
 KEPT_BYTES = 4 << 20  # of the head, and at least as much of the tail
 
 _MARK = b"\n[mur-mcp: %d bytes dropped here]\n"
-_MARK_PATTERN = re.compile(rb"\n\[mur-mcp: ([0-9]{1,18}) bytes dropped here\]\n")
 
 
 class OutputLog:
+    """Takes a stream of any length. Past CAP_BYTES the middle is dropped, and a mark says so."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.total = 0
@@ -30,6 +34,9 @@ class OutputLog:
         while rest:
             if self._size == CAP_BYTES:
                 self._drop_the_middle()
+            elif self._size <= 2 * KEPT_BYTES < self._size + len(rest):
+                # From this size on the count is believed, so an earlier log's must go.
+                dropped_count_file(self.path).unlink(missing_ok=True)
             written = os.pwrite(self._file.fileno(), rest[: CAP_BYTES - self._size], self._size)
             self._size += written
             self.total += written
@@ -51,9 +58,9 @@ class OutputLog:
     def clipped(self, size: int) -> str:
         """All of it, or its two ends and where to read the rest."""
         if self.total <= size:
-            return self.head(size)
+            return on_screen(self.head(size))
         gap = f"\n[… {self.total - size} bytes left out; the full log is {self.path} …]\n"
-        return self.head(size // 4) + gap + self.tail(size - size // 4)
+        return on_screen(self.head(size // 4) + gap + self.tail(size - size // 4))
 
     def _drop_the_middle(self) -> None:
         descriptor = self._file.fileno()
@@ -62,14 +69,20 @@ class OutputLog:
         )
         self._size = KEPT_BYTES + os.pwrite(descriptor, rest, KEPT_BYTES)
         self._file.truncate(self._size)
+        dropped_count_file(self.path).write_bytes(b"%d" % (self.total - self._size))
+
+
+def dropped_count_file(log: Path) -> Path:
+    """The count is kept beside the log, since a job can print anything in it, our mark included."""
+    return log.with_name(f"{log.name}.dropped")
 
 
 def bytes_written(path: Path) -> int:
     """How much a log that may still be open was given, the dropped bytes included."""
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            mark = _MARK_PATTERN.match(os.pread(file.fileno(), 64, KEPT_BYTES))
-    except FileNotFoundError:
-        return 0
-    return size + int(mark[1]) - mark.end() if mark else size
+    size = 0
+    with suppress(OSError, ValueError):
+        with open_record(path) as file:
+            size = file.seek(0, os.SEEK_END)
+        if size > 2 * KEPT_BYTES:
+            size += int(dropped_count_file(path).read_bytes())
+    return size
