@@ -88,7 +88,8 @@ def test_each_clients_entry_works_in_a_bare_environment(mur, client):
 
 
 def test_the_demo_runs(mur):
-    text = mur.cli("demo")
+    text = (demo := mur.popen("demo")).communicate()[0]
+    assert demo.returncode == 0, text
     assert "Every job ended as planned" in text and "resource_limit: max_file_size_bytes" in text
 
 

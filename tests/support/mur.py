@@ -1,5 +1,6 @@
 """A home of its own, real servers on it, and a real MCP client for each."""
 
+import io
 import json
 import os
 import socket
@@ -12,11 +13,13 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 import yaml
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
+from mur_mcp.cli import app as command_line
 from mur_mcp.config.home import Home
 from mur_mcp.runs.supervisor import open_supervisor
 from mur_mcp.server.app import MurServer
@@ -240,9 +243,18 @@ class Mur:
         return process
 
     def cli(self, *arguments, code=0, env=None):
-        process = self.popen(*arguments, env=env)
-        stdout, stderr = process.communicate()
-        assert process.returncode == code, stdout + stderr
+        """In this process; `popen` is for a command's signals, terminal and streams."""
+        streams = [io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(3)]
+        replaced = dict(zip(("stdin", "stdout", "stderr"), streams, strict=True))
+        with (
+            mock.patch.dict(os.environ, self.env | (env or {}), clear=not self._serving),
+            mock.patch.multiple(sys, argv=["mur-mcp", *map(str, arguments)], **replaced),
+            mock.patch("logging.basicConfig"),
+            pytest.raises(SystemExit) as ending,
+        ):
+            command_line.run()
+        stdout, stderr = (stream.buffer.getvalue().decode() for stream in streams[1:])
+        assert (ending.value.code or 0) == code, stdout + stderr
         return json.loads(stdout) if "--json" in arguments and code != 2 else stdout + stderr
 
     def git(self, *arguments):
