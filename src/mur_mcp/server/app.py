@@ -16,6 +16,7 @@ from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server import arguments as argument_models
 from mur_mcp.server import capsule_tools, resources
 from mur_mcp.server.call import Call, failure
+from mur_mcp.server.notifications import Notifier
 from mur_mcp.server.tasks import Tasks
 from mur_mcp.server.tools import CORE_TOOLS, INSTRUCTIONS, Result
 
@@ -26,9 +27,15 @@ class MurServer(MCPServer[Any]):
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._dismissed: set[str] = set()
-        tasks = Tasks(supervisor, self._dismissed)
+        tasks, notifier = Tasks(supervisor, self._dismissed), Notifier(supervisor)
         super().__init__(
-            "mur-mcp", version=__version__, instructions=INSTRUCTIONS, extensions=[tasks], log_level=None
+            "mur-mcp",
+            version=__version__,
+            instructions=INSTRUCTIONS,
+            extensions=[tasks],
+            log_level=None,
+            subscriptions=notifier.bus,
+            middleware=[notifier],
         )
 
     async def list_tools(self) -> list[Tool]:

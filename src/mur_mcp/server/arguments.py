@@ -1,9 +1,17 @@
 """The tools' arguments, and what a caller is told when they are wrong."""
 
-import json
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import from_json
 
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.units import problem_text
@@ -16,7 +24,7 @@ LONGEST_WAIT = 45
 
 def _job_list(value: object) -> object:
     # Some clients send an array as its JSON text.
-    jobs = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    jobs = from_json(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
     if isinstance(jobs, list) and len(jobs) > MAX_JOBS:
         raise MurError(
             "E-ARG-005", f"jobs has {len(jobs)} entries", f"send 1 to {MAX_JOBS:,} jobs in one call"
@@ -43,6 +51,19 @@ Number = Annotated[int, Field(ge=0)]
 
 class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_absent(cls, given: Any) -> Any:
+        """Some models fill every optional argument with an empty string."""
+        if not isinstance(given, dict):
+            return given
+        fields = cls.model_fields
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and (value != "" or name not in fields or fields[name].is_required())
+        }
 
 
 class Bounded(Arguments):
@@ -129,7 +150,7 @@ A = TypeVar("A", bound=Arguments)
 
 def parse(model: type[A], arguments: dict[str, Any]) -> A:
     try:
-        return model.model_validate({name: value for name, value in arguments.items() if value is not None})
+        return model.model_validate(arguments)
     except ValidationError as error:
         raise _explain(model, error) from None
 

@@ -1,23 +1,23 @@
 """A server's life: it serves until its transport ends or a signal comes, settles its runs and leaves."""
 
-import asyncio
 import gc
 import logging
 import os
 import signal
-import sys
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import anyio
 
 from mur_mcp.config.home import Home
+from mur_mcp.config.server_log import start_logging
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.listing import stale_keys
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 from mur_mcp.server.app import MurServer
+from mur_mcp.server.stdio import serve_stdio
 
 Transport = Callable[[MurServer], Coroutine[Any, Any, None]]
 
@@ -31,8 +31,8 @@ _YOUNG_OBJECTS = 20_000
 log = logging.getLogger(__name__)
 
 
-def serve(capsule_folders: Sequence[Path] = (), transport: Transport = MurServer.run_stdio_async) -> NoReturn:
-    logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="mur-mcp: %(message)s")
+def serve(capsule_folders: Sequence[Path] = (), transport: Transport = serve_stdio) -> NoReturn:
+    start_logging(Home.from_environment())
     # What the imports made lives for ever; without this every full collection walks it all.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
@@ -42,23 +42,34 @@ def serve(capsule_folders: Sequence[Path] = (), transport: Transport = MurServer
 
 
 async def _serve(capsule_folders: Sequence[Path], transport: Transport) -> None:
-    leaving = anyio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, leaving.set)
-    async with open_supervisor(Home.from_environment(), "mcp", capsule_folders) as supervisor:
-        # Never awaited: the stdio transport cannot be cancelled while it reads.
-        serving = asyncio.create_task(transport(MurServer(supervisor)))
-        serving.add_done_callback(lambda _: leaving.set())
-        supervisor.engine.tasks.start_soon(_keep_tidy, supervisor)
-        for line in stale_keys(supervisor.catalog()):
-            log.warning("%s", line)
-        await leaving.wait()
-        failure = serving.exception() if serving.done() else None
-        if failure:
-            log.error("the transport failed", exc_info=failure)
-        # Jobs in a worker thread cannot be hurried. The fork server clears up whatever is left.
-        threading.Timer(_LEAVE_WITHIN_SECS, os._exit, [int(bool(failure))]).start()
-    os._exit(int(bool(failure)))
+    leaving, status = anyio.Event(), 0
+
+    async def run_transport(server: MurServer) -> None:
+        nonlocal status
+        try:
+            await transport(server)
+        except Exception:
+            log.exception("the transport failed")
+            status = 1
+        leaving.set()
+
+    async def await_signal(signals: AsyncIterator[int]) -> None:
+        await anext(signals)
+        leaving.set()
+
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        # Never left: the stdio transport cannot be cancelled while it reads.
+        async with anyio.create_task_group() as serving:
+            serving.start_soon(await_signal, signals)
+            async with open_supervisor(Home.from_environment(), "mcp", capsule_folders) as supervisor:
+                serving.start_soon(run_transport, MurServer(supervisor))
+                supervisor.engine.tasks.start_soon(_keep_tidy, supervisor)
+                for line in stale_keys(supervisor.catalog()):
+                    log.warning("%s", line)
+                await leaving.wait()
+                # Jobs in a worker thread cannot be hurried. The fork server clears up whatever is left.
+                threading.Timer(_LEAVE_WITHIN_SECS, os._exit, [status]).start()
+            os._exit(status)
 
 
 async def _keep_tidy(supervisor: Supervisor) -> None:

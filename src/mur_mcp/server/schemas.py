@@ -24,7 +24,8 @@ def _flatten(part: Any, root: Schema, depth: int) -> Schema:
     target: Any = root if str(part.get("$ref")).startswith("#/") else None
     for name in str(part.get("$ref")).split("/")[1:]:
         target = target.get(name) if isinstance(target, dict) else None
-    choices = [each for each in part.get("anyOf") or part.get("oneOf") or () if each != {"type": "null"}]
+    listed = part.get("anyOf") or part.get("oneOf")
+    choices = [each for each in listed if each != {"type": "null"}] if isinstance(listed, list) else []
     flat = _flatten(choices[0] if len(choices) == 1 else target, root, depth - 1)
     flat |= {key: part[key] for key in _KEPT.split() if part.get(key) is not None}
     if isinstance(flat.get("type"), list):
