@@ -1,5 +1,6 @@
 """Every error and warning code, with its meaning and remedy."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -32,7 +33,8 @@ CODES = {
     "E-LLM-001": Code("A model's key is unavailable", "set it in the server's environment or models.yaml"),
     "E-LLM-002": Code("The model did not answer", "check the endpoint, then resume the job"),
     "E-LLM-003": Code("The conversation does not fit the model's context", "use a larger context"),
-    "E-GIT-001": Code("A worktree cannot be made or saved", "pass a cwd inside a git repository"),
+    "E-GIT-001": Code("A copy of the project cannot be made or saved", "pass a cwd inside a git repository"),
+    "E-GIT-002": Code("Changes conflict", "merge them by hand from the job's diff"),
     "E-NET-001": Code("A server cannot listen or be reached", "check the address and that it is running"),
     "E-RAY-001": Code("The Ray cluster cannot run the job", "check `ray status`, then resume the job"),
     "E-RUN-001": Code("A component crashed, did not compile or hit a limit", "check the component"),
@@ -46,7 +48,7 @@ CODES = {
     "E-RUN-012": Code("No cgroup can bound the job's processes", "run `mur-mcp doctor` for the fix"),
     "E-RUN-013": Code("The job's folders grew too large", "raise capabilities.resources.workdir_max_bytes"),
     "E-RUN-014": Code("A process could not be started or was lost", "resume the job"),
-    "E-RUN-099": Code("A fault in mur-mcp ended the job", "report it with the job's logs/bootstrap.log"),
+    "E-RUN-099": Code("A fault in mur-mcp ended the job", "report it with $MUR_HOME/mcp/server.log"),
     "W-SEC-001": Code("The kernel does not confine the job, or only in part", "run `mur-mcp doctor`"),
     "W-SEC-003": Code("A host list leaves subprocesses without network", 'use ["*"] to open it'),
     "W-SEC-004": Code("A secret is written in a manifest", "use ${NAME} and set that variable"),
@@ -55,11 +57,20 @@ CODES = {
     "W-SEC-019": Code("A key is unknown", "correct or remove it"),
     "W-SEC-021": Code("The disk throughput limit is not applied", "run `mur-mcp doctor`"),
     "W-MAN-001": Code("A known key is not implemented", "remove it"),
+    "W-GIT-001": Code("A copy or a branch lacks something", "see docs/isolation.md"),
     "W-RUN-001": Code(
         "A job changed a file that later runs unconfined", "review it before you use the folder"
     ),
     "W-RUN-002": Code("The cwd holds $MUR_HOME, which is closed to jobs", "pass a folder beside it"),
 }
+
+
+_STORAGE_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), CODES["E-STO-004"].remedy),
+    errno.EROFS: "mount that disk writable, or set MUR_HOME to a folder on another",
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "correct its owner or mode"),
+}
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
 class MurError(Exception):
@@ -89,6 +100,15 @@ class Refusal(MurError):
 
 class CannotStart(Refusal):
     prefix = "cannot start"
+
+
+def storage_error(error: Exception, place: object = None) -> MurError:
+    """A failed write, with the remedy for its cause."""
+    place = place or getattr(error, "filename", None) or "a file"
+    what = f"{place} cannot be written: {getattr(error, 'strerror', None) or error}"
+    return MurError(
+        "E-STO-004", what, _STORAGE_REMEDIES.get(getattr(error, "errno", None), "check that path")
+    )
 
 
 def warning(code: str, what: str, remedy: str | None = None, file: str | None = None) -> str:

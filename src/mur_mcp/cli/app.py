@@ -1,6 +1,5 @@
 """The commands, by name."""
 
-import logging
 import sys
 from io import TextIOWrapper
 from typing import Annotated, cast
@@ -8,9 +7,11 @@ from typing import Annotated, cast
 import typer
 
 from mur_mcp import __version__
-from mur_mcp.cli import inspecting, limits, setting_up, starting, watch
+from mur_mcp.cli import doctor, inspecting, limits, setting_up, starting, watch
 from mur_mcp.cli.common import Capsules, tell
-from mur_mcp.errors import MurError
+from mur_mcp.config.home import Home
+from mur_mcp.config.server_log import start_logging
+from mur_mcp.errors import DISK_ERRORS, MurError, storage_error
 
 _REFUSED = 2
 
@@ -56,7 +57,7 @@ for command in (
         limits.limits,
         setting_up.catalog,
     ),
-    *(setting_up.install, setting_up.config, setting_up.doctor, inspecting.gc),
+    *(setting_up.install, setting_up.config, doctor.doctor, inspecting.gc),
 ):
     app.command()(command)
 
@@ -78,12 +79,13 @@ _group(app, "trace", "A job's events.").command("show")(inspecting.trace_show)
 
 def run() -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
-    logging.basicConfig(stream=sys.stderr, level=logging.WARNING, format="mur-mcp: %(message)s")
+    start_logging(Home.from_environment())
     try:
         app(prog_name="mur-mcp")
     except MurError as error:
         tell(str(error))
         sys.exit(_REFUSED)
     except (OSError, UnicodeError) as error:
-        tell(str(MurError("E-ARG-001", str(error), "check that file, and the disk's free space")))
+        on_disk = isinstance(error, OSError) and error.errno in DISK_ERRORS
+        tell(str(storage_error(error) if on_disk else MurError("E-ARG-001", str(error), "check that file")))
         sys.exit(_REFUSED)

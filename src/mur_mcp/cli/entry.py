@@ -5,6 +5,8 @@ import sys
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("mur-mcp needs Linux or macOS: on Windows, install and run it inside WSL (`wsl --install`).")
     # What the imports make lives for ever, so collecting among it, now or at exit, only costs time.
     gc.disable()
     # An editor waits on every start, so plain serving skips the command line's imports.

@@ -14,7 +14,6 @@ from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 from mur_mcp.runs.listing import list_catalog
 from mur_mcp.runs.replies import wording
-from mur_mcp.runs.supervisor import Supervisor
 
 Connect = Annotated[str | None, typer.Option(metavar="URL", help="Bridge stdio to a standing server.")]
 
@@ -113,35 +112,3 @@ def install(
     manifest, folder = install(source, home.artifacts)
     installed = {"name": manifest.name, "version": manifest.version, "folder": str(folder)}
     show(installed, as_json, "installed {name} {version} in {folder}".format_map)
-
-
-def doctor(as_json: Json = False) -> None:
-    """Say what this host enforces, what it does not, and the fix."""
-    from mur_mcp.host.doctor import diagnose
-
-    async def examine(supervisor: Supervisor) -> dict[str, Any]:
-        host, found = supervisor.engine.machine.host, supervisor.catalog()
-        report: dict[str, Any] = {
-            "findings": [each._asdict() for each in await diagnose(host, found.home.runs)]
-        }
-        try:
-            warnings = await supervisor.engine.executor(found).admit(found.capsule("shell"))
-            await supervisor.recent()
-        except MurError as error:
-            return report | {"ready": False, "problems": [str(error)]}
-        return report | {"ready": True, "problems": [*warnings, *found.config.warnings]}
-
-    report = supervised(examine)
-    show(report, as_json, _doctor_text)
-    raise typer.Exit(int(not report["ready"]))
-
-
-def _doctor_text(report: dict[str, Any]) -> str:
-    lines = []
-    for finding in report["findings"]:
-        mark, lead = ("✓", "") if finding["enforced"] else ("✗", "not enforced: ")
-        lines.append(f"{mark} {finding['topic']:<15}{lead}{finding['detail']}")
-        lines += [f"{'':<17}fix: {finding['fix']}"] if finding["fix"] else []
-    return "\n".join(
-        [*lines, *report["problems"], "Jobs can run here." if report["ready"] else "Jobs cannot run here."]
-    )

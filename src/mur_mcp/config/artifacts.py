@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mur_mcp.config import checking
+from mur_mcp.config import checking, finding
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.manifest import ArtifactEntry
@@ -16,9 +16,8 @@ from mur_mcp.config.section import Section
 from mur_mcp.errors import MurError, quoted
 
 MANIFEST = "murmur.yaml"
-_WORD = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
-NAME = re.compile(_WORD)
-_SCOPED_NAME = re.compile(f"({_WORD}/)?{_WORD}")
+NAME = finding.NAME
+_SCOPED_NAME = re.compile(f"({finding.WORD}/)?{finding.WORD}")
 _VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9.+_-]{0,63}")
 
 
@@ -32,7 +31,10 @@ def _matching(pattern: re.Pattern[str]) -> AfterValidator:
 
 
 def _schema(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+    """It goes into every list of tools, so it must be plain JSON."""
+    schema = json.loads(value) if isinstance(value, str) else value
+    json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()
+    return schema
 
 
 class ArtifactManifest(Section):

@@ -1,40 +1,50 @@
 """The capsules and fleets that exist. Files are read on each look-up, so edits apply to the next dispatch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
-from mur_mcp.config import artifacts, checking, model_choice, yaml_file
-from mur_mcp.config.artifacts import MANIFEST, NAME, Artifact, ArtifactManifest
+from mur_mcp.config import artifacts, checking, finding, model_choice, overrides, yaml_file
+from mur_mcp.config.artifacts import MANIFEST, Artifact, ArtifactManifest
 from mur_mcp.config.capsule import Capsule, Kind, Origin
 from mur_mcp.config.checking import Checked, S
 from mur_mcp.config.fleet import DEFAULT_ROUTER, Fleet, FleetFile
 from mur_mcp.config.home import BUNDLED, Home
 from mur_mcp.config.manifest import ArtifactEntry, Inference, Manifest
+from mur_mcp.config.models import ModelsFile
 from mur_mcp.config.profile import Profile
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError, nearest, quoted, warning
 
 MAX_SPAWN_DEPTH = 3
 MAX_PROMPT_BYTES = 1 << 20
+_HOME_FOLDERS = {"capsules": MANIFEST, "agents": "profile.yaml", "fleets": "fleet.yaml"}
+
+Overridable = Literal["capsules", "fleets"]
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A name in the catalog, and the file that it stands for."""
+
     name: str
     origin: Origin
     file: Path
 
 
 class Catalog:
+    """One look at the settings, capsules and fleets of a home."""
+
     def __init__(self, home: Home, extra_folders: Sequence[Path] = ()) -> None:
         self.home, self.extra_folders = home, tuple(extra_folders)
 
     @cached_property
     def config(self) -> Checked[Settings]:
-        return checking.load_optional(Settings, self.home.config)
+        loaded = checking.load_optional(Settings, self.home.config)
+        return replace(loaded, warnings=loaded.warnings + tuple(self._unmatched_names(loaded.value)))
 
     @property
     def settings(self) -> Settings:
@@ -47,27 +57,30 @@ class Catalog:
         return _first_wins(self._fleet_files(None))
 
     def find_capsule(self, name: str) -> Entry | None:
-        return next(self._capsule_files(name), None) if NAME.fullmatch(name) else None
+        return next(self._capsule_files(name), None) if name else None
 
     def find_fleet(self, name: str) -> Entry | None:
-        return next(self._fleet_files(name), None) if NAME.fullmatch(name) else None
+        return next(self._fleet_files(name), None) if name else None
 
     def entry(self, name: str) -> Entry:
         if found := self.find_capsule(name):
             return found
-        raise MurError("E-ARG-002", f"no capsule named {quoted(name)}", nearest(name, self.capsule_entries()))
+        raise self._absent("capsule", name, self.capsule_entries())
 
     def declared(self, entry: Entry) -> Capsule:
         """The capsule as its file describes it, before its models, prompts and artifacts are found."""
+        self._require_well_named(entry)
         if entry.origin == "profile":
             profile = checking.load(Profile, entry.file)
-            manifest = checking.check(Manifest, profile.value.as_manifest(), entry.file).value
+            data = profile.value.as_manifest()
+            own = Checked(checking.check(Manifest, data, entry.file).value, profile.warnings, profile.stale)
+            loaded = self._overridden(own, own.value.model_dump(exclude_unset=True), entry, "capsules")
             return Capsule(
-                entry.name, "agent", "profile", entry.file, manifest, profile.warnings, profile.stale
+                entry.name, "agent", "profile", entry.file, loaded.value, loaded.warnings, loaded.stale
             )
         if yaml_file.read(entry.file).get("runtime"):
-            return _lone_tool(entry, self._load(ArtifactManifest, entry, self.settings.capsules))
-        loaded = self._load(Manifest, entry, self.settings.capsules)
+            return _lone_tool(entry, self._load(ArtifactManifest, entry, "capsules"))
+        loaded = self._load(Manifest, entry, "capsules")
         manifest = loaded.value
         component = None if manifest.inference else artifacts.component_in(entry.file.parent)
         kind: Kind = "agent" if manifest.inference else "script" if component else "command"
@@ -102,27 +115,94 @@ class Catalog:
             models=model_choice.choose(manifest, manifest.inference, self.home, self.settings.default_model),
             system_prompt=_system_prompt(capsule, manifest.inference),
             may_run_fleets=entry.name in self.settings.fleet_run.agents,
+            warnings=capsule.warnings + self._models_warnings(),
         )
 
     def fleet(self, name: str) -> Fleet:
         entry = self.find_fleet(name)
         if entry is None:
-            raise MurError("E-ARG-002", f"no fleet named {quoted(name)}", nearest(name, self.fleet_entries()))
-        loaded = self._load(FleetFile, entry, self.settings.fleets)
+            raise self._absent("fleet", name, self.fleet_entries())
+        self._require_well_named(entry)
+        loaded = self._load(FleetFile, entry, "fleets")
         spec, warnings = loaded.value, loaded.warnings
         if spec.router in (None, DEFAULT_ROUTER):
             spec = spec.model_copy(update={"router": self.find_capsule(DEFAULT_ROUTER) and DEFAULT_ROUTER})
+        if spec.loop.needs_router and not spec.router:
+            what = (
+                f"done_when {quoted(spec.loop.done_when)} needs a router to judge it, and the fleet has none"
+            )
+            remedy = f"write `command:LINE` or `marker:TEXT`, or name a router, in {entry.file}"
+            raise MurError("E-MAN-003", what, remedy, entry.file.name)
         if spec.loop.trigger != "manual":
             what = f"loop.trigger {quoted(spec.loop.trigger)} is not implemented"
             warnings += (warning("W-MAN-001", what, "a fleet runs only when called", entry.file.name),)
         return Fleet(name, entry.file, entry.origin == "bundled", spec, warnings, loaded.stale)
 
-    def _load(self, model: type[S], entry: Entry, overrides: dict[str, dict[str, Any] | None]) -> Checked[S]:
-        if entry.origin in ("bundled", "installed") and (override := overrides.get(entry.name)):
-            return checking.check(
-                model, yaml_file.merged(yaml_file.read(entry.file), override), self.home.config
-            )
-        return checking.load(model, entry.file)
+    def problems(self) -> list[str]:
+        """Every file and setting that has no effect as it stands, with the reason."""
+        lines = [*self.config.warnings]
+        for path, place in self._unread_files():
+            lines.append(warning("W-SEC-019", f"{path} is not read", f"save it as {place}"))
+        loaders: list[Callable[[], Checked[ModelsFile] | Capsule | Fleet]] = [
+            partial(checking.load_optional, ModelsFile, self.home.models),
+            *(partial(self.declared, entry) for entry in self.capsule_entries().values()),
+            *(partial(self.fleet, name) for name in self.fleet_entries()),
+        ]
+        for load in loaders:
+            try:
+                lines += load().warnings
+            except MurError as error:
+                lines.append(str(error))
+        return list(dict.fromkeys(lines))
+
+    def _models_warnings(self) -> tuple[str, ...]:
+        # An agent that takes a model from a broken file has been refused by now.
+        with suppress(MurError):
+            return checking.load_optional(ModelsFile, self.home.models).warnings
+        return ()
+
+    def _unread_files(self) -> Iterator[tuple[Path, str]]:
+        """Each with the place where it would be read."""
+        for folder, file_name in _HOME_FOLDERS.items():
+            for path in finding.unread_files(file_name, self.home.root / folder):
+                yield path, f"{folder}/NAME/{file_name}"
+
+    def _absent(self, kind: str, name: str, known: Collection[str]) -> MurError:
+        remedy = nearest(name, known)
+        for path, place in self._unread_files():
+            if name in (path.stem, path.parent.name):
+                remedy = f"{path} is not read: save it as {place}"
+        return MurError("E-ARG-002", f"no {kind} named {quoted(name)}", remedy)
+
+    def _require_well_named(self, entry: Entry) -> None:
+        # A file that a person names on the command line may be called anything, and lie anywhere.
+        if entry.origin in ("capsule", "profile") and self._is_listed(entry):
+            finding.refuse_bad_folder_name(entry.file.parent)
+            finding.refuse_misnamed(entry.file)
+
+    def _is_listed(self, entry: Entry) -> bool:
+        return entry in (self.find_capsule(entry.name), self.find_fleet(entry.name))
+
+    def _names(self, key: Overridable) -> Collection[str]:
+        return self.capsule_entries() if key == "capsules" else self.fleet_entries()
+
+    def _unmatched_names(self, settings: Settings) -> Iterator[str]:
+        for key in get_args(Overridable):
+            if given := getattr(settings, key):
+                yield from overrides.unmatched_warnings(key, given, self._names(key), self.home.config)
+
+    def _load(self, model: type[S], entry: Entry, key: Overridable) -> Checked[S]:
+        return self._overridden(checking.load(model, entry.file), yaml_file.read(entry.file), entry, key)
+
+    def _overridden(
+        self, own: Checked[S], data: dict[str, Any], entry: Entry, key: Overridable
+    ) -> Checked[S]:
+        given = getattr(self.settings, key)
+        if not given or not self._is_listed(entry):
+            return own
+        overrides.refuse_if_misspelt(key, given, self._names(key), entry.name, self.home.config)
+        override = given.get(entry.name)
+        return overrides.applied(own, data, override, self.home.config) if override else own
 
     def _capsule_files(self, name: str | None) -> Iterator[Entry]:
         yield from _within(self.home.root / "capsules", MANIFEST, "capsule", name)
@@ -146,9 +226,7 @@ class Catalog:
 
 
 def _within(folder: Path, file_name: str, origin: Origin, name: str | None) -> Iterator[Entry]:
-    for file in [folder / name / file_name] if name else sorted(folder.glob(f"*/{file_name}")):
-        if NAME.fullmatch(file.parent.name) and file.exists():
-            yield Entry(file.parent.name, origin, file)
+    return (Entry(file.parent.name, origin, file) for file in finding.files_named(file_name, folder, name))
 
 
 def _first_wins(entries: Iterator[Entry]) -> dict[str, Entry]:

@@ -1,14 +1,16 @@
 """From a file's mapping to a frozen model, with errors and warnings in the contract's words."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from pydantic import ValidationError
 
-from mur_mcp.config import yaml_file
+from mur_mcp.config import finding, yaml_file
 from mur_mcp.config.capabilities import ComponentLimits, Resources
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.section import Section
@@ -22,6 +24,8 @@ _STALE_KEYS = {
     ("loop", "max_iterations"): "limits.deadline or limits.stuck",
     ("hitl", "max_tokens"): "limits.cost_usd",
 }
+# Where unknown keys are usual, only one this close to a known key is taken for a slip.
+_MISSPELT = 0.88
 _OWN_CODES = {"capabilities.network.allow": "E-CAP-001", "capabilities.filesystem.scope": "E-CAP-002"}
 
 
@@ -41,7 +45,8 @@ def load(model: type[S], path: Path) -> Checked[S]:
 
 
 def load_optional(model: type[S], path: Path) -> Checked[S]:
-    return load(model, path) if path.exists() else cast(Checked[S], _load(model, b"", path))
+    finding.refuse_misnamed(path)
+    return load(model, path) if os.path.lexists(path) else cast(Checked[S], _load(model, b"", path))
 
 
 @lru_cache(maxsize=512)
@@ -54,6 +59,10 @@ def check(model: type[S], data: dict[str, Any], path: Path) -> Checked[S]:
         value = model.model_validate(data)
     except ValidationError as error:
         raise _explain(error, path) from None
+    except (TypeError, AttributeError, OverflowError, RecursionError) as error:  # from a validator of ours
+        raise MurError(
+            "E-MAN-003", f"a value has the wrong shape: {error}", f"correct {path}", path.name
+        ) from None
     stale = tuple(
         stale_line(f"{block}.{key}", data[block][key], path, instead)
         for (block, key), instead in _STALE_KEYS.items()
@@ -95,7 +104,9 @@ def _unused_keys(value: object, data: object, prefix: str, path: Path) -> Iterat
                 yield warning("W-MAN-001", f"{name} is not implemented", f"remove it from {path}", path.name)
             elif key in fields:
                 yield from _unused_keys(getattr(value, key), raw, f"{prefix}{key}.", path)
-            elif not value.open_ended:
+            elif key not in value.foreign and (
+                not value.open_ended or get_close_matches(key, fields, 1, _MISSPELT)
+            ):
                 yield warning(
                     "W-SEC-019", f"unknown key {name}", f"{nearest(key, fields)} ({path})", path.name
                 )

@@ -1,6 +1,7 @@
 """Which folders a caller may hand to a job. A model picks it, and it becomes writable."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -34,10 +35,13 @@ def checked_cwd(cwd: str, home: Home, roots: Sequence[str] | None) -> Path:
         raise MurError("E-ARG-004", f"cwd {quoted(cwd)} is not an absolute path")
     try:
         path = Path(os.path.realpath(cwd, strict=True))
-    except FileNotFoundError:
+    except (FileNotFoundError, UnicodeError):
         raise MurError("E-ARG-004", f"cwd {quoted(cwd, 300)} does not exist") from None
     except OSError as error:
         raise MurError("E-ARG-004", f"cwd {quoted(cwd, 300)} cannot be opened: {error.strerror}") from None
+    if re.search("[\ud800-\udfff]", cwd + str(path)):
+        what = f"the path of cwd {quoted(cwd, 300)} is not UTF-8"
+        raise MurError("E-ARG-004", what, "rename that folder, or the one that it links to")
     if not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
         raise MurError("E-ARG-004", f"cwd {quoted(cwd, 300)} is not a folder that can be opened")
     # Not even `roots` opens the store: its records would no longer be ours alone.

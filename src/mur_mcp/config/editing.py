@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.util import load_yaml_guess_indent
 
 from mur_mcp.config import checking, yaml_file
-from mur_mcp.config.catalog import Entry
+from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Key, Limits
 from mur_mcp.config.manifest import Policy, ToolRule
@@ -35,9 +36,10 @@ class Place:
 
     @classmethod
     def of(cls, entry: Entry, overrides_key: str, home: Home) -> "Place":
-        """Bundled and installed files are replaced on upgrade, so their changes go to config.yaml."""
-        shipped = entry.origin in ("bundled", "installed")
-        return cls(home.config, (overrides_key, entry.name)) if shipped else cls(entry.file)
+        """Changes go to config.yaml for a file that an upgrade replaces, or that is overridden there."""
+        overridden = getattr(Catalog(home).settings, overrides_key).get(entry.name)
+        in_config = entry.origin in ("bundled", "installed") or (overridden and entry.origin == "capsule")
+        return cls(home.config, (overrides_key, entry.name)) if in_config else cls(entry.file)
 
 
 def set_limits(place: Place, changes: Mapping[Key, str | float | None]) -> None:
@@ -86,6 +88,13 @@ def _child(block: CommentedMap, key: str) -> Any:
     return block[key]
 
 
+def _nest_dotted_keys(block: CommentedMap) -> None:
+    """Left as it is, such a key would outweigh the edit."""
+    for dotted in [key for key in block if isinstance(key, str) and "." in key]:
+        *parents, last = dotted.split(".")
+        reduce(_child, parents, block)[last] = block.pop(dotted)
+
+
 def _edit(place: Place, change: Callable[[CommentedMap], None]) -> None:
     file = place.file.resolve()
     try:
@@ -105,14 +114,15 @@ def _changed(content: bytes, keys: tuple[str, ...], change: Callable[[CommentedM
     editor.preserve_quotes, editor.width = True, 4096
     _, indent, dash_offset = load_yaml_guess_indent(text)
     editor.indent(sequence=indent or 2, offset=dash_offset or 0)
-    block = document = editor.load(text)
+    document = editor.load(text)
     # A file of comments alone loads as nothing, so they are carried over as text.
     output = io.StringIO()
     if document is None:
-        block = document = CommentedMap()
+        document = CommentedMap()
         output.write(f"{text.rstrip()}\n".lstrip())
-    for key in keys:
-        block = _child(block, key)
+    _nest_dotted_keys(document)
+    block = reduce(_child, keys, document)
+    _nest_dotted_keys(block)
     change(block)
     editor.dump(document, output)
     return output.getvalue().replace("\n", "\r\n" if "\r\n" in original else "\n")

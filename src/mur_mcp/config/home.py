@@ -1,17 +1,23 @@
 """Where things live under $MUR_HOME."""
 
+import errno
 import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from mur_mcp.errors import MurError, storage_error
+
 PACKAGE = Path(__file__).resolve().parent.parent
 # The wheel carries the checkout's capsules/ inside the package.
 BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parent.parent / "capsules"
+_LEAST_FREE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Home:
+    """The paths of one $MUR_HOME."""
+
     root: Path
 
     @classmethod
@@ -35,6 +41,10 @@ class Home:
         return self.private / "store.sqlite3"
 
     @cached_property
+    def log(self) -> Path:
+        return self.private / "server.log"
+
+    @cached_property
     def runs(self) -> Path:
         return self.private / "runs"
 
@@ -46,3 +56,13 @@ class Home:
         self.private.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.private.chmod(0o700)
         self.runs.mkdir(exist_ok=True)
+
+    def require_room(self) -> None:
+        """Refuses a disk on which a job's records could not be kept."""
+        disk = os.statvfs(
+            next(folder for folder in (self.runs, *self.runs.parents) if os.path.exists(folder))
+        )
+        if disk.f_flag & os.ST_RDONLY:
+            raise storage_error(OSError(errno.EROFS, "its disk is read-only"), self.private)
+        if disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES or (disk.f_files and not disk.f_favail):
+            raise MurError("E-STO-004", f"the disk that holds {self.private} is full")

@@ -10,6 +10,8 @@ class Section(BaseModel):
 
     # Keys of the format that have no effect here; each draws a warning.
     unimplemented: ClassVar[frozenset[str]] = frozenset()
+    # Keys that belong to another program that shares the file.
+    foreign: ClassVar[frozenset[str]] = frozenset()
     # True where the format's owner has many more keys than are documented.
     open_ended: ClassVar[bool] = False
 

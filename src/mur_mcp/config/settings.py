@@ -48,10 +48,14 @@ class ExecutorSettings(Section):
 
 
 class Settings(Section):
+    """All of config.yaml."""
+
+    foreign = frozenset({"embedding", "llm"})
+
     limits: Limits = Field(default_factory=Limits)
     parallel_jobs: ParallelJobsSettings = Field(default_factory=ParallelJobsSettings)
     fleet_run: FleetRunSettings = Field(default_factory=FleetRunSettings)
-    # Overrides, merged into the bundled file of that name before it is checked.
+    # Overrides, merged into the file of that name before it is checked.
     capsules: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     fleets: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     roots: tuple[HostPath, ...] | None = None

@@ -8,18 +8,26 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapt
 from mur_mcp.errors import quoted
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_PART = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([dhms]) *")
+_UNIT_NAMES = {
+    "d day days": 86400,
+    "h hr hrs hour hours": 3600,
+    "m min mins minute minutes": 60,
+    "s sec secs second seconds": 1,
+    "ms": 0.001,
+}
+_UNITS = {name: seconds for names, seconds in _UNIT_NAMES.items() for name in names.split()}
+_PART = re.compile(rf"([0-9]+(?:\.[0-9]+)?) *({'|'.join(_UNITS)})(?![a-z]) *")
 _LONGEST = 3650 * _SECONDS["d"]
 _LARGEST = 2**62
 
 
 def parse_duration(value: object) -> float:
-    """Seconds from `90`, `90s` or `1h30m`."""
+    """Seconds from `90`, `90s`, `30min` or `1h30m`."""
     text = str(value).strip().lower()
     if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
         seconds = float(text)
     elif 0 < len(text) <= 40 and not _PART.sub("", text):
-        seconds = sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(text))
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
     else:
         raise ValueError(f"{quoted(value)} is not a duration such as 90s, 30m or 1h30m")
     if seconds > _LONGEST:
@@ -60,9 +68,13 @@ def _parse_size(value: object) -> object:
     if not isinstance(value, str):
         return _not_a_flag(value)
     # pydantic ignores what follows the unit, so `1,5 GiB` would read as one byte.
-    if re.fullmatch(r" *[0-9]+(\.[0-9]+)? *([kmgt]i?b|b)? *", value, re.IGNORECASE):
-        return int(TypeAdapter(ByteSize).validate_python(value))
-    raise ValueError(f"{quoted(value)} is not a size such as 268435456, 256MiB or 4GB")
+    if size := re.fullmatch(
+        r" *([0-9]+(?:\.[0-9]+)?) *(?:([kmgt]i?b|b)|([kmgt])i?)? *", value, re.IGNORECASE
+    ):
+        # A bare letter is binary, as it is to systemd, Docker and Java.
+        unit = f"{size[3]}iB" if size[3] else size[2] or ""
+        return int(TypeAdapter(ByteSize).validate_python(size[1] + unit))
+    raise ValueError(f"{quoted(value)} is not a size such as 268435456, 256MiB or 4G")
 
 
 def _parse_stuck(value: object) -> float | Literal["off"]:

@@ -99,17 +99,28 @@ def parse(content: bytes, path: Path) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         what = f"not UTF-8 or UTF-16 text at position {error.position}"
         raise MurError("E-MAN-002", what, f"save {path} as UTF-8", path.name) from None
-    except ValueError as error:
+    except (ValueError, LookupError, AttributeError, TypeError) as error:  # what PyYAML's constructors raise
         raise MurError(
             "E-MAN-002", f"a value does not fit its tag: {error}", f"correct {path}", path.name
         ) from None
     if not isinstance(data, dict | None):
         raise MurError("E-MAN-002", "must hold `key: value` lines", f"correct {path}", path.name)
-    return data or {}
+    return nested(data or {})
 
 
 def read(path: Path) -> dict[str, Any]:
     return parse(read_bytes(path), path)
+
+
+def nested(data: dict[str, Any]) -> dict[str, Any]:
+    """Reads `a.b: 1`, which is how messages and docs name a key, as `a: {b: 1}`."""
+    result = {key: value for key, value in data.items() if "." not in key}
+    for key, value in data.items():
+        if "." in key:
+            for part in reversed(key.split(".")[:MAX_DEPTH]):
+                value = {part: value}
+            result = merged(result, value)
+    return result
 
 
 def merged(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:

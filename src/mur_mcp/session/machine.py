@@ -46,6 +46,10 @@ class Machine:
 
         return Runtime(self.home.private / "compiled")
 
+    def reconfigure(self, settings: HostSettings) -> None:
+        """Later jobs run under these."""
+        self.settings = self.host.settings = settings
+
     async def in_thread(self, function: Callable[[*Args], T], *args: *Args) -> T:
         return await anyio.to_thread.run_sync(function, *args, limiter=self._threads)
 
