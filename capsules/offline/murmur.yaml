@@ -6,3 +6,4 @@ capabilities:
     allow: [bash]
   resources:
     cgroup_pids_max: 1024
+    max_open_files: 65536

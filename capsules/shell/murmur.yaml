@@ -9,3 +9,4 @@ capabilities:
     unix_sockets: own
   resources:
     cgroup_pids_max: 1024
+    max_open_files: 65536

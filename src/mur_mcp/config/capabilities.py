@@ -95,6 +95,10 @@ class Network(Section):
     def open(self) -> bool:
         return "*" in self.allow
 
+    def within(self, outer: "Network") -> "Network":
+        sockets = min(outer.unix_sockets, self.unix_sockets, key=[False, "own", True].index)
+        return Network(allow=self.allow if outer.open else (), unix_sockets=sockets)
+
     def permits(self, url: str) -> bool:
         host, port = _host_and_port(urlsplit(url)._replace(path="", query="").geturl())
         return self.open or any(_host_and_port(entry) in ((host, port), (host, None)) for entry in self.allow)
@@ -129,3 +133,23 @@ class Capabilities(Section):
     env: Allowed = Field(default_factory=Allowed)
     install: Install = Field(default_factory=Install)
     containment: Literal["advisory", "scoped", "sealed"] | None = None
+
+    def within(self, outer: "Capabilities") -> "Capabilities":
+        """Its network, resources and variables, cut down to what `outer` has too."""
+        shell = {
+            "baseline_env": tuple(
+                name for name in self.shell.baseline_env if name in outer.shell.baseline_env
+            ),
+            "strip_env": self.shell.strip_env + outer.shell.strip_env,
+        }
+        least = {
+            name: min(filter(None, (value, getattr(self.resources, name))), default=None)
+            for name, value in outer.resources
+        }
+        both = {
+            "network": self.network.within(outer.network),
+            "resources": outer.resources.model_copy(update=least),
+            "shell": self.shell.model_copy(update=shell),
+            "env": Allowed(allow=tuple(name for name in self.env.allow if name in outer.env.allow)),
+        }
+        return self.model_copy(update=both)

@@ -4,7 +4,22 @@ from mur_mcp.host.cgroups.delegation import sweep_dead_servers
 from mur_mcp.host.host import Host, open_host
 from mur_mcp.host.identity import process_identity
 from mur_mcp.host.process.evidence import Exit
+from mur_mcp.host.process.process import Process
+from mur_mcp.host.sandbox.git_folders import git_folders
 from mur_mcp.host.sandbox.sandbox import Sandbox
-from mur_mcp.host.sandbox.spec import SandboxSpec
+from mur_mcp.host.sandbox.spec import Aftermath, SandboxSpec, View, tmp_layer_files
 
-__all__ = ["Exit", "Host", "Sandbox", "SandboxSpec", "open_host", "process_identity", "sweep_dead_servers"]
+__all__ = [
+    "Aftermath",
+    "Exit",
+    "Host",
+    "Process",
+    "Sandbox",
+    "SandboxSpec",
+    "View",
+    "git_folders",
+    "open_host",
+    "process_identity",
+    "sweep_dead_servers",
+    "tmp_layer_files",
+]

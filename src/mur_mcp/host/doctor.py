@@ -8,10 +8,11 @@ from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.units import format_size
 from mur_mcp.host import kernel
 from mur_mcp.host.cgroups.scopes import Scope
+from mur_mcp.host.choice import Enforcer
 from mur_mcp.host.host import NO_CGROUP_FIX, Host
 from mur_mcp.host.sandbox import landlock_rules as landlock
 from mur_mcp.host.sandbox import seccomp
-from mur_mcp.host.sandbox.protection import WAY_OUT, kernel_gaps
+from mur_mcp.host.sandbox.backends.landlock import WAY_OUT
 
 _DELEGATE = (
     "as root: mkdir -p /etc/systemd/system/user@.service.d && "
@@ -40,15 +41,16 @@ async def diagnose(host: Host, work: Path) -> list[Finding]:
     rlimits = "open files, file size and CPU time are hard limits for each process"
     if os.getuid() == 0:
         rlimits += "; max_processes does not bind root"
+    enforcer = await host.enforcer()
     async with host.throwaway_scope(Capabilities(), work) as scope:
         if scope:
             cgroups = _cgroup_findings(scope)
         else:
-            why = "; ".join((await host.launcher()).problems)
+            why = "; ".join(enforcer.launcher.problems)
             cgroups = [
                 _finding("cgroup", False, "", f"no bound on memory or a process tree: {why}", NO_CGROUP_FIX)
             ]
-    return [*cgroups, Finding("rlimits", True, rlimits), *_confinement_findings()]
+    return [*cgroups, Finding("rlimits", True, rlimits), *_confinement_findings(enforcer)]
 
 
 def _cgroup_findings(scope: Scope) -> list[Finding]:
@@ -84,8 +86,8 @@ def _cgroup_findings(scope: Scope) -> list[Finding]:
     ]
 
 
-def _confinement_findings() -> list[Finding]:
-    abi, gaps = landlock.abi(), "; ".join(kernel_gaps())
+def _confinement_findings(enforcer: Enforcer) -> list[Finding]:
+    abi, gaps = landlock.abi(), "; ".join(enforcer.gaps())
     files = (
         f"Landlock ABI {abi}: a job writes only its own folders, and cannot read credentials or signal others"
     )

@@ -60,9 +60,13 @@ def whole_disk(folder: Path) -> str:
 _DISKS: dict[int, str] = {}
 
 
+def holding(path: str | Path) -> Mount:
+    above = [mount for mount in reversed(mounts()) if Path(path).is_relative_to(mount.point)]
+    return max(above, key=lambda mount: len(mount.point))
+
+
 def _disk_at(folder: Path, device: int) -> str:
-    above = [mount for mount in reversed(mounts()) if folder.is_relative_to(mount.point)]
-    mount = max(above, key=lambda mount: len(mount.point))
+    mount = holding(folder)
     # By its source, because btrfs gives files a device number that is no disk's.
     if mount.source.startswith("/") and os.path.exists(mount.source):
         source = os.stat(mount.source)

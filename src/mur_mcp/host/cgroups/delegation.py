@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
+
 from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.host import kernel
@@ -19,9 +21,10 @@ from mur_mcp.host.mounts import cgroups_of
 from mur_mcp.host.process.fork_server import remove_cgroups
 from mur_mcp.host.process.spawner import Spawner
 
-_V1_NAMES = {"pids": "pids", "memory": "memory", "cpu": "cpu", "io": "blkio"}
+_V1_NAMES = {"pids": "pids", "memory": "memory", "cpu": "cpu", "io": "blkio", "cpuacct": "cpuacct"}
 _OURS = re.compile(r"mur-mcp-([0-9]+)-([0-9]+)-([0-9a-f.]+)-[0-9]+(\.scope)?")
 _SERVER_LEAF = "mur-mcp-server"
+_EXIT_SECS = 0.1
 _generations = itertools.count()
 
 
@@ -36,6 +39,15 @@ class Launcher:
 
     def scope(self, resources: Resources, work: Path) -> Scope | None:
         return self.tree.scope(resources, work) if self.tree else None
+
+    async def close(self) -> None:
+        """Gives the fork server a moment to clear up. It finishes alone if that is not enough."""
+        self.spawner.close()
+        with anyio.move_on_after(_EXIT_SECS, shield=True):
+            while self.spawner.process.poll() is None:
+                await anyio.sleep(0.002)
+        if self.spawner.process.stderr:
+            self.spawner.process.stderr.close()
 
 
 def _pid_namespace() -> int:
@@ -112,7 +124,7 @@ _ROUTES: tuple[Callable[[str], Awaitable[tuple[Spawner, Tree]]], ...] = (
 )
 
 
-async def start_launcher(ceiling: int | None) -> Launcher:
+async def start_launcher(ceiling: int) -> Launcher:
     problems = [] if kernel.LINUX else ["this system has no cgroups"]
     for route in _ROUTES if kernel.LINUX else ():
         try:

@@ -21,12 +21,16 @@ _EMPTYING_SECS = 10
 
 
 class Counts(NamedTuple):
+    """How often the kernel has enforced a scope's limits."""
+
     oom_kills: int = 0
     refused_forks: int = 0
 
 
 @dataclass
 class Scope:
+    """One job's cgroup."""
+
     tree: "Tree"
     resources: Resources
     # By controller; on v2 they are all one folder.
@@ -44,12 +48,27 @@ class Scope:
             memory.get("oom_kill", 0), kernel.counters(f"{self.folders['pids']}/pids.events")["max"]
         )
 
+    def members(self) -> list[int]:
+        try:
+            return [int(pid) for pid in Path(self.folders["pids"], "cgroup.procs").read_bytes().split()]
+        except OSError:
+            return []
+
+    def usage(self) -> tuple[float | None, int | None]:
+        """CPU seconds and peak memory, where the kernel counts them."""
+        cpu = peak = None
+        with suppress(OSError, KeyError):
+            cpu = self.tree.cpu_seconds(self)
+        with suppress(OSError):
+            peak = int(kernel.read(f"{self.folders['memory']}/{self.tree.peak_file}"))
+        return cpu, peak
+
     def refuse_forks(self) -> None:
         with suppress(OSError):
             kernel.write(f"{self.folders['pids']}/pids.max", 0)
 
-    async def remove(self) -> None:
-        """Kills whatever is left, and returns once it is gone."""
+    async def remove(self) -> bool:
+        """Kills whatever is left, and returns once it is gone. True if nothing was."""
         busy = []
         for folder in dict.fromkeys(self.folders.values()):
             try:
@@ -58,6 +77,7 @@ class Scope:
                 busy.append(folder)
         if busy:
             await destroy(busy)
+        return not busy
 
 
 async def destroy(folders: list[str]) -> None:
@@ -75,6 +95,7 @@ class Tree(ABC):
     oom_file: str
     memory_file: str
     swap_file: str
+    peak_file: str
 
     def __init__(self, parents: dict[str, str], name: str, route: str) -> None:
         self.route = route
@@ -84,12 +105,12 @@ class Tree(ABC):
         self.limits_swap = False
         self._numbers = itertools.count()
 
-    def create(self, ceiling: int | None) -> None:
+    def create(self, ceiling: int) -> None:
         for root in self.roots:
             os.mkdir(root)
         memory = self.folders["memory"]
         self.limits_swap = os.path.exists(f"{memory}/{self.swap_file}")
-        self.ceiling = ceiling or self._memory_given() * 3 // 4
+        self.ceiling = ceiling
         self._prepare()
         self._limit_memory(memory, self.ceiling)
 
@@ -125,12 +146,25 @@ class Tree(ABC):
                 raise OSError("cgroup_cpu_percent needs the cpu controller, which is not delegated")
             self._limit_cpu(folders["cpu"], min(percent, 100 * (os.cpu_count() or 1)) * _CPU_PERIOD // 100)
 
-    def _memory_given(self) -> int:
-        sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-        for folder in Path(self.folders["memory"]).parents:
-            with suppress(OSError, ValueError):
-                sizes.append(int(kernel.read(f"{folder}/{self.memory_file}")))
-        return min(sizes)
+    def set_ceiling(self, size: int) -> bool:
+        """False, with nothing changed, if the jobs hold more than that and cannot give it back."""
+        memory = self.folders["memory"]
+        # v1 refuses such a limit itself, where v2 would kill a job to meet it.
+        if (
+            self.version == 2
+            and size < self.ceiling
+            and kernel.counters(f"{memory}/memory.stat")["anon"] > size
+        ):
+            return False
+        try:
+            # v1 wants its bound on memory and swap together to stay the larger.
+            if self.version == 1 and self.limits_swap and size > self.ceiling:
+                kernel.write(f"{memory}/{self.swap_file}", size)
+            self._limit_memory(memory, size)
+        except OSError:
+            return False
+        self.ceiling = size
+        return True
 
     def _limit_memory(self, folder: str, size: int) -> None:
         kernel.write(f"{folder}/{self.memory_file}", size)
@@ -141,6 +175,9 @@ class Tree(ABC):
     @abstractmethod
     def reached_own_memory_limit(self, scope: Scope) -> bool:
         """An OOM kill is counted in the victim's scope even when the limit was one further up."""
+
+    @abstractmethod
+    def cpu_seconds(self, scope: Scope) -> float: ...
 
     @abstractmethod
     def _prepare(self) -> None: ...
@@ -157,11 +194,17 @@ def enable_controllers(folder: str, controllers: list[str]) -> None:
 
 
 class TreeV2(Tree):
+    """The unified hierarchy."""
+
+    peak_file = "memory.peak"
     version, join_file, oom_file = 2, "cgroup.procs", "memory.events"
     memory_file, swap_file = "memory.max", "memory.swap.max"
 
     def reached_own_memory_limit(self, scope: Scope) -> bool:
         return kernel.counters(f"{scope.folders['memory']}/memory.events")["oom"] > 0
+
+    def cpu_seconds(self, scope: Scope) -> float:
+        return kernel.counters(f"{scope.folders['memory']}/cpu.stat")["usage_usec"] / 1e6
 
     def _prepare(self) -> None:
         enable_controllers(self.roots[0], list(self.folders))
@@ -174,6 +217,9 @@ class TreeV2(Tree):
 
 
 class TreeV1(Tree):
+    """One hierarchy for each controller."""
+
+    peak_file = "memory.max_usage_in_bytes"
     # `tasks` moves one thread, which is all that a new child has, without the lock that cgroup.procs takes.
     version, join_file, oom_file = 1, "tasks", "memory.oom_control"
     memory_file, swap_file = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"
@@ -182,6 +228,9 @@ class TreeV1(Tree):
         peak = int(kernel.read(f"{scope.folders['memory']}/memory.max_usage_in_bytes"))
         # A charge that fails can be as large as a huge page.
         return peak >= scope.resources.cgroup_memory_bytes - (2 << 20)
+
+    def cpu_seconds(self, scope: Scope) -> float:
+        return int(kernel.read(f"{scope.folders['cpuacct']}/cpuacct.usage")) / 1e9
 
     def _prepare(self) -> None:
         # Inherited; with the killer disabled a hog would hang at its limit instead of dying.

@@ -1,19 +1,17 @@
 """Naming the limit that a process met, only where the kernel says that it did."""
 
-import re
 import signal
 from dataclasses import dataclass
 
-from mur_mcp.config.capabilities import Capabilities, Resources
+from mur_mcp.config.capabilities import Resources
 from mur_mcp.config.units import format_size
 from mur_mcp.host.cgroups.scopes import Counts, Scope
-
-_FILE_DENIAL = re.compile(r"Permission denied|EACCES|Operation not permitted|AccessDenied")
-_NETWORK_DENIAL = re.compile(r"name resolution|resolve host|EAI_AGAIN|[Ss]ocket|connect|Name or service")
 
 
 @dataclass(frozen=True)
 class Exit:
+    """How a process ended, and the limit that it met."""
+
     # 128 + the signal, for a process that one killed.
     code: int
     resource_limit: str | None = None
@@ -56,17 +54,10 @@ def by_counters(code: int, scope: Scope, before: Counts, after: Counts) -> Exit 
     return None
 
 
-def denial_hint(output: str, grants: Capabilities) -> str | None:
-    """The kernel does not tell us of a denial, so this is a hint drawn from the job's words."""
-    hints = []
-    if _FILE_DENIAL.search(output):
-        hints.append(
-            "a job writes only in its work folder, $HOME and $TMPDIR, and cannot read credentials; "
-            "capabilities.filesystem.write or capabilities.filesystem.read grants a path"
-        )
-    if _NETWORK_DENIAL.search(output):
-        if not grants.network.open:
-            hints.append('its network is closed; capabilities.network.allow: ["*"] opens it')
-        if hints and grants.network.unix_sockets is not True:
-            hints.append("capabilities.network.unix_sockets: true lets it reach the host's Unix sockets")
-    return f"hint: if the sandbox denied this: {'; '.join(hints)}." if hints else None
+def by_watching(code: int, field: str, resources: Resources) -> Exit:
+    """Where there is no cgroup, the evidence is our own measurement."""
+    if field == "cgroup_pids_max":
+        happened = f"the job was killed when it had more than {resources.cgroup_pids_max} processes"
+        return _named(code, field, happened, "Start fewer at once")
+    happened = f"the job was killed when it held more than {format_size(resources.cgroup_memory_bytes)}"
+    return _named(code, field, happened, "Use less memory")

@@ -1,16 +1,19 @@
 """The small single-threaded process that starts every job's processes, and kills them when the server dies.
 
-It runs as `python -I -S fork_server.py REQUESTS_FD REPLIES_FD`, so it imports nothing of ours. A request is
-a length and a marshalled tuple, with descriptors attached. A reply is one line: `ID KIND VALUE`.
+It runs as `python -I -S fork_server.py SOCKET_FD`, so it imports nothing of ours but `namespace_keeper`, by
+its file. A request is a length and a marshalled tuple. A reply is one line: `ID KIND VALUE`. Either may have
+descriptors attached.
 """
 
 import ctypes
+import fcntl
 import marshal
 import os
 import resource
 import select
 import struct
 import sys
+import termios
 import time
 
 # The public modules would import enum and more, which every fork then pays for.
@@ -22,11 +25,21 @@ _LANDLOCK_RESTRICT_SELF = 446
 _MOST_DESCRIPTORS = 32
 _CLEAN_UP_SECS = 10
 
-# argv, environment, folder, cgroup files to join, rlimits, seccomp program
-Launch = tuple[list[str], dict[str, str], str, list[str], list[tuple[int, tuple[int, int]]], bytes]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from mur_mcp.host.process.namespace_keeper import NamespaceKeeper
+
+# The fields of `spawner.Launch`, less its descriptors.
+Launch = tuple[
+    str, list[str], dict[str, str], str, list[str], list[tuple[int, tuple[int, int]]], bool, bytes, list[int]
+]
 
 
 class Linux:
+    """The calls that only Linux has."""
+
     def __init__(self) -> None:
         libc = ctypes.CDLL(None, use_errno=True)
         self._prctl, self._syscall, self._capset = libc.prctl, libc.syscall, libc.capset
@@ -57,9 +70,9 @@ def _check(result: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _kill(pid: int) -> None:
+def _kill(pid: int, number: int = _signal.SIGKILL) -> None:
     try:  # noqa: SIM105 (contextlib is a costly import)
-        os.kill(pid, _signal.SIGKILL)
+        os.kill(pid, number)
     except OSError:
         pass
 
@@ -100,10 +113,12 @@ def remove_cgroups(roots: list[str]) -> bool:
 
 
 class ForkServer:
-    def __init__(self, requests: int, replies: int) -> None:
-        self._requests, self._replies = _socket.socket(fileno=requests), replies
+    """Serves requests one at a time, until the server's end of the socket closes."""
+
+    def __init__(self, requests: int) -> None:
+        self._requests = _socket.socket(fileno=requests)
         os.set_inheritable(requests, False)
-        os.set_inheritable(replies, False)
+        self._keeper: NamespaceKeeper | None = None
         self._linux: Linux | None = None
         self._cgroups: list[str] = []
         self._children: dict[int, int] = {}
@@ -143,22 +158,46 @@ class ForkServer:
         verb, number, details = marshal.loads(self._receive(size))
         if verb == "spawn":
             self._spawn(number, details, descriptors)
-        elif verb == "kill":
+        elif verb == "signal":
             for pid in [pid for pid, request in self._children.items() if request == number]:
-                _kill(pid)
-                _kill(-pid)
+                try:
+                    os.killpg(pid, details)
+                except OSError:  # it has yet to make its group
+                    _kill(pid, details)
         elif verb == "forget":
             self._groups.difference_update(details)
             if not self._groups and not self._children:
                 self._kill_adopted()
         elif verb == "own":
             self._cgroups = details
+        elif self._keeper and verb == "keep":
+            self._keeper.keep(*details)
+        elif self._keeper and verb == "drop":
+            self._keeper.drop(details)
         else:
-            is_linux, program = details
-            self._linux = Linux() if is_linux else None
-            if self._linux and program:
-                self._linux.filter_calls(program)
-            self._reply(number, "exit", 0)
+            self._answer(number, verb, details)
+
+    def _answer(self, number: int, verb: str, details: "Any") -> None:
+        try:
+            if verb == "hello":
+                is_linux, program = details
+                self._linux = Linux() if is_linux else None
+                if self._linux and program:
+                    self._linux.filter_calls(program)
+            elif verb == "isolate":
+                self._isolate()
+            elif self._keeper and verb == "lend":
+                self._reply(number, "descriptor", 0, descriptor := self._keeper.lend(*details))
+                os.close(descriptor)
+        except OSError as error:
+            self._reply(number, "error", str(error))
+        self._reply(number, "exit", 0)
+
+    def _isolate(self) -> None:
+        sys.path.append(os.path.dirname(__file__))
+        self._keeper = __import__("namespace_keeper").NamespaceKeeper(self._requests.fileno())
+        # A new user namespace gave back every capability, and the keeper carries on in a new process.
+        self._linux = Linux()
 
     def _receive(self, size: int) -> bytes:
         data = b""
@@ -168,13 +207,21 @@ class ForkServer:
             data += more
         return data
 
-    def _reply(self, number: int, kind: str, value: object) -> None:
-        os.write(self._replies, f"{number} {kind} {value!a}"[:500].encode() + b"\n")
+    def _reply(self, number: int, kind: str, value: object, descriptor: int | None = None) -> None:
+        line = f"{number} {kind} {value!a}"[:500].encode() + b"\n"
+        rights = (
+            []
+            if descriptor is None
+            else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+        )
+        self._requests.sendmsg([line], rights)
 
     def _spawn(self, number: int, launch: Launch, descriptors: list[int]) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         try:
+            if self._keeper:
+                self._keeper.before_fork(launch[8])
             pid = os.fork()
         except OSError as error:
             self._reply(number, "error", str(error))
@@ -183,7 +230,7 @@ class ForkServer:
             if not pid:
                 self._become(number, launch, descriptors)
             self._children[pid] = number
-            if not launch[3]:
+            if not (launch[4] or self._keeper):
                 self._groups.add(pid)
                 self._reply(number, "pid", pid)
         for descriptor in descriptors:
@@ -192,18 +239,22 @@ class ForkServer:
     def _become(self, number: int, launch: Launch, descriptors: list[int]) -> None:
         """`descriptors` are stdin, stdout, stderr and then Landlock rulesets."""
         try:
-            argv, env, folder, joins, rlimits, program = launch
+            program, argv, env, folder, joins, rlimits, terminal, seccomp, namespaces = launch
             os.setsid()
             for path in joins:
                 os.write(os.open(path, os.O_WRONLY), b"0")
             for target in range(3):
                 os.dup2(descriptors[target], target)
+            if terminal:
+                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+            if self._keeper:
+                self._keeper.join(namespaces)
             os.chdir(folder)
             if self._linux:
-                self._linux.confine(descriptors[3:], program)
+                self._linux.confine(descriptors[3:], seccomp)
             for limit in rlimits:
                 resource.setrlimit(*limit)
-            os.execve(argv[0], argv[1:], env)
+            os.execve(program, argv, env)
         except BaseException as error:
             self._reply(number, "error", str(error) or type(error).__name__)
         finally:
@@ -211,13 +262,16 @@ class ForkServer:
 
     def _reap(self) -> None:
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 if (number := self._children.pop(ended[0], None)) is not None:
-                    self._reply(number, "exit", os.waitstatus_to_exitcode(ended[1]))
+                    status, cpu = os.waitstatus_to_exitcode(ended[1]), ended[2].ru_utime + ended[2].ru_stime
+                    self._reply(number, "exit", (status, cpu))
         except ChildProcessError:
             pass
 
     def _kill_adopted(self) -> bool:
+        if self._keeper:  # each orphan has its own namespace's first process for a parent
+            return False
         adopted = _pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
         for pid in adopted:
             _kill(pid)
@@ -229,6 +283,8 @@ class ForkServer:
         for pid in (*self._children, *(-group for group in self._groups)):
             _kill(pid)
         self._children.clear()
+        if self._keeper:
+            self._keeper.end_all()
         give_up = time.monotonic() + _CLEAN_UP_SECS
         while time.monotonic() < give_up:
             adopted = self._kill_adopted()
@@ -239,4 +295,4 @@ class ForkServer:
 
 
 if __name__ == "__main__":
-    ForkServer(int(sys.argv[1]), int(sys.argv[2])).serve()
+    ForkServer(int(sys.argv[1])).serve()

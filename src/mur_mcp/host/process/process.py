@@ -1,100 +1,73 @@
-"""A running process, and its output."""
+"""One running process."""
 
-import asyncio
-import fcntl
-import os
-import struct
-import termios
-from collections.abc import Callable, Sequence
+import errno
+from collections.abc import Awaitable, Callable
 
 import anyio
 
 from mur_mcp.errors import MurError
 from mur_mcp.host.process.evidence import Exit
 from mur_mcp.host.process.spawner import Child, Spawner
+from mur_mcp.host.process.streams import Sink, Streams
 
-Sink = Callable[[bytes], object]
-
-_CHUNK = 1 << 16
-_KILL_SECS = 5
-
-
-class Pipe:
-    """Read for as long as the job lasts: closing it would kill a background process at its next write."""
-
-    def __init__(self) -> None:
-        self._descriptor, self.far_end = os.pipe()
-        os.set_blocking(self._descriptor, False)
-        self._loop = asyncio.get_running_loop()
-        self._sink: Sink | None = None
-        self.failure: Exception | None = None
-        self._on_failure: Callable[[], None] = lambda: None
-        self.closed = False
-
-    def pour(self, sink: Sink, on_failure: Callable[[], None]) -> None:
-        self._sink, self._on_failure = sink, on_failure
-        self._loop.add_reader(self._descriptor, self._read)
-
-    def drain(self) -> None:
-        """Delivers what has been written so far; anything later is dropped."""
-        if not self.closed:
-            waiting = struct.unpack("i", fcntl.ioctl(self._descriptor, termios.FIONREAD, bytes(4)))[0]
-            self._read(max(waiting, 1))
-        self._sink = None
-
-    def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self._loop.remove_reader(self._descriptor)
-            os.close(self._descriptor)
-
-    def _read(self, size: int = _CHUNK) -> None:
-        try:
-            data = os.read(self._descriptor, size)
-        except BlockingIOError:
-            return
-        if not data:
-            self.close()
-        elif self._sink:
-            try:
-                self._sink(data)
-            except Exception as error:
-                self._sink, self.failure = None, error
-                self._on_failure()
+_SIGKILL = 9
 
 
 class Process:
+    """A command of a job: its input, its output and its exit."""
+
     def __init__(
-        self, spawner: Spawner, child: Child, pipes: Sequence[Pipe], judge: Callable[[int], Exit]
+        self,
+        spawner: Spawner,
+        child: Child,
+        streams: Streams,
+        judge: Callable[[int], Exit],
+        stop: Callable[["Process"], Awaitable[None]],
     ) -> None:
-        self._spawner, self.child, self.pipes, self._judge = spawner, child, pipes, judge
+        self._spawner, self.child, self.streams = spawner, child, streams
+        self._judge, self._stop = judge, stop
+
+    @property
+    def running(self) -> bool:
+        return not self.child.ended.is_set()
+
+    async def send(self, data: bytes) -> None:
+        """Waits while its input is full. Raises BrokenPipeError once it has ended, or if it has no input."""
+        if not self.streams.input:
+            raise BrokenPipeError(errno.EPIPE, "the process was started without input")
+        await self.streams.input.send(data)
+
+    def close_input(self) -> None:
+        if self.streams.input:
+            self.streams.input.end()
+
+    def signal(self, number: int) -> None:
+        """Sends it to the process's group."""
+        if self.running:
+            self._spawner.tell("signal", int(number), self.child.number)
 
     def kill(self) -> None:
-        if not self.child.ended.is_set():
-            self._spawner.tell("kill", number=self.child.number)
+        self.signal(_SIGKILL)
 
     async def pump(self, on_stdout: Sink, on_stderr: Sink | None = None) -> Exit:
-        """Returns when the process exits, whatever it left in the background. A cancel kills its group."""
-        for pipe, sink in zip(self.pipes, (on_stdout, on_stderr or on_stdout), strict=False):
-            pipe.pour(sink, self.kill)
+        """Returns when the process exits, whatever it left in the background. A cancel stops it."""
+        outputs = self.streams.outputs
+        for output, sink in zip(outputs, (on_stdout, on_stderr or on_stdout), strict=False):
+            output.pour(sink, self.kill)
         try:
             await self.child.ended.wait()
         except BaseException:
-            with anyio.move_on_after(_KILL_SECS, shield=True):
-                # With no cgroup, descendants can be found only while their parent lives.
-                if self.child.pid:
-                    from mur_mcp.host.process.strays import kill_strays
-
-                    await anyio.to_thread.run_sync(kill_strays, [self.child.pid], None)
-                self.kill()
-                await self.child.ended.wait()
+            with anyio.CancelScope(shield=True):
+                await self._stop(self)
             raise
         finally:
-            for pipe in self.pipes:
-                pipe.drain()
-        for pipe in self.pipes:
-            if pipe.failure:
-                raise pipe.failure
+            for output in outputs:
+                output.drain()
+            if self.streams.input:
+                self.streams.input.close()
+        for output in outputs:
+            if output.failure:
+                raise output.failure
         if self.child.error:
             raise MurError("E-RUN-014", f"the process could not be started, or was lost: {self.child.error}")
         return self._judge(self.child.status)

@@ -9,6 +9,7 @@ from mur_mcp.host import kernel
 Rlimits = dict[int, tuple[int, int]]
 
 _UNSCOPED_DATA_BYTES = 4 * GIB
+_SPARE_FILES, _FILES_FOR_A_JOB = 128, 10
 
 
 def _clamped(kind: int, soft: int, hard: int) -> tuple[int, int]:
@@ -50,3 +51,10 @@ def raise_own_file_limit() -> None:
     wanted = _clamped(resource.RLIMIT_NOFILE, 65536 if kernel.LINUX else 10240, 0)[0]
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def most_jobs() -> int:
+    """How many jobs the descriptor limit allows at once, in the server and in the fork server alike."""
+    raise_own_file_limit()
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(1, ((1 << 20 if soft == resource.RLIM_INFINITY else soft) - _SPARE_FILES) // _FILES_FOR_A_JOB)

@@ -1,6 +1,7 @@
 """The server's end of the fork server."""
 
 import asyncio
+import errno
 import itertools
 import marshal
 import os
@@ -10,6 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import anyio
 
@@ -19,48 +21,75 @@ from mur_mcp.host.process import fork_server
 from mur_mcp.host.sandbox import seccomp
 
 _START_SECS = 30
+# What a full socket gives: macOS has the last two, for a message with descriptors.
+_FULL = (errno.EAGAIN, errno.EMSGSIZE, errno.ENOBUFS)
+# macOS sends descriptors only with a message that fits its socket's buffer whole.
+_BYTES_WITH_DESCRIPTORS = 4
+
+
+class Launch(NamedTuple):
+    """All that the fork server needs to start one process."""
+
+    program: str
+    argv: list[str]
+    env: dict[str, str]
+    folder: str
+    # The cgroup files to write itself into.
+    joins: list[str]
+    rlimits: list[tuple[int, tuple[int, int]]]
+    # Whether its stdin becomes its controlling terminal.
+    terminal: bool = False
+    seccomp: bytes = b""
+    # The keys of what it joins, in the namespace keeper.
+    namespaces: tuple[int, ...] = ()
+    # Descriptors of Landlock rulesets, which the spawner closes.
+    rulesets: tuple[int, ...] = ()
 
 
 @dataclass
 class Child:
+    """A request to the fork server, and what has come of it."""
+
     number: int
     ended: anyio.Event = field(default_factory=anyio.Event)
     # Known only where no cgroup holds it.
     pid: int | None = None
     # Negative for a signal.
     status: int = 0
+    cpu_seconds: float = 0
+    descriptor: int | None = None
     error: str | None = None
 
 
 class Spawner:
+    """Sends requests without waiting. It uses the loop's own callbacks, which cost a short job least."""
+
     def __init__(self, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
         """`wrapper` is a command that runs its arguments in place."""
         self.alive = True
-        self.on_death: Callable[[], None] = lambda: None
+        self.on_death: Callable[[], object] = lambda: None
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
-        self._replies, their_replies = os.pipe()
-        passed = (theirs.fileno(), their_replies)
         try:
             self.process = subprocess.Popen(
-                [*wrapper, sys.executable, "-I", "-S", fork_server.__file__, *map(str, passed)],
+                [*wrapper, sys.executable, "-I", "-S", fork_server.__file__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                pass_fds=passed,
+                pass_fds=[theirs.fileno()],
                 cwd="/",
                 env={"PYTHONUTF8": "1", "LC_ALL": "C.UTF-8", **_loader_variables(), **(env or {})},
                 start_new_session=True,
             )
         finally:
             theirs.close()
-            os.close(their_replies)
         self._socket.setblocking(False)
         self._numbers = itertools.count()
         self._children: dict[int, Child] = {}
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._inbox = b""
-        self._loop.add_reader(self._replies, self._read)
+        self._lent: deque[int] = deque()
+        self._loop.add_reader(self._socket, self._read)
 
     async def ready(self) -> None:
         """Raises OSError, with its last words, if it does not start."""
@@ -79,9 +108,19 @@ class Spawner:
                 or "it was killed"
             )
 
-    def spawn(self, launch: fork_server.Launch, descriptors: list[int]) -> Child:
-        """Takes ownership of `descriptors`."""
-        return self._request("spawn", launch, descriptors)
+    def spawn(self, launch: Launch, streams: Sequence[int]) -> Child:
+        """Takes ownership of `streams`: stdin, stdout and stderr."""
+        return self._request("spawn", launch[:-1], [*streams, *launch.rulesets])
+
+    async def ask(self, verb: str, details: object = None) -> int | None:
+        """Waits until it is done, for the descriptor that it may yield. Raises OSError if it fails."""
+        request = self._request(verb, details)
+        # The answer is quick, and a descriptor that nobody took would stay open.
+        with anyio.move_on_after(_START_SECS, shield=True):
+            await request.ended.wait()
+        if request.error or not request.ended.is_set():
+            raise OSError(request.error or "the fork server does not answer")
+        return request.descriptor
 
     def tell(
         self, verb: str, details: object = None, number: int = 0, descriptors: Sequence[int] = ()
@@ -98,10 +137,9 @@ class Spawner:
         if not self.alive:
             return
         self.alive = False
-        self._loop.remove_reader(self._replies)
+        self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
         self._socket.close()
-        os.close(self._replies)
         self._discard_outbox()
         for child in self._children.values():
             child.error = "the fork server died"
@@ -119,15 +157,16 @@ class Spawner:
         while self._outbox:
             data, descriptors = self._outbox[0]
             try:
+                part = data[:_BYTES_WITH_DESCRIPTORS] if descriptors and not kernel.LINUX else data
                 sent = (
-                    socket.send_fds(self._socket, [data], descriptors)
+                    socket.send_fds(self._socket, [part], descriptors)
                     if descriptors
-                    else self._socket.send(data)
+                    else self._socket.send(part)
                 )
-            except BlockingIOError:
-                return False
-            except OSError:
-                self.process.kill()  # its death is then read from the reply pipe
+            except OSError as error:
+                if error.errno in _FULL:
+                    return False
+                self.process.kill()  # its death is then read from the socket
                 self._discard_outbox()
                 break
             for descriptor in descriptors:
@@ -147,7 +186,15 @@ class Spawner:
                 os.close(descriptor)
 
     def _read(self) -> None:
-        data = os.read(self._replies, 1 << 16)
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data, descriptors = b"", []
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+            self._lent.append(descriptor)
         if not data:
             self.close()
             self.on_death()
@@ -159,8 +206,12 @@ class Spawner:
                 child.pid = int(value)
             elif kind == "error":
                 child.error = value[1:-1]
+            elif kind == "descriptor":
+                child.descriptor = self._lent.popleft() if self._lent else None
+                child.error = "too many files are open" if child.descriptor is None else None
             else:
-                child.status = int(value)
+                status, _, cpu = value.strip("()").partition(",")
+                child.status, child.cpu_seconds = int(status), float(cpu or 0)
                 self._children.pop(child.number).ended.set()
 
 

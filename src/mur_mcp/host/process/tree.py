@@ -1,20 +1,28 @@
 """A job's processes as a whole: their cgroup scope, and their end."""
 
+import math
 import os
-from collections.abc import Awaitable, Callable
+import signal
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
 from mur_mcp.config.capabilities import SHELLS, Resources
 from mur_mcp.errors import MurError
-from mur_mcp.host.cgroups.delegation import Launcher
 from mur_mcp.host.cgroups.scopes import Counts, Scope
 from mur_mcp.host.process import evidence
 from mur_mcp.host.process.evidence import Exit
-from mur_mcp.host.process.fork_server import Launch
-from mur_mcp.host.process.process import Pipe, Process
-from mur_mcp.host.sandbox.spec import SandboxSpec
+from mur_mcp.host.process.process import Process
+from mur_mcp.host.process.spawner import Launch, Spawner
+from mur_mcp.host.process.streams import Streams
+
+_KILL_SECS = 5
+_LONGEST_PAUSE = 0.02
+_WATCH_SECS = 0.25
+_SWEEPS = 5
 
 
 @dataclass
@@ -24,44 +32,45 @@ class _Command:
     before: Counts
     # Counters belong to the scope, so they say nothing about one of several commands.
     alone: bool
+    # The limit for which we killed it, where the kernel keeps none.
+    breached: str | None = None
 
 
 class ProcessTree:
-    def __init__(self, spec: SandboxSpec, find_launcher: Callable[[], Awaitable[Launcher]]) -> None:
-        self._spec, self._find_launcher = spec, find_launcher
-        self._launcher: Launcher | None = None
-        self.scope: Scope | None = None
+    """Starts a job's commands, and sees to it that nothing they started is left."""
+
+    def __init__(self, spawner: Spawner, scope: Scope | None, grace: float) -> None:
+        self.spawner, self.scope, self._grace = spawner, scope, grace
+        # Tells the job's processes from others where there is no scope.
+        self.mark: str | None = None
+        self.killed_leftovers = 0
+        self.cpu_seconds: float | None = None
+        self.peak_memory_bytes: int | None = None
         self._closed = False
+        self._latest_kill = math.inf
         self._processes: list[Process] = []
+        self._started = 0
         self._leaders: set[int] = set()
         self._latest: _Command | None = None
 
-    async def prepare(self) -> None:
-        """Makes the scope, again if the last one went with a fork server that died."""
-        if self._launcher and self._launcher.spawner.alive:
-            return
-        launcher = await self._find_launcher()
-        if launcher is not self._launcher:
-            self.scope = launcher.scope(self._spec.capabilities.resources, self._spec.work)
-            self._launcher, self._latest = launcher, None
-
-    def start(
-        self, launch: Launch, resources: Resources, stdin: int, split_stderr: bool, rulesets: list[int]
-    ) -> Process:
-        """Takes ownership of `stdin` and `rulesets`."""
-        assert self._launcher
+    def start(self, launch: Launch, name: str, resources: Resources, streams: Streams) -> Process:
         self._forget_ended()
-        running = any(not process.child.ended.is_set() for process in self._processes)
+        running = any(process.running for process in self._processes)
         before = self.scope.counts() if self.scope and self._latest else Counts()
         if self._latest and running:
             self._latest.alone = False
-        self._latest = command = _Command(launch[0][1] in SHELLS, resources, before, not running)
-        pipes = [Pipe() for _ in range(1 + split_stderr)]
-        streams = [stdin, pipes[0].far_end, pipes[1].far_end if split_stderr else os.dup(pipes[0].far_end)]
-        child = self._launcher.spawner.spawn(launch, [*streams, *rulesets])
-        process = Process(self._launcher.spawner, child, pipes, lambda status: self._judge(command, status))
+        self._latest = command = _Command(name in SHELLS, resources, before, not running)
+        child = self.spawner.spawn(launch, streams.theirs)
+        process = Process(self.spawner, child, streams, partial(self._judge, command), self._stop)
         self._processes.append(process)
+        self._started += 1
         return process
+
+    def members(self) -> list[int]:
+        if self.scope:
+            return self.scope.members() if self._started else []
+        self._leaders.update(process.child.pid for process in self._processes if process.child.pid)
+        return _strays(self._leaders, self.mark) if self._started else []
 
     def require_open(self) -> None:
         if self._closed:
@@ -72,33 +81,112 @@ class ProcessTree:
         if self.scope:
             self.scope.refuse_forks()
 
-    async def clear(self) -> None:
-        for process in self._processes:
-            process.kill()
-            for pipe in process.pipes:
-                pipe.close()
-        self._leaders.update(process.child.pid for process in self._processes if process.child.pid)
-        if self.scope:
-            await self.scope.remove()
-        elif self._launcher and self._leaders:
-            from mur_mcp.host.process.strays import kill_strays
+    def hurry(self, deadline: float) -> None:
+        """No grace lasts past this time on the loop's clock."""
+        self._latest_kill = deadline
 
-            with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(kill_strays, self._leaders, str(self._spec.home))
-            self._launcher.spawner.tell("forget", list(self._leaders))
+    async def watch(self, resources: Resources) -> None:
+        """Best effort, for a system with no cgroups: kills the tree once it is seen to be past a bound."""
+        from mur_mcp.host.process.strays import memory_of
+
+        while True:
+            await anyio.sleep(_WATCH_SECS)
+            pids = await self._find(self.members)
+            memory = memory_of(pids)
+            self.peak_memory_bytes = max(memory, self.peak_memory_bytes or 0)
+            if self._latest and (
+                memory > resources.cgroup_memory_bytes or len(pids) > resources.cgroup_pids_max
+            ):
+                too_many = len(pids) > resources.cgroup_pids_max
+                self._latest.breached = "cgroup_pids_max" if too_many else "cgroup_memory_bytes"
+                await self._sweep(self.members)
+
+    async def clear(self) -> bool:
+        """Stops whatever is left. True if the scope shows that nothing is."""
+        with anyio.CancelScope(shield=True):
+            unfinished = [process for process in self._processes if process.running]
+            left = await self._find(self.members)
+            if left or unfinished:
+                self.killed_leftovers += max(0, len(left) - len(unfinished))
+                await self._end(self.members, unfinished)
+            for process in self._processes:
+                process.streams.close()
+                self._count(process)
+            if not self.scope:
+                self.spawner.tell("forget", list(self._leaders))
+                return False
+            cpu, self.peak_memory_bytes = self.scope.usage() if self._started else (None, None)
+            self.cpu_seconds = self.cpu_seconds if cpu is None else cpu
+            return await self.scope.remove()
+        raise AssertionError("the scope is shielded")
+
+    async def _stop(self, process: Process) -> None:
+        """A job's only command takes the whole tree along; one of several, its session and descendants."""
+        await self._end(lambda: self.members() if self._started == 1 else self._family(process), [process])
+
+    def _family(self, process: Process) -> list[int]:
+        # In a scope the fork server signals its group, and the rest goes with the job.
+        return _strays([process.child.pid], None) if process.child.pid else []
+
+    async def _end(self, members: Callable[[], list[int]], commands: list[Process]) -> None:
+        """SIGTERM, the grace, then SIGKILL."""
+        told = await self._find(members)
+        # A stopped process would not run its handler.
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            _signal(told, number)
+            for command in () if told else commands:
+                command.signal(number)
+        deadline, pause = anyio.current_time() + self._grace, 0.001
+        while anyio.current_time() < min(deadline, self._latest_kill):
+            await anyio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
+            if not any(command.running for command in commands) and not await self._find(members):
+                return
+        # With no cgroup, descendants can be found only while their parent lives.
+        await self._sweep(members)
+        with anyio.move_on_after(_KILL_SECS):
+            for command in commands:
+                command.kill()
+                await command.child.ended.wait()
+
+    async def _sweep(self, members: Callable[[], list[int]]) -> None:
+        for _ in range(_SWEEPS):
+            if not (pids := await self._find(members)):
+                return
+            _signal(pids, signal.SIGKILL)
+            await anyio.sleep(0.002)
+
+    async def _find(self, members: Callable[[], list[int]]) -> list[int]:
+        return members() if self.scope or not self._started else await anyio.to_thread.run_sync(members)
 
     def _forget_ended(self) -> None:
-        self._leaders.update(process.child.pid for process in self._processes if process.child.pid)
-        self._processes = [
-            process
-            for process in self._processes
-            if not (process.child.ended.is_set() and all(pipe.closed for pipe in process.pipes))
-        ]
+        for process in list(self._processes):
+            if not process.running and all(output.closed for output in process.streams.outputs):
+                self._processes.remove(process)
+                process.streams.close()
+                self._count(process)
+
+    def _count(self, process: Process) -> None:
+        self.cpu_seconds = (self.cpu_seconds or 0) + process.child.cpu_seconds
+        self._leaders.update(filter(None, [process.child.pid]))
 
     def _judge(self, command: _Command, status: int) -> Exit:
         code = 128 - status if status < 0 else status
+        if command.breached:
+            return evidence.by_watching(code, command.breached, command.resources)
         signalled = status < 0 or command.is_shell
         named = evidence.by_signal(code, code - 128, command.resources) if signalled else None
         if not named and self.scope and command.alone:
             named = evidence.by_counters(code, self.scope, command.before, self.scope.counts())
         return named or Exit(code)
+
+
+def _strays(leaders: Iterable[int], mark: str | None) -> list[int]:
+    from mur_mcp.host.process import strays  # loads psutil
+
+    return strays.find(set(leaders), mark)
+
+
+def _signal(pids: Iterable[int], number: int) -> None:
+    for pid in filter(None, pids):
+        with suppress(OSError):
+            os.kill(pid, number)

@@ -11,14 +11,19 @@ from functools import cache
 from typing import Any
 
 from mur_mcp.host import kernel
+from mur_mcp.host.sandbox import access
 
 _CREATE_RULESET, _ADD_RULE = 444, 445
 
-EXECUTE, _WRITE_FILE, READ_FILE, LIST = 1, 2, 4, 8
+_EXECUTE, _WRITE_FILE, _READ_FILE, _LIST = 1, 2, 4, 8
 _MAKE_DEVICES, _TRUNCATE, _IOCTL_DEV, CONNECT = 1 << 6 | 1 << 11, 1 << 14, 1 << 15, 1 << 16
-READ = EXECUTE | READ_FILE | LIST
-WRITE = (CONNECT - 1) & ~_MAKE_DEVICES
-_FOR_FILES = EXECUTE | _WRITE_FILE | READ_FILE | _TRUNCATE | _IOCTL_DEV | CONNECT
+_FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV | CONNECT
+_RIGHTS = {
+    access.LIST: _LIST,
+    access.READ_FILES: _READ_FILE,
+    access.EXECUTE: _EXECUTE,
+    access.CHANGE: (CONNECT - 1) & ~(_MAKE_DEVICES | _LIST | _READ_FILE | _EXECUTE),
+}
 
 # The ABI that brought each protection.
 TRUNCATE_ABI, SCOPES_ABI, UNIX_ABI = 3, 6, 9
@@ -45,7 +50,12 @@ def _handled() -> int:
     return (1 << max(count for version, count in _RIGHTS_BY_ABI.items() if version <= abi())) - 1
 
 
-class Rules:
+@cache
+def rights_for(allowed: int) -> int:
+    return sum(rights for bit, rights in _RIGHTS.items() if allowed & bit)
+
+
+class OpenRules:
     """The rules for a policy in which the longest matching path decides. They hold their files open."""
 
     def __init__(self, policy: Mapping[str, int]) -> None:
@@ -105,10 +115,10 @@ class Rules:
                     yield from self._around(entry.path, rights, inside)
 
 
-def ruleset(rules: Sequence[Rules], *, abstract_sockets: bool) -> int:
-    """Returns its descriptor."""
-    scopes = _SCOPE_SIGNALS | (0 if abstract_sockets else _SCOPE_ABSTRACT_SOCKETS)
-    attributes = struct.pack("QQQ", _handled(), 0, scopes if abi() >= SCOPES_ABI else 0)
+def ruleset(rules: Sequence[OpenRules], *, abstract_sockets: bool, handled: int = -1) -> int:
+    """Returns its descriptor. It denies only the `handled` rights."""
+    scopes = (_SCOPE_SIGNALS if handled == -1 else 0) | (0 if abstract_sockets else _SCOPE_ABSTRACT_SOCKETS)
+    attributes = struct.pack("QQQ", _handled() & handled, 0, scopes if abi() >= SCOPES_ABI else 0)
     syscall = _syscall()
     descriptor: int = syscall(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0)
     if descriptor < 0:

@@ -1,198 +1,222 @@
-"""Which paths a job may read and write. The longest matching path decides, and `deny` beats all."""
+"""What one sandbox may touch, in terms that every back end can enforce."""
 
-import glob
 import os
+import re
 import time
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from io import FileIO
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from mur_mcp.config.capabilities import Network
 from mur_mcp.errors import MurError
-from mur_mcp.host.sandbox import landlock_rules as landlock
-from mur_mcp.host.sandbox.landlock_rules import CONNECT, EXECUTE, LIST, READ, WRITE
+from mur_mcp.host.sandbox.access import (
+    CHANGE,
+    EXECUTE,
+    NONE,
+    READ,
+    READ_FILES,
+    WRITE,
+    Rules,
+    access_at,
+    common,
+    denying,
+    inside,
+    real,
+)
+from mur_mcp.host.sandbox.defaults import Defaults
 from mur_mcp.host.sandbox.spec import SandboxSpec
 
-Policy = dict[str, int]
-
 _FRESH_SECS = 1.0
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "shm")
-# In the home folder every dot-name is closed, since any may hold a login. These hold toolchains.
-_TOOLCHAINS = (
-    ".pyenv .rbenv .rvm .nvm .fnm .volta .bun .deno .rustup .cargo .asdf .sdkman .jdks .dotnet .ghcup .opam "
-    ".conda .pixi .rye .virtualenvs .venv .venvs .nix-profile .linuxbrew .npm-global .tool-versions "
-    ".local/bin .local/lib .local/pipx .local/share/uv .local/share/pipx .local/share/mise .local/share/fnm "
-    ".local/share/pnpm .local/share/virtualenvs .local/share/hatch .config/mise .config/nvm "
-    ".cache/pypoetry/virtualenvs .cache/ms-playwright"
-)
-_SHARED_DOT_FOLDERS = (".local", ".config", ".cache")
-_HOME_CREDENTIALS = (
-    ".ssh .gnupg .aws .azure .kube .docker .netrc .npmrc .pypirc .git-credentials .cargo/credentials "
-    ".cargo/credentials.toml .gem/credentials .claude .claude.json .codex .gemini snap"
-)
-_SYSTEM_CREDENTIALS = (
-    "/etc/shadow* /etc/gshadow* /etc/sudoers* /etc/ssh/ssh_host_*_key /etc/ssl/private /etc/krb5.keytab "
-    "/run/secrets /run/credentials"
-)
-# Whoever listens on these starts processes outside the job's cgroup.
-_SERVICE_MANAGERS = ("/run/systemd", "/run/dbus", "/run/user")
+_REMEMBERED = 16
+# Whoever listens in these starts processes outside the job's cgroup, so no grant opens their sockets.
+SERVICE_MANAGERS = ("/run/systemd", "/run/dbus", "/run/user")
 
 
-def inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
+class Grants(NamedTuple):
+    """All that decides the rules beyond the private folders. The jobs of a batch have the same."""
+
+    read: tuple[str, ...]
+    write: tuple[str, ...]
+    deny: tuple[str, ...]
+    given: tuple[tuple[str, int], ...]
+    variables: tuple[str, ...]
+    sealed: bool
+    # A folder that was removed and made again is another folder to the kernel.
+    work_inode: int
+    outer: "Grants | None"
 
 
-def rights_at(policy: Mapping[str, int], path: str) -> int:
-    return policy.get(max((key for key in policy if inside(path, key)), key=len, default=""), 0)
+@dataclass(frozen=True, eq=False)
+class SharedRules:
+    """The rules beyond the private folders. It stays one object while they hold, so it can key a cache."""
+
+    rules: Rules
+    denied: tuple[str, ...]
+    # The user's home folder, what a job sees in it (by relative path, with the real one), and the settings.
+    home: str
+    home_entries: dict[str, str]
+    home_files: dict[str, str]
+    # The settings files from which a secret was taken.
+    redacted: tuple[str, ...]
+    inodes: tuple[int, ...]
 
 
-def _real(paths: Iterable[str | Path]) -> list[str]:
-    return [os.path.realpath(os.path.expanduser(path)) for path in paths]
+class Policy:
+    """One sandbox's paths and network. The longest matching path decides, and `deny` beats all."""
+
+    def __init__(
+        self, maker: "PolicyMaker", spec: SandboxSpec, cwd: Path, own: Rules, grants: Grants
+    ) -> None:
+        self._maker, self._grants = maker, grants
+        self.spec, self.cwd, self.sealed = spec, cwd, grants.sealed
+        self.network: Network = spec.capabilities.network
+        # The folders that hold every job's state. They are closed but for `own`.
+        self.private, self.own = maker.private, own
+        self.cache = maker.caches / spec.name
+
+    def narrowed(self, spec: SandboxSpec) -> "Policy":
+        return self._maker.policy(spec, self)
+
+    def shared(self) -> SharedRules:
+        return self._maker.shared(self._grants)
+
+    def rules(self) -> Rules:
+        return self.shared().rules | dict.fromkeys(self.private, NONE) | self.own
+
+    def access(self, path: str) -> int:
+        private = any(inside(path, folder) for folder in self.private)
+        return access_at(self.own if private else self.shared().rules, path)
 
 
-def _toolchains(home: str) -> list[str]:
-    """The usual ones, and whichever dot-folder holds a part of PATH."""
-    names = _TOOLCHAINS.split()
-    for folder in _real(os.get_exec_path()):
-        parts = Path(os.path.relpath(folder, home)).parts
-        if inside(folder, home) and parts and parts[0].startswith("."):
-            depth = 3 if parts[:2] == (".local", "share") else 2 if parts[0] in _SHARED_DOT_FOLDERS else 1
-            names.append("/".join(parts[:depth]))
-    return [f"{home}/{name}" for name in names]
+class PolicyMaker:
+    """Makes policies, and keeps what many of them have in common."""
+
+    def __init__(self, mur_home: Path) -> None:
+        self.caches = mur_home / "mcp/caches"
+        self.short_tmp = f"{os.path.realpath('/var/tmp')}/mur-{os.getuid()}"
+        self.private = (str(mur_home), self.short_tmp)
+        self._shared: dict[Grants, tuple[SharedRules, Defaults, float]] = {}
+
+    @cached_property
+    def _defaults(self) -> Defaults:
+        return Defaults()
+
+    def policy(self, spec: SandboxSpec, outer: Policy | None = None) -> Policy:
+        """With `outer`, it allows only what that does too."""
+        files, cwd = spec.capabilities.filesystem, _scoped_folder(spec)
+        given = _given(spec, cwd, self.caches / spec.name)
+        if spec.starts_processes and not os.path.isdir(self.caches / spec.name):
+            os.makedirs(self.caches / spec.name, exist_ok=True)
+        own = {path: access for path, access in given.items() if inside(path, self.private[0])}
+        inode = 0 if str(cwd) in own or spec.views else cwd.stat().st_ino
+        grants = Grants(
+            files.read,
+            files.write,
+            files.deny,
+            tuple(rule for rule in given.items() if rule[0] not in own),
+            spec.capabilities.env.allow,
+            spec.capabilities.containment == "sealed" or bool(outer and outer.sealed),
+            inode,
+            outer._grants if outer else None,
+        )
+        for denied in real(files.deny):
+            own = {path: access for path, access in own.items() if not inside(path, denied)}
+            own |= {denied: NONE} if inside(denied, self.private[0]) else {}
+        return Policy(self, spec, cwd, common(own, outer.own) if outer else own, grants)
+
+    def shared(self, grants: Grants) -> SharedRules:
+        if not self._defaults.is_current():
+            self._defaults = Defaults(self._defaults)
+        known, defaults, made = self._shared.pop(grants, (None, None, 0))
+        # Granted paths come and go without a sign in the home folder.
+        named = grants.read or grants.write or grants.deny or len(grants.given) > 1 or grants.outer
+        if not known or defaults is not self._defaults or (named and time.monotonic() - made > _FRESH_SECS):
+            fresh, made = self._make(grants), time.monotonic()
+            known = known if known and vars(known) == vars(fresh) else fresh
+        self._shared[grants] = known, self._defaults, made
+        for old in list(self._shared)[:-_REMEMBERED]:
+            self._shared.pop(old, None)
+        return known
+
+    def _make(self, grants: Grants) -> SharedRules:
+        defaults, given, denied = self._defaults, dict(grants.given), real(grants.deny)
+        granted = dict.fromkeys(real(grants.read), READ) | dict.fromkeys(real(grants.write), WRITE)
+        rules = defaults.rules(sealed=grants.sealed) | granted | given
+        # A grant for reading must not take writing away, nor a default open what this job has closed.
+        writable = {path: access for path, access in rules.items() if access & CHANGE}
+        for path, access in rules.items():
+            if access == READ and path not in given:
+                rules[path] |= access_at(writable, path)
+            if path not in granted and not access_at({"/": READ} | given, path):
+                rules[path] = NONE
+        rules = denying(rules, denied)
+        outer = self.shared(grants.outer) if grants.outer else None
+        if outer:
+            rules, denied = common(rules, outer.rules), [*denied, *outer.denied]
+        rules = {path: rules[path] for path in rules if not any(inside(path, top) for top in self.private)}
+
+        def readable(path: str) -> bool:
+            return not inside(path, self.private[0]) and bool(access_at(rules, path) & READ_FILES)
+
+        named = [*defaults.toolchains, *map(os.path.expanduser, grants.read + grants.write), *given]
+        names = [name for name in defaults.names if not name.startswith(".")]
+        names += [os.path.relpath(path, defaults.home) for path in named if inside(path, defaults.home)]
+        entries = {name: os.path.realpath(f"{defaults.home}/{name}") for name in sorted(names) if name != "."}
+        files, redacted = {}, []
+        for name, copy in defaults.settings.copies.items():
+            source = os.path.realpath(copy.source)
+            if access_at(granted, source) and readable(source):
+                entries[name] = source
+            elif not any(inside(source, path) for path in denied):
+                files[name] = _with_variables(copy.text, grants.variables)
+                redacted += [copy.source] * copy.lost_secret
+        entries = {name: path for name, path in entries.items() if readable(path) and name not in files}
+        inodes = tuple(map(_inode, rules))
+        return SharedRules(rules, tuple(denied), defaults.home, entries, files, tuple(redacted), inodes)
 
 
-def _defaults() -> Policy:
-    home = os.path.realpath(Path.home())
-    policy: Policy = {"/": READ, "/dev": LIST}
-    policy |= dict.fromkeys(_real(f"/dev/{name}" for name in _DEVICES), WRITE)
-    policy |= dict.fromkeys(glob.glob(f"{glob.escape(home.rstrip('/'))}/.*"), 0)
-    policy |= dict.fromkeys(filter(os.path.exists, _real(_toolchains(home))), READ)
-    private = _real([f"/run/user/{os.getuid()}", *(f"{home}/{name}" for name in _HOME_CREDENTIALS.split())])
-    policy |= dict.fromkeys(filter(os.path.exists, private), 0)
-    system = (path for pattern in _SYSTEM_CREDENTIALS.split() for path in glob.glob(pattern))
-    return policy | {path: LIST for path in _real(system) if os.access(path, os.R_OK)}
+def _inode(path: str) -> int:
+    try:
+        return os.lstat(path).st_ino
+    except OSError:
+        return 0
 
 
-def scoped_folder(spec: SandboxSpec) -> Path:
+def _with_variables(text: str, granted: tuple[str, ...]) -> str:
+    """Drops the lines that take a token from a variable which the job lacks: they would send nonsense."""
+    return re.sub(r"(?m)^.*_\w+=.*\$\{(\w+)\}.*\n", lambda line: line[0] * (line[1] in granted), text)
+
+
+def _given(spec: SandboxSpec, cwd: Path, cache: Path) -> Rules:
+    """The job's own paths. Links among these are never followed: a job may have planted one."""
+    files, top = spec.capabilities.filesystem, str(spec.work)
+    write = WRITE if files.workdir_exec else WRITE & ~EXECUTE
+    work = {top: NONE, str(cwd): write}
+    for path in real(spec.work / part for part in files.read_only):
+        if inside(path, top) or inside(str(cwd), path):
+            work[str(cwd) if inside(str(cwd), path) else path] = READ & write
+    given = {str(view.at): READ if "." in files.read_only or files.scope else write for view in spec.views}
+    for paths, access in ((spec.closed, NONE), (spec.read, READ), (spec.write, WRITE)):
+        given |= dict.fromkeys(map(str, paths), access)
+    return given | {str(cache): write, str(spec.home): write, str(spec.tmp): write} | work
+
+
+def _scoped_folder(spec: SandboxSpec) -> Path:
     scope = spec.capabilities.filesystem.scope
     if not scope:
         return spec.work
     folder = Path(os.path.realpath(spec.work / scope))
     if not folder.is_relative_to(spec.work):
         raise MurError("E-CAP-002", f"filesystem.scope leads out of the work folder, to {folder}")
-    folder.mkdir(parents=True, exist_ok=True)
+    if not any(os.path.isdir(place) for place in on_disk(spec, str(folder))):
+        os.makedirs(on_disk(spec, str(folder))[0], exist_ok=True)
     return folder
 
 
-class PathPolicy:
-    """Two Landlock layers. The large one covers all but $MUR_HOME, and is made once for many jobs."""
-
-    def __init__(self, spec: SandboxSpec, cwd: Path, mur_home: str, cache: Path, git_config: Path) -> None:
-        files, self._mur_home = spec.capabilities.filesystem, mur_home
-        write = WRITE if files.workdir_exec else WRITE & ~EXECUTE
-        work = {str(spec.work): 0, str(cwd): write}
-        for path in _real(spec.work / part for part in files.read_only):
-            if inside(path, str(spec.work)) or inside(str(cwd), path):
-                work[str(cwd) if inside(str(cwd), path) else path] = READ & write
-        # Links among these are never followed: a job may have planted one.
-        given = dict.fromkeys(map(str, (git_config, *spec.read)), READ) | dict.fromkeys(
-            map(str, spec.write), WRITE
-        )
-        given |= {str(cache): write, str(spec.home): write, str(spec.tmp): write} | work
-        # Each command is its own Landlock domain, and must reach the sockets that the job's others made.
-        own = {
-            path: rights | CONNECT * (rights == write)
-            for path, rights in given.items()
-            if inside(path, mur_home)
-        }
-        self._own = _denying(own, files.deny)
-        outside = tuple((path, rights) for path, rights in given.items() if path not in own)
-        connects = spec.capabilities.network.unix_sockets is True
-        # A folder that was removed and made again is another folder to Landlock.
-        inode = 0 if str(cwd) in own else cwd.stat().st_ino
-        self._outside = _outside(
-            _Grants(mur_home, files.read, files.write, files.deny, outside, connects, inode)
-        )
-
-    def rights(self, path: str) -> int:
-        return rights_at(self._own if inside(path, self._mur_home) else self._outside.policy(), path)
-
-    def decided_within(self, folder: str) -> list[str]:
-        """The folder, and the paths beneath it whose rights may differ from it."""
-        paths = (*self._outside.policy(), self._mur_home, *self._own)
-        return [folder, *(path for path in paths if inside(path, folder))]
-
-    def rulesets(self) -> list[int]:
-        """New descriptors, for the caller to close."""
-        shared, around_home = self._outside.layer()
-        own = landlock.ruleset([around_home, landlock.Rules(self._own)], abstract_sockets=True)
-        return [os.dup(shared.fileno()), own]
-
-
-def _denying(policy: Policy, deny: tuple[str, ...]) -> Policy:
-    for denied in _real(deny):
-        policy = {path: rights for path, rights in policy.items() if not inside(path, denied)} | {denied: 0}
-    return policy
-
-
-class _Grants(NamedTuple):
-    mur_home: str
-    read: tuple[str, ...]
-    write: tuple[str, ...]
-    deny: tuple[str, ...]
-    given: tuple[tuple[str, int], ...]
-    connects: bool
-    work_inode: int
-
-
-class _Outside:
-    """The policy beyond $MUR_HOME. It is soon made again, since files come and go."""
-
-    def __init__(self, grants: _Grants) -> None:
-        self._grants = grants
-        self._policy: tuple[Policy, float] = {}, -_FRESH_SECS
-        self._layer: tuple[FileIO, landlock.Rules] | None = None
-        self._listings: list[landlock.Rules] = []
-
-    def policy(self) -> Policy:
-        if time.monotonic() - self._policy[1] > _FRESH_SECS:
-            self._policy = self._make_policy(), time.monotonic()
-        return self._policy[0]
-
-    def _make_policy(self) -> Policy:
-        grants, given = self._grants, dict(self._grants.given)
-        policy = (
-            _defaults()
-            | dict.fromkeys(_real(grants.read), READ)
-            | dict.fromkeys(_real(grants.write), WRITE)
-            | given
-        )
-        # A grant for reading must not take writing away.
-        writable = {path: rights for path, rights in policy.items() if rights & ~READ}
-        for path, rights in policy.items():
-            if rights == READ and path not in given:
-                policy[path] |= rights_at(writable, path)
-        return {
-            path: rights
-            for path, rights in _denying(policy, grants.deny).items()
-            if not inside(path, grants.mur_home)
-        }
-
-    def layer(self) -> tuple[FileIO, landlock.Rules]:
-        """Its ruleset, which leaves $MUR_HOME to the job's own layer, and that layer's rules for the rest."""
-        if not (self._layer and all(part.fresh() for part in self._listings)):
-            grants, everything = self._grants, WRITE | CONNECT
-            parts = [landlock.Rules(self._make_policy() | {grants.mur_home: everything})]
-            if grants.connects and landlock.abi() >= landlock.UNIX_ABI:
-                closed = dict.fromkeys((*_SERVICE_MANAGERS, *_real(grants.deny)), 0)
-                parts.append(landlock.Rules({"/": CONNECT} | closed))
-            ruleset = FileIO(landlock.ruleset(parts, abstract_sockets=grants.connects))
-            self._layer = ruleset, landlock.Rules({"/": everything, grants.mur_home: 0})
-            for part in parts:
-                part.close()
-            self._listings = [*parts, self._layer[1]]
-        return self._layer
-
-
-_outside = lru_cache(maxsize=8)(_Outside)
+def on_disk(spec: SandboxSpec, path: str) -> list[str]:
+    """Where what the job sees at `path` is stored, with the place that takes its writes first."""
+    for view in reversed(spec.views):
+        if inside(path, str(view.at)):
+            return [f"{top}{path[len(str(view.at)) :]}" for top in (view.upper, view.source) if top]
+    return [path]

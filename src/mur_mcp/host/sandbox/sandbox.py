@@ -1,149 +1,189 @@
 """One capsule's confinement within a job: what its processes and its file tools may touch."""
 
 import os
-import shutil
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, BinaryIO
 
 import anyio
 
-from mur_mcp.config.capabilities import Capabilities, Network, Resources
-from mur_mcp.errors import MurError, Refusal, quoted
-from mur_mcp.host.process import evidence
+from mur_mcp.config.capabilities import Capabilities
+from mur_mcp.errors import MurError, Refusal
+from mur_mcp.host.process.listening import listens_on
 from mur_mcp.host.process.process import Process
 from mur_mcp.host.process.rlimits import rlimits
-from mur_mcp.host.process.tree import ProcessTree
-from mur_mcp.host.sandbox import landlock_rules as landlock
-from mur_mcp.host.sandbox.environment import environment, granted_variables
+from mur_mcp.host.process.spawner import Launch
+from mur_mcp.host.process.streams import Streams
+from mur_mcp.host.protection import Protection
+from mur_mcp.host.sandbox import hints
+from mur_mcp.host.sandbox.access import CHANGE, READ_FILES, inside
+from mur_mcp.host.sandbox.backend import Confinement
+from mur_mcp.host.sandbox.environment import Environments, granted_variables
 from mur_mcp.host.sandbox.files import Mode, open_confined
-from mur_mcp.host.sandbox.policy import PathPolicy, scoped_folder
-from mur_mcp.host.sandbox.protection import Protection, socket_filter
-from mur_mcp.host.sandbox.spec import SandboxSpec
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What the host gives a job's sandboxes."""
-
-    processes: ProcessTree
-    mur_home: str
-    cache: Path
-    git_config: Path
-    # The tmp folder, by a path short enough to hold a Unix socket.
-    tmp: str
-    warnings: list[str]
-    variables: dict[str, str]
+from mur_mcp.host.sandbox.job_context import JobContext
+from mur_mcp.host.sandbox.policy import Policy, on_disk
+from mur_mcp.host.sandbox.spec import Aftermath
 
 
 class Sandbox:
-    def __init__(self, spec: SandboxSpec, around: Surroundings, outer: "Sandbox | None" = None) -> None:
-        self.spec, self._around = spec, around
-        self.cwd = scoped_folder(spec)
-        self.warnings = around.warnings
-        self._paths = PathPolicy(spec, self.cwd, around.mur_home, around.cache, around.git_config)
-        self._layers: list[Sandbox] = [*(outer._layers if outer else ()), self]
+    """Starts a job's processes and opens its files, under one policy."""
+
+    def __init__(
+        self, policy: Policy, job: JobContext, environments: Environments, outer: "Sandbox | None" = None
+    ) -> None:
+        self.spec, self.cwd = policy.spec, policy.cwd
+        self._policy, self._job, self._environments = policy, job, environments
+        self._outermost: Sandbox = outer._outermost if outer else self
+        self.warnings: list[str] = outer.warnings if outer else []
+        # Filled in when the job's processes are gone.
+        self.aftermath = Aftermath()
+        self._narrowed: dict[tuple[Capabilities, tuple[Path, ...]], Sandbox] = {}
+        self._ready: tuple[Confinement, dict[str, str]] | None = None
+        self._readying = anyio.Lock(fast_acquire=True)
+        self._root: int | None = None
 
     @property
     def effective_grants(self) -> dict[str, Any]:
-        return Protection(self.spec.capabilities, self.spec.starts_processes).describe(
-            self._around.processes.scope
-        )
+        return self._protection.describe(self._job.scope)
+
+    @property
+    def containment(self) -> str:
+        """What is achieved: `advisory`, `scoped` or `sealed`."""
+        return self._protection.achieved
+
+    @property
+    def denied_hosts(self) -> tuple[str, ...]:
+        """Each `host:port` that the proxy has refused so far."""
+        return tuple(self._job.denied_hosts)
 
     def narrowed(self, capabilities: Capabilities, *, read: tuple[Path, ...] = ()) -> "Sandbox":
         """Has only what both it and this one are granted, and shares this one's cgroup."""
-        outer = self.spec.capabilities
-        sockets = min(
-            outer.network.unix_sockets, capabilities.network.unix_sockets, key=[False, "own", True].index
-        )
-        allow = capabilities.network.allow if outer.network.open else ()
-        shell = {
-            "baseline_env": tuple(set(capabilities.shell.baseline_env) & set(outer.shell.baseline_env)),
-            "strip_env": capabilities.shell.strip_env + outer.shell.strip_env,
-        }
-        both = {
-            "network": Network(allow=allow, unix_sockets=sockets),
-            "resources": _tighter(outer.resources, capabilities.resources),
-            "shell": capabilities.shell.model_copy(update=shell),
-            "env": outer.env.model_copy(
-                update={"allow": tuple(set(outer.env.allow) & set(capabilities.env.allow))}
-            ),
-        }
-        spec = replace(
-            self.spec,
-            capabilities=capabilities.model_copy(update=both),
-            work=self.cwd,
-            read=self.spec.read + read,
-        )
-        return Sandbox(spec, self._around, self)
+        if (capabilities, read) not in self._narrowed:
+            both = capabilities.within(self.spec.capabilities)
+            spec = replace(self.spec, capabilities=both, work=self.cwd, read=self.spec.read + read)
+            policy = self._policy.narrowed(spec)
+            self._narrowed[capabilities, read] = Sandbox(policy, self._job, self._environments, self)
+        return self._narrowed[capabilities, read]
 
     async def spawn(
-        self, argv: Sequence[str], *, stdin: bytes | None = None, split_stderr: bool = False
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: bytes | None = None,
+        split_stderr: bool = False,
+        interactive: bool = False,
+        terminal: bool = False,
+        env: Mapping[str, str] = MappingProxyType({}),
     ) -> Process:
+        """An `interactive` process, or one on a `terminal`, takes its input from `Process.send`.
+
+        `env` is added as it is, whatever the spec withholds.
+        """
         if any("\0" in word for word in argv):
             raise MurError("E-ARG-001", "the command holds a NUL character", "remove it")
-        processes, grants, env = self._around.processes, self.spec.capabilities, self._environment
-        program = _find(argv[0], env.get("PATH"))
-        await processes.prepare()
-        processes.require_open()
-        if scope := processes.scope:
-            limits = rlimits(grants.resources, scoped=True)
+        await self._job.recover()
+        tree, resources = self._job.tree, self.spec.capabilities.resources
+        assert tree, "the spec said that it starts no process"
+        confinement, variables = await self._prepared()
+        variables = variables | ({"TERM": "xterm-256color"} if terminal else {}) | dict(env)
+        program = self._environments.find(argv[0], variables.get("PATH"))
+        if tree.scope:
+            joins, limits = tree.scope.joins, rlimits(resources, scoped=True)
         else:
-            limits = await anyio.to_thread.run_sync(lambda: rlimits(grants.resources, scoped=False))
-        joins = scope.joins if scope else []
-        launch = (
-            [program, *argv],
-            env,
-            str(self.cwd),
-            joins,
-            list(limits.items()),
-            socket_filter(grants.network),
+            tree.mark = tree.mark or await confinement.process_mark()
+            joins, limits = [], await anyio.to_thread.run_sync(partial(rlimits, resources, scoped=False))
+        tree.require_open()
+        ends = await confinement.open_terminal() if terminal else None
+        launch = Launch(program, list(argv), variables, str(self.cwd), joins, list(limits.items()), terminal)
+        launch = confinement.wrap(launch)
+        given = None if interactive or terminal else self._input(stdin)
+        process = tree.start(
+            launch, argv[0], resources, Streams(given, split_stderr=split_stderr, terminal=ends)
         )
-        rulesets = (
-            [each for layer in self._layers for each in layer._paths.rulesets()] if landlock.abi() else []
-        )
-        return processes.start(launch, grants.resources, self._input(stdin), split_stderr, rulesets)
+        if stdin and given is None:
+            self._job.serve(partial(process.send, stdin))
+        return process
 
     def open_file(self, path: str, mode: Mode) -> BinaryIO:
-        return open_confined(self.cwd, path, mode, self._rights)
+        """Sees what the job's processes see. Call it in one of anyio's worker threads."""
+        enforcer, spec = self._job.enforcer, self.spec
+        if enforcer and enforcer.backend.remaps and (spec.starts_processes or spec.views):
+            anyio.from_thread.run(self.open_root)
+        return open_confined(self.cwd / path, mode, self._policy.access, self._root)
+
+    async def open_root(self) -> None:
+        """Makes the job's own file tree reachable from the server."""
+        await self._job.recover()
+        try:
+            self._root = await self._confinement().root()
+        except OSError as error:
+            raise MurError("E-RUN-014", f"the job's sandbox could not be made: {error}") from None
+
+    def on_host(self, path: Path) -> Path:
+        """Where the server finds a folder that the job sees at `path`, for as long as the sandbox lasts."""
+        if any(
+            inside(str(path), str(view.at)) or inside(str(view.at), str(path)) for view in self.spec.views
+        ):
+            return Path(f"/proc/{os.getpid()}/fd/{self._outermost._root}{path}")
+        return Path(on_disk(self.spec, str(path))[0])
 
     def whole_folder_is_writable(self) -> bool:
         """For a WebAssembly guest, which gets a folder whole or not at all."""
-        if os.path.realpath(self.cwd) != str(self.cwd):
-            raise MurError("E-CAP-002", f"{self.cwd} now leads elsewhere, through a symbolic link")
-        rights = {
-            path: self._rights(path)
-            for layer in self._layers
-            for path in layer._paths.decided_within(str(self.cwd))
-        }
-        if closed := [path for path, granted in rights.items() if not granted & landlock.READ_FILE]:
+        cwd = str(self.cwd)
+        if any(os.path.realpath(place) != place for place in on_disk(self.spec, cwd)):
+            raise MurError("E-CAP-002", f"{cwd} now leads elsewhere, through a symbolic link")
+        rules = {cwd: self._policy.access(cwd)}
+        rules |= {path: access for path, access in self._policy.rules().items() if inside(path, cwd)}
+        if closed := [path for path, access in rules.items() if not access & READ_FILES]:
             raise Refusal(
                 f"a component cannot be kept out of {closed[0]}, in its folder", "give it another folder"
             )
-        return all(granted & ~landlock.READ for granted in rights.values())
+        return all(access & CHANGE for access in rules.values())
+
+    def listens_on(self, port: int) -> bool:
+        """Whether one of this job's own processes listens there."""
+        return bool(self._job.tree and listens_on(self._job.tree.members(), port))
+
+    async def publish(self, port: int) -> str | None:
+        """A URL on the host's loopback for a port on the job's own. None if the job has the host's."""
+        return None
 
     def granted_variables(self) -> dict[str, str]:
         return granted_variables(self.spec, self.spec.capabilities.env.allow)
 
     def denial_hint(self, output: str) -> str | None:
-        return evidence.denial_hint(output, self.spec.capabilities) if landlock.abi() else None
+        enforcer, grants = self._job.enforcer, self.spec.capabilities
+        if not (enforcer and enforcer.backend.confines()):
+            return None
+        variables = [name for name in self._environments.redacted if name not in grants.env.allow]
+        return hints.denial_hint(
+            output, grants.network, enforcer.backend, self._policy.shared().redacted, variables
+        )
 
     def close_to_processes(self) -> None:
-        self._around.processes.close_to_processes()
+        if self._job.tree:
+            self._job.tree.close_to_processes()
 
-    @cached_property
-    def _environment(self) -> dict[str, str]:
-        around = self._around
-        return environment(around.variables, self.spec, self.cwd, around.tmp, around.cache, around.git_config)
+    @property
+    def _protection(self) -> Protection:
+        return Protection(self.spec.capabilities, self.spec.starts_processes, self._job.enforcer)
 
-    def _rights(self, path: str) -> int:
-        rights = -1
-        for layer in self._layers:
-            rights &= layer._paths.rights(path)
-        return rights
+    def _confinement(self) -> Confinement:
+        return self._job.confinement(self._policy, self._outermost._policy)
+
+    async def _prepared(self) -> tuple[Confinement, dict[str, str]]:
+        """Its confinement, with the variables that go with it."""
+        async with self._readying:
+            self._environments.prepare_cache(self._policy)
+            confinement = self._confinement()
+            if not self._ready or self._ready[0] is not confinement:
+                proxy_port = None
+                self._ready = confinement, self._environments.variables(self._policy, confinement, proxy_port)
+            return self._ready
 
     def _input(self, content: bytes | None) -> int:
         if content is None:
@@ -152,20 +192,3 @@ class Sandbox:
             file.write(content)
             file.seek(0)
             return os.dup(file.fileno())
-
-
-_FOUND: dict[tuple[str, str | None], str] = {}
-
-
-def _find(program: str, path: str | None) -> str:
-    known = _FOUND.get((program, path))
-    if not (known and os.access(known, os.X_OK)):
-        if not (known := shutil.which(program, path=path)):
-            raise MurError("E-RUN-006", f"the program {quoted(program)} was not found")
-        _FOUND[program, path] = known = os.path.abspath(known)
-    return known
-
-
-def _tighter(first: Resources, second: Resources) -> Resources:
-    least = {name: min(filter(None, (value, getattr(second, name))), default=None) for name, value in first}
-    return first.model_copy(update=least)

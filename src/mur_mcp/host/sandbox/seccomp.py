@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mur_mcp.host import kernel
 
@@ -15,15 +15,17 @@ class _Calls(NamedTuple):
     socket: int
     prlimit: int
     keyrings: tuple[int, ...]
+    clone_and_unshare: tuple[int, int]
 
 
 _CALLS = {
-    "x86_64": _Calls(0xC000003E, 41, 302, (248, 249, 250)),
-    "aarch64": _Calls(0xC00000B7, 198, 261, (217, 218, 219)),
+    "x86_64": _Calls(0xC000003E, 41, 302, (248, 249, 250), (56, 272)),
+    "aarch64": _Calls(0xC00000B7, 198, 261, (217, 218, 219), (220, 97)),
 }
 _IO_URING_SETUP, _CLONE3, _X32 = 425, 435, 0x40000000
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
-_EQUAL, _AT_LEAST = 0x15, 0x35
+_EQUAL, _AT_LEAST, _HAS_BIT = 0x15, 0x35, 0x45
+_NEW_CGROUP = 0x02000000
 
 
 def _load(offset: int) -> bytes:
@@ -70,6 +72,11 @@ def for_every_job() -> bytes:
             # clone3 can place a child in another cgroup without opening a file. libc falls back to clone.
             _when(_CLONE3, absent),
             *(_when(number, denied) for number in calls.keyrings),
+            # In a cgroup namespace, a job could mount its own cgroup and raise its limits.
+            *(
+                _when(number, _load(_ARGUMENTS) + _when(_NEW_CGROUP, denied, _HAS_BIT) + _ALLOW)
+                for number in calls.clone_and_unshare
+            ),
             # A job could otherwise lower the server's own rlimits.
             _when(calls.prlimit, _load(_ARGUMENTS) + _unless(0, sets_a_limit) + _ALLOW),
             _ALLOW,
@@ -78,12 +85,16 @@ def for_every_job() -> bytes:
 
 
 @cache
-def for_sockets(*, internet: bool, unix: bool) -> bytes:
-    if not (calls := _calls()) or (internet and unix):
+def for_sockets(families: Literal["all", "internet", "none"], *, unix: bool) -> bytes:
+    """`internet` is for a private network, which some other families, such as vsock, would lead out of."""
+    if not (calls := _calls()) or (families == "all" and unix):
         return b""
     denied = _fail(errno.EACCES)
-    families = _when(socket.AF_UNIX, _ALLOW if unix else denied) + _when(socket.AF_NETLINK, _ALLOW)
-    opening = _load(_ARGUMENTS) + families + (_ALLOW if internet else denied)
+    allowed = [socket.AF_NETLINK, *[socket.AF_INET, socket.AF_INET6] * (families == "internet")]
+    opening = _load(_ARGUMENTS) + _when(socket.AF_UNIX, _ALLOW if unix else denied)
+    opening += b"".join(_when(family, _ALLOW) for family in allowed) + (
+        _ALLOW if families == "all" else denied
+    )
     # io_uring opens sockets without the socket call.
     return (
         _load(_NUMBER) + _when(_IO_URING_SETUP, _fail(errno.ENOSYS)) + _when(calls.socket, opening) + _ALLOW

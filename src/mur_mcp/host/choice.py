@@ -1,0 +1,78 @@
+"""Choosing the back end: the first that starts here, and passes the probe."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from mur_mcp.errors import MurError
+from mur_mcp.host import kernel
+from mur_mcp.host.cgroups.delegation import Launcher, start_launcher
+from mur_mcp.host.sandbox.backend import Backend
+from mur_mcp.host.sandbox.backends.landlock import Landlock
+
+DOCTOR = "run `mur-mcp doctor` for the fix"
+
+
+def _candidates() -> list[type[Backend]]:
+    """Best first. The last is used whatever the probe says, since it confines as far as the kernel can."""
+    return [Landlock]
+
+
+@dataclass(eq=False)
+class Enforcer:
+    """A fork server, with its cgroups and the back end that confines its processes."""
+
+    launcher: Launcher
+    backend: Backend
+    # The value of `host.sandbox` that it was chosen under.
+    asked: str
+    # Why each better back end is not in use.
+    rejected: dict[str, str] = field(default_factory=dict)
+    # What the probe found wrong with this one.
+    fault: str | None = None
+
+    def confines(self) -> bool:
+        return self.backend.confines() and not self.fault
+
+    def gaps(self) -> list[str]:
+        failed = [f"the sandbox failed its self-check: {self.fault}"] if self.fault else []
+        if not kernel.LINUX:
+            failed += [f"the {name} sandbox cannot be used: {why}" for name, why in self.rejected.items()]
+        return self.backend.gaps() + failed
+
+    @property
+    def why_no_namespaces(self) -> str:
+        if why := self.rejected.get("namespaces"):
+            return f"namespaces cannot be used here ({why})"
+        return f"host.sandbox is {self.asked}" if kernel.LINUX else "only Linux has namespaces"
+
+    @property
+    def namespaces_remedy(self) -> str:
+        if not kernel.LINUX:
+            return "run the server on Linux"
+        return DOCTOR if "namespaces" in self.rejected else "remove `sandbox` from `host` in config.yaml"
+
+
+async def choose(asked: str, ceiling: int, probe: Callable[[Enforcer], Awaitable[str | None]]) -> Enforcer:
+    """`probe` says what is wrong with one, if anything is."""
+    candidates = [kind for kind in _candidates() if asked in ("auto", kind.name)]
+    rejected: dict[str, str] = {}
+    for kind in candidates:
+        launcher = await start_launcher(ceiling)
+        enforcer = Enforcer(launcher, kind(), asked, rejected)
+        try:
+            try:
+                await enforcer.backend.start(launcher.spawner)
+                fault = await probe(enforcer) if enforcer.confines() and not enforcer.gaps() else None
+            except OSError as error:
+                fault = str(error)
+        except BaseException:
+            await launcher.close()
+            raise
+        if not fault or kind is Landlock:
+            enforcer.fault = fault
+            return enforcer
+        rejected[kind.name] = fault
+        await launcher.close()
+    why = rejected.get(asked, "this system does not have it")
+    remedy = f"remove `sandbox` from `host` in config.yaml, or {DOCTOR}"
+    raise MurError("E-CAP-003", f"host.sandbox is {asked}, which cannot be used here: {why}", remedy)
