@@ -2,15 +2,19 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pydantic import SecretStr
 
-from mur_mcp.config import checking
+from mur_mcp.config import agent_clis, checking
+from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.home import Home
 from mur_mcp.config.manifest import Gateway, Inference, Manifest
-from mur_mcp.config.models import Model, ModelsFile
+from mur_mcp.config.models import AGENT_CLIS, Model, ModelsFile
 from mur_mcp.errors import MurError, nearest, quoted, warning
+
+ManifestFinder = Callable[[str], Manifest | None]
 
 _DRIVERS = {"murmur-driver-openai": "openai", "murmur-driver-anthropic": "anthropic"}
 _MODEL_FOR_KEY = {"anthropic": "claude-sonnet-5-5", "openai": "gpt-5.5"}
@@ -25,20 +29,27 @@ To {home.config}:
 default_model: local"""
 
 
-def choose(manifest: Manifest, inference: Inference, home: Home, default: str | None) -> tuple[Model, ...]:
-    if inference.transport == "process":
-        program = inference.command or inference.driver.artifact or "claude"
-        provider = "codex" if "codex" in Path(program).name else "claude"
-        return (Model(provider=provider, model=inference.model or ""),)
+def choose(
+    manifest: Manifest,
+    inference: Inference,
+    home: Home,
+    default: str | None,
+    capsule_named: ManifestFinder = lambda _: None,
+) -> tuple[Model, ...]:
+    variables = manifest.capabilities.env.allow
+    if inference.transport != "http":
+        return (agent_clis.cli_model(inference, variables),)
     if inference.model_ref:
-        first = _named(inference.model_ref, home)
+        first = _named(inference.model_ref, home, capsule_named, variables)
     elif inference.model:
-        first = _declared(manifest, inference, inference.model)
+        first = _as_cli(_declared(manifest, inference, inference.model), variables)
     elif default:
-        first = _named(default, home)
+        first = _named(default, home, capsule_named, variables)
     else:
         first = _from_environment(manifest, home)
-    chain = (first, *(_named(name, home) for name in inference.fallback_chain))
+    if isinstance(first, CliModel):
+        return (first.model_copy(update={"command": inference.command or first.command}),)
+    chain = (first, *(_listed(name, home) for name in inference.fallback_chain))
     sizes = {"max_tokens": inference.max_tokens, "context_window": manifest.context.max_tokens}
     return tuple(model.model_copy(update={key: n for key, n in sizes.items() if n}) for model in chain)
 
@@ -51,12 +62,31 @@ def literal_key_warnings(manifest: Manifest, file: Path) -> tuple[str, ...]:
     return (warning("W-SEC-004", "api_key is written in the file", file=file.name),)
 
 
-def _named(name: str, home: Home) -> Model:
-    models = checking.load_optional(ModelsFile, home.models).value.models
-    if name not in models:
-        remedy = f"{nearest(name, models)} ({home.models})"
+def _models(home: Home) -> dict[str, Model]:
+    return checking.load_optional(ModelsFile, home.models).value.models
+
+
+def _listed(name: str, home: Home, others: Iterable[str] = ()) -> Model:
+    if name not in (models := _models(home)):
+        remedy = f"{nearest(name, [*models, *others])} ({home.models})"
         raise MurError("E-RUN-005", f"no model named {quoted(name)}", remedy, home.models.name)
     return models[name]
+
+
+def _named(name: str, home: Home, capsule_named: ManifestFinder, variables: tuple[str, ...]) -> Model:
+    """A key of models.yaml, or else a capsule that drives an agent CLI."""
+    capsule = None if name in _models(home) else capsule_named(name)
+    if capsule and capsule.inference and capsule.inference.transport != "http":
+        return agent_clis.cli_model(capsule.inference, variables + capsule.capabilities.env.allow)
+    return _as_cli(_listed(name, home, agent_clis.NAMES), variables)
+
+
+def _as_cli(model: Model, variables: tuple[str, ...]) -> Model:
+    """`provider: claude` or `codex` without an address is that program, at the entry's prices."""
+    if model.provider not in AGENT_CLIS or model.base_url:
+        return model
+    cli = agent_clis.cli_model(Inference(transport="process", command=model.provider), variables)
+    return cli.model_copy(update=model.model_dump(exclude_unset=True))
 
 
 def _declared(manifest: Manifest, inference: Inference, name: str) -> Model:
@@ -95,6 +125,5 @@ def _from_environment(manifest: Manifest, home: Home) -> Model:
             return Model(
                 provider=provider, model=name, base_url=base_url, secret=SecretStr(f"env:{variable}")
             )
-    raise MurError(
-        "E-RUN-005", f"no model is configured for {quoted(manifest.name)}", _NO_MODEL.format(home=home)
-    )
+    remedy = ".\nOr ".join([*agent_clis.selecting_lines(home), _NO_MODEL.format(home=home)])
+    raise MurError("E-RUN-005", f"no model is configured for {quoted(manifest.name)}", remedy)
