@@ -1,4 +1,4 @@
-"""What an agent CLI has of the user's own. It writes only in the job's folder; new tokens are carried back."""
+"""What an agent CLI has of the user's own. It writes only in the job's folder; new tokens go back."""
 
 import re
 import shutil

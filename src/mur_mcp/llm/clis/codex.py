@@ -127,7 +127,7 @@ class _Transcript:
         elif item["type"] != "reasoning":
             if not known:
                 self._calls.add(item["id"])
-                details = {key: item[key] for key in ("command", "changes", "tool", "query") if key in item}
+                details = {key: item[key] for key in item.keys() & {"command", "changes", "tool", "query"}}
                 self._emit(events.Called(item["type"], details))
             self._between_replies = finished
 
