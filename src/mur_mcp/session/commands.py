@@ -2,7 +2,10 @@
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+import anyio
 
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Capsule
@@ -44,13 +47,25 @@ def task_argv(capsule: Capsule, line: str) -> list[str]:
 
 
 async def run_traced(
-    session: Session, argv: Sequence[str], line: str, stdout: OutputLog, stderr: OutputLog | None = None
+    session: Session,
+    argv: Sequence[str],
+    line: str,
+    stdout: OutputLog,
+    stderr: OutputLog | None = None,
+    *,
+    terminal: bool = False,
 ) -> Exit:
     """Runs one process to its end. Without `stderr`, both streams go to `stdout` in order."""
     started = time.monotonic()
     session.totals.shell_calls += 1
-    process = await session.sandbox.spawn(argv, split_stderr=stderr is not None)
-    ended = await process.pump(stdout.write, stderr.write if stderr else None)
+    process = await session.sandbox.spawn(argv, split_stderr=stderr is not None, terminal=terminal)
+    if terminal:
+        async with anyio.create_task_group() as typing:
+            typing.start_soon(_type_into, process.send, session.typed_line)
+            ended = await process.pump(stdout.write)
+            typing.cancel_scope.cancel()
+    else:
+        ended = await process.pump(stdout.write, stderr.write if stderr else None)
     facts = {
         "turn": max(session.totals.turns - 1, 0),
         "binary": argv[0],
@@ -64,6 +79,16 @@ async def run_traced(
     errors = stderr.tail(_EVIDENCE_BYTES) if stderr else ""
     await session.fire("shell", **facts, stdout=stdout.tail(_EVIDENCE_BYTES), stderr=errors)
     return ended
+
+
+async def _type_into(
+    send: Callable[[bytes], Awaitable[None]], typed_line: Callable[[], Awaitable[str]]
+) -> None:
+    # The process may end at any moment; its exit is then what counts.
+    with suppress(OSError, MurError):
+        while True:
+            # A keyboard's Enter is a carriage return, which programs in raw mode wait for.
+            await send(f"{(await typed_line()).removesuffix(chr(10))}\r".encode())
 
 
 def advice_on(session: Session, ended: Exit, errors: OutputLog) -> str | None:

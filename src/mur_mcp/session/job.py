@@ -1,34 +1,214 @@
 """One job from spec to settlement. Nothing that goes wrong in it leaves as an exception."""
 
-import errno
+import logging
 import os
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from mur_mcp.errors import MurError
+from mur_mcp.errors import DISK_ERRORS, MurError, storage_error
+from mur_mcp.host import Sandbox, tmp_layer_files
+from mur_mcp.session.disk_usage import Walk
 from mur_mcp.session.machine import Machine
+from mur_mcp.session.quota import DiskQuota, start_baseline
 from mur_mcp.session.records.folder import JobFolder, remove_tree
 from mur_mcp.session.records.output_log import OutputLog
 from mur_mcp.session.records.trace import Trace, elapsed_ms
-from mur_mcp.session.runners.task import exit_status, run_task
+from mur_mcp.session.runners.task import exit_status, run_session, run_task
 from mur_mcp.session.sandboxing import sandbox_spec
-from mur_mcp.session.seam import JobHost, JobSpec, Warned, WorktreeOpened, WorktreeSaved
+from mur_mcp.session.seam import JobHost, JobSpec, Noted, Warned, WorktreeOpened, WorktreeSaved
 from mur_mcp.session.session import HookEffects, Session, Totals
-from mur_mcp.session.settlement import Settlement, Stopped
-from mur_mcp.session.watchdog import start_baseline, wait_for_breach, wait_for_stop, watched
-from mur_mcp.session.workspace import planted
-from mur_mcp.session.workspace.worktree import Worktree, WorktreePlan
+from mur_mcp.session.settlement import Settlement, Stop, Stopped
+from mur_mcp.session.watchdog import Watchdog
+from mur_mcp.session.workspace import (
+    Placement,
+    Worktree,
+    WorktreePlan,
+    open_workspace,
+    plan_workspace,
+    save_workspace,
+    watch_folder,
+)
 
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+# What a job that was told to stop still has for saving its changes.
+_SAVE_SECS = 5
+
+log = logging.getLogger(__name__)
 
 
 async def run_job(spec: JobSpec, host: JobHost, machine: Machine) -> None:
-    job = _Job(spec, host, machine)
-    host.emit(await job.guarded(job.run))
+    host.emit(await _Job(spec, host, machine).run())
+
+
+class _Job:
+    def __init__(self, spec: JobSpec, host: JobHost, machine: Machine) -> None:
+        self.spec, self.host, self.machine = spec, host, machine
+        self.folder = JobFolder(spec.folder)
+        self.tmp_layer = spec.shared_tmp or self.folder.tmp_layer
+        self.totals = Totals(turns=spec.iterations)
+        self.own_worktree: Worktree | None = None
+        # How the work itself ended, if it did.
+        self.ending: Settlement | None = None
+
+    async def run(self) -> Settlement:
+        started = time.monotonic()
+        try:
+            self.folder.create()
+            with Trace(self.folder.trace) as trace, OutputLog(self.folder.result) as output:
+                watchdog = Watchdog(self.spec, self.host, self.machine.clock, trace)
+                async with watchdog.over_work():
+                    await self._work(watchdog, trace, output)
+                settlement = await self._tidy(watchdog, self._verdict(watchdog.interruption))
+                trace.write(
+                    "session_end",
+                    **self.totals.as_fields(),
+                    duration_ms=elapsed_ms(started),
+                    exit_status=exit_status(settlement),
+                    stop_reason=settlement.stop and settlement.stop.reason,
+                    settlement=settlement.card,
+                )
+        except Exception as error:
+            return self._settle(error)
+        return replace(settlement, iterations=self.totals.turns, output_bytes=output.total)
+
+    async def _work(self, watchdog: Watchdog, trace: Trace, output: OutputLog) -> None:
+        """Finds the job its files, confines it, and runs its capsule."""
+        spec, machine, sandbox = self.spec, self.machine, None
+        try:
+            async with AsyncExitStack() as stack:
+                placement, worktree, baseline = await self._place(stack)
+                confinement = sandbox_spec(spec, self.folder, placement, worktree, self.tmp_layer)
+                sandbox = await stack.enter_async_context(machine.host.sandbox(confinement))
+                limit = spec.capsule.manifest.capabilities.resources.workdir_max_bytes
+                measured = placement.measured or [placement.work]
+                watchdog.quota = DiskQuota(
+                    machine,
+                    limit,
+                    self.folder,
+                    measured,
+                    self.tmp_layer,
+                    baseline,
+                    sandbox.close_to_processes,
+                )
+                session = Session(
+                    spec,
+                    spec.capsule,
+                    self.host,
+                    machine,
+                    self.folder,
+                    trace,
+                    sandbox,
+                    output,
+                    run_task,
+                    _fire_hooks,
+                    watchdog.typed_line,
+                    self.totals,
+                )
+                self.ending = _advised(await run_session(session), placement.advice)
+        except Exception as error:
+            self.ending = self._settle(error)
+        finally:
+            if sandbox:
+                self._note_aftermath(sandbox)
+
+    async def _place(self, stack: AsyncExitStack) -> tuple[Placement, Worktree | None, int | Walk]:
+        """Where the job works, the copy that this lies in, and how much was there before."""
+        spec, cwd, worktree = self.spec, self.spec.cwd, self.spec.worktree
+        if cwd is None:
+            return Placement(self.folder.work), None, 0
+        _require_unmoved(cwd)
+        if isinstance(worktree, WorktreePlan):
+            self.own_worktree = worktree = await plan_workspace(self.machine, worktree, cwd, self.folder.root)
+            self.host.emit(WorktreeOpened(worktree))
+            await self.host.recorded()
+            await open_workspace(self.machine, worktree, cwd)
+        if worktree:
+            placement = worktree.placement(cwd)
+            return placement, worktree, placement.given_bytes
+        if not spec.cwd_is_callers:
+            return Placement(cwd), None, 0
+        await stack.enter_async_context(watch_folder(self.machine.home, cwd, self._warn))
+        return Placement(cwd), None, await start_baseline(self.machine, cwd)
+
+    def _verdict(self, interruption: Stop | Settlement | None) -> Settlement:
+        """Work that ended by itself keeps its ending, though a stop came at the same moment."""
+        if isinstance(interruption, Settlement):
+            return interruption
+        if self.ending:
+            return self.ending
+        assert interruption
+        return Settlement.stopped(interruption, self.totals.turns)
+
+    async def _tidy(self, watchdog: Watchdog, settlement: Settlement) -> Settlement:
+        if self.own_worktree and (unsaved := await self._save(watchdog, self.own_worktree)):
+            if settlement.state == "done":
+                settlement = replace(Settlement.failed(unsaved), exit_code=settlement.exit_code)
+            else:
+                self._warn(str(unsaved))
+        # An empty one stays: freeing its block can cost more than all the rest of a short job.
+        if _holds_anything(self.folder.tmp):
+            await self.machine.in_thread(remove_tree, self.folder.tmp)
+        return settlement
+
+    async def _save(self, watchdog: Watchdog, worktree: Worktree) -> MurError | None:
+        """Returns why the job's changes were not saved, if they were not."""
+        what = f"the job's changes were not saved within {_SAVE_SECS}s of its stop, and are kept in {worktree.owner}"
+        problem: MurError | None = MurError("E-GIT-001", what, "a later status or apply saves them")
+        async with watchdog.over_tidying(_SAVE_SECS):
+            try:
+                self.host.emit(WorktreeSaved(await save_workspace(self.machine, worktree)))
+                problem = None
+            except MurError as error:
+                problem = error
+        return problem
+
+    def _note_aftermath(self, sandbox: Sandbox) -> None:
+        left = sandbox.aftermath
+        self.host.emit(
+            Noted(
+                cpu_seconds=left.cpu_seconds,
+                peak_memory_bytes=left.peak_memory_bytes,
+                killed_leftovers=left.killed_leftovers or None,
+                denied_hosts=left.denied_hosts or None,
+                tmp_writes=str(tmp_layer_files(self.tmp_layer)) if left.wrote_tmp else None,
+            )
+        )
+
+    def _warn(self, text: str) -> None:
+        self.host.emit(Warned(text))
+
+    def _settle(self, error: BaseException) -> Settlement:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, Stopped):
+            return Settlement.stopped(error.stop, self.totals.turns)
+        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            error = storage_error(error, self.folder.root)
+        with suppress(OSError):
+            self.folder.log(
+                str(error) if isinstance(error, MurError) else "".join(traceback.format_exception(error))
+            )
+        if not isinstance(error, MurError):
+            log.error("the job in %s met a fault", self.folder.root, exc_info=error)
+            error = MurError("E-RUN-099", f"{type(error).__name__}: {error}")
+        return Settlement.failed(error)
+
+
+def _require_unmoved(cwd: Path) -> None:
+    """It was checked at dispatch; since then, another job may have removed it or swapped in a link."""
+    if not cwd.is_dir():
+        raise MurError("E-ARG-004", f"cwd {cwd} does not exist on {os.uname().nodename}")
+    if os.path.realpath(cwd) != str(cwd):
+        raise MurError("E-ARG-004", f"cwd {cwd} now leads elsewhere, through a symbolic link")
+
+
+def _advised(settlement: Settlement, advice: str | None) -> Settlement:
+    if not advice or settlement.state != "failed":
+        return settlement
+    return replace(settlement, advice="\n".join(filter(None, (settlement.advice, advice))))
 
 
 def _holds_anything(folder: Path) -> bool:
@@ -38,153 +218,7 @@ def _holds_anything(folder: Path) -> bool:
         return True
 
 
-class _Job:
-    def __init__(self, spec: JobSpec, host: JobHost, machine: Machine) -> None:
-        self.spec, self.host, self.machine = spec, host, machine
-        self.folder = JobFolder(spec.folder)
-        self.totals = Totals(turns=spec.iterations)
-        self.own_worktree: Worktree | None = None
-
-    async def guarded(self, work: Callable[[], Awaitable[Settlement]]) -> Settlement:
-        try:
-            return await work()
-        except Exception as error:
-            return self._settle(error)
-
-    def _settle(self, error: BaseException) -> Settlement:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if isinstance(error, Stopped):
-            return Settlement.stopped(error.stop, self.totals.turns)
-        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-            error = MurError("E-STO-004", f"cannot write in {self.folder.root}: {error.strerror}")
-        with suppress(OSError):
-            self.folder.log(
-                str(error) if isinstance(error, MurError) else "".join(traceback.format_exception(error))
-            )
-        if not isinstance(error, MurError):
-            error = MurError("E-RUN-099", f"{type(error).__name__}: {error}")
-        return Settlement.failed(error)
-
-    async def run(self) -> Settlement:
-        started, began, folder = time.monotonic(), self.machine.clock.now(), self.folder
-        folder.create()
-        with Trace(folder.trace) as trace, OutputLog(folder.result) as output:
-
-            async def stop() -> Settlement:
-                reason = await wait_for_stop(self.spec, self.host, trace, self.machine.clock, began)
-                return Settlement.stopped(reason, self.totals.turns)
-
-            async def work() -> Settlement:
-                return await self.guarded(lambda: self._work(trace, output))
-
-            settlement = await watched(work, stop)
-            await self._tidy()
-            totals = {f"total_{name}": count for name, count in vars(self.totals).items()}
-            trace.write(
-                "session_end",
-                **totals,
-                duration_ms=elapsed_ms(started),
-                exit_status=exit_status(settlement),
-                stop_reason=settlement.stop and settlement.stop.reason,
-                settlement=settlement.card,
-            )
-        return replace(settlement, iterations=self.totals.turns, output_bytes=output.total)
-
-    async def _work(self, trace: Trace, output: OutputLog) -> Settlement:
-        spec = self.spec
-        if spec.cwd and not spec.cwd.is_dir():
-            raise MurError("E-ARG-004", f"cwd {spec.cwd} does not exist on {os.uname().nodename}")
-        # It was checked at dispatch; since then, another job may have swapped part of it for a link.
-        if spec.cwd and os.path.realpath(spec.cwd) != str(spec.cwd):
-            raise MurError("E-ARG-004", f"cwd {spec.cwd} now leads elsewhere, through a symbolic link")
-        work, worktree = await self._work_folder()
-        callers_cwd = spec.cwd if spec.cwd_is_callers and not worktree else None
-        before = planted.marks(callers_cwd) if callers_cwd else {}
-        baseline = await start_baseline(self.machine, callers_cwd) if callers_cwd else None
-        try:
-            async with self.machine.host.sandbox(sandbox_spec(spec, self.folder, work, worktree)) as sandbox:
-                session = Session(
-                    spec,
-                    spec.capsule,
-                    self.host,
-                    self.machine,
-                    self.folder,
-                    trace,
-                    sandbox,
-                    output,
-                    run_task,
-                    _fire_hooks,
-                    self.totals,
-                )
-
-                async def breach() -> Settlement:
-                    error = await wait_for_breach(session, baseline, worktree.root if worktree else work)
-                    advice = f"resource_limit: workdir_max_bytes — {error.what}. Write less, or raise it."
-                    return replace(
-                        Settlement.failed(error), resource_limit="workdir_max_bytes", advice=advice
-                    )
-
-                return await watched(lambda: self.guarded(lambda: _run_session(session)), breach)
-        finally:
-            if callers_cwd and (changed := planted.changes(callers_cwd, before)):
-                self.host.emit(Warned(changed))
-
-    async def _work_folder(self) -> tuple[Path, Worktree | None]:
-        plan, cwd = self.spec.worktree, self.spec.cwd
-        if not isinstance(plan, WorktreePlan):
-            return cwd or self.folder.work, plan
-        assert cwd
-        base = plan.base or await self.machine.snapshot(plan.key, cwd, self.folder.root)
-        self.own_worktree = worktree = Worktree(base, plan.branch, self.folder.root)
-        self.host.emit(WorktreeOpened(worktree))
-        await self.host.recorded()
-        await self.machine.in_thread(worktree.open, cwd)
-        return worktree.counterpart(cwd), worktree
-
-    async def _tidy(self) -> None:
-        if self.own_worktree:
-            try:
-                self.host.emit(WorktreeSaved(await self.machine.in_thread(self.own_worktree.save)))
-            except MurError as error:
-                self.host.emit(Warned(f"{error} (the changes are still in {self.own_worktree.root})"))
-        # An empty one stays: freeing its block can cost more than all the rest of a short job.
-        if _holds_anything(self.folder.tmp):
-            await self.machine.in_thread(remove_tree, self.folder.tmp)
-
-
 async def _fire_hooks(session: Session, event: str, fields: Mapping[str, object]) -> HookEffects:
     from mur_mcp.session.artifacts import fire_hooks  # loads wasmtime
 
     return await fire_hooks(session, event, fields)
-
-
-async def _run_session(session: Session) -> Settlement:
-    started, capsule = time.monotonic(), session.capsule
-    manifest = capsule.manifest
-    model = capsule.models[0].model if capsule.models else ""
-    session.folder.log(
-        f"{session.trace.session_id}: {capsule.name} {manifest.version} in {session.sandbox.cwd}",
-        *capsule.warnings,
-        *capsule.stale,
-        *session.sandbox.warnings,
-    )
-    identity = {"capsule_name": capsule.name, "capsule_version": manifest.version, "model": model}
-    session.trace.write(
-        "session_start",
-        **identity,
-        max_turns=manifest.inference and manifest.inference.max_turns,
-        deadline_secs=session.spec.deadline and round(session.spec.deadline[0], 3),
-        tools_declared=capsule.tools,
-        effective_grants=session.sandbox.effective_grants,
-    )
-    await session.fire("stage", shell_allow=list(manifest.capabilities.shell.allow))
-    await session.fire(
-        "session-start", **identity, session_id=session.trace.session_id, capabilities=capsule.tools
-    )
-    settlement = await run_task(session, session.spec.task)
-    totals = {f"total_{name}": count for name, count in asdict(session.totals).items()}
-    await session.fire(
-        "session-end", **totals, duration_ms=elapsed_ms(started), exit_status=exit_status(settlement)
-    )
-    return settlement

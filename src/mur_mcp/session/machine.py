@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 import anyio
@@ -13,7 +12,6 @@ from mur_mcp.config.settings import HostSettings
 from mur_mcp.host import Host, open_host
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.disk_usage import DiskUsage
-from mur_mcp.session.workspace.worktree import Snapshot
 
 if TYPE_CHECKING:
     from mur_mcp.llm import Client
@@ -22,17 +20,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_REMEMBERED_SNAPSHOTS = 1024
-
 
 class Machine:
+    """The host, clock, threads, model client and WebAssembly runtime that its jobs share."""
+
     def __init__(self, home: Home, settings: HostSettings, host: Host, clock: Clock) -> None:
         self.home, self.settings, self.host, self.clock = home, settings, host, clock
         self.disk = DiskUsage()
         # Apart from anyio's default pool, which the protocol stream needs.
         self._threads = anyio.CapacityLimiter(16)
-        self._snapshots: dict[tuple[str, Path], Snapshot] = {}
-        self._snapshot_lock = anyio.Lock()
 
     @cached_property
     def llm(self) -> "Client":
@@ -52,14 +48,6 @@ class Machine:
 
     async def in_thread(self, function: Callable[[*Args], T], *args: *Args) -> T:
         return await anyio.to_thread.run_sync(function, *args, limiter=self._threads)
-
-    async def snapshot(self, key: str, cwd: Path, scratch: Path) -> Snapshot:
-        async with self._snapshot_lock:
-            if (key, cwd) not in self._snapshots:
-                self._snapshots[key, cwd] = await self.in_thread(Snapshot.take, cwd, scratch)
-            if len(self._snapshots) > _REMEMBERED_SNAPSHOTS:
-                del self._snapshots[next(iter(self._snapshots))]
-            return self._snapshots[key, cwd]
 
 
 @asynccontextmanager

@@ -2,28 +2,24 @@
 
 from pathlib import Path
 
+from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.host import SandboxSpec
 from mur_mcp.session.admission import effective_capabilities
 from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.seam import JobSpec
-from mur_mcp.session.workspace.worktree import Worktree
+from mur_mcp.session.workspace import Placement, Worktree
 
 
-def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktree | None) -> SandboxSpec:
+def sandbox_spec(
+    spec: JobSpec, folder: JobFolder, placement: Placement, worktree: Worktree | None, tmp_layer: Path
+) -> SandboxSpec:
     capsule = spec.capsule
-    grants = effective_capabilities(capsule)
-    if spec.secrets.files:
-        filesystem = grants.filesystem.model_copy(
-            update={"deny": grants.filesystem.deny + spec.secrets.files}
-        )
-        grants = grants.model_copy(update={"filesystem": filesystem})
-    read, write = own_files(capsule, folder), []
-    env = dict(spec.env)
-    if worktree:
-        read += [worktree.root, worktree.base.repository.common_dir / "objects"]
-        if "." not in grants.filesystem.read_only:
-            write.append(worktree.root / ".git")
+    grants = _denying(effective_capabilities(capsule), spec.secrets.files, worktree)
+    read = [*own_files(capsule, folder), *placement.read]
+    write: list[Path] = []
+    (read if "." in grants.filesystem.read_only else write).extend(placement.write)
+    env = dict(placement.env + spec.env)
     if capsule.agent_cli:
         from mur_mcp.llm import agent_cli
 
@@ -32,7 +28,7 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktre
     return SandboxSpec(
         name=capsule.name,
         capabilities=grants,
-        work=work,
+        work=placement.work,
         home=folder.home,
         tmp=folder.tmp,
         starts_processes=capsule.starts_processes,
@@ -40,7 +36,23 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, work: Path, worktree: Worktre
         write=tuple(write),
         env=env,
         withheld=spec.secrets.variables,
+        stop_grace=spec.stop_grace,
+        tmp_layer=tmp_layer,
+        loopback=spec.loopback,
+        closed=placement.closed,
+        views=placement.views,
     )
+
+
+def _denying(grants: Capabilities, secrets: tuple[str, ...], worktree: Worktree | None) -> Capabilities:
+    """What is denied in a project is denied in a copy of it too."""
+    deny = grants.filesystem.deny + secrets
+    if worktree:
+        deny += tuple(str(worktree.counterpart(Path(path).expanduser().resolve())) for path in deny)
+    if deny == grants.filesystem.deny:
+        return grants
+    filesystem = grants.filesystem.model_copy(update={"deny": tuple(dict.fromkeys(deny))})
+    return grants.model_copy(update={"filesystem": filesystem})
 
 
 def own_files(capsule: Capsule, folder: JobFolder) -> list[Path]:

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.session.settlement import Settlement, Stop
-from mur_mcp.session.workspace.worktree import Changes, Worktree, WorktreePlan
+from mur_mcp.session.workspace import Changes, Worktree, WorktreePlan
 
 
 @dataclass(frozen=True)

@@ -19,21 +19,30 @@ if TYPE_CHECKING:
 
 @dataclass
 class Totals:
+    """What a job has used, its sub-capsules included."""
+
     turns: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     tool_calls: int = 0
     shell_calls: int = 0
 
+    def as_fields(self) -> dict[str, int]:
+        return {f"total_{name}": count for name, count in vars(self).items()}
+
 
 @dataclass(frozen=True)
 class HookEffects:
+    """What the hooks of an event asked for."""
+
     replace_context: "list[Message] | None" = None
     reopen_task: str | None = None
 
 
 @dataclass
 class Session:
+    """One capsule at work in a job: its sandbox, its records and its way back to the run."""
+
     spec: JobSpec
     # The spec's capsule, or a sub-capsule of it.
     capsule: Capsule
@@ -46,6 +55,7 @@ class Session:
     # These two are handed in, since what they run needs a Session in turn.
     run_task: "Callable[[Session, str], Awaitable[Settlement]]"
     fire_hooks: "Callable[[Session, str, Mapping[str, object]], Awaitable[HookEffects]]"
+    typed_line: Callable[[], Awaitable[str]]
     totals: Totals = field(default_factory=Totals)
 
     @property

@@ -1,89 +1,110 @@
-"""What watches a job whatever it is doing: stop requests, the deadline, heartbeats and its folders' size."""
+"""What can end a job from outside: a stop request, its deadline, a dismissal, or its folders' size."""
 
-import asyncio
 import math
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import cast
 
 import anyio
+from anyio.abc import TaskGroup
 
-from mur_mcp.config.units import format_size
-from mur_mcp.errors import MurError
 from mur_mcp.session.clock import Clock
-from mur_mcp.session.disk_usage import Walk
-from mur_mcp.session.machine import Machine
+from mur_mcp.session.quota import DiskQuota
 from mur_mcp.session.records.trace import Trace
-from mur_mcp.session.seam import Heartbeat, JobHost, JobSpec
-from mur_mcp.session.session import Session
+from mur_mcp.session.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpec, SteeringHost, Typed
 from mur_mcp.session.settlement import Settlement, Stop
 
-# Most commands are over by then, and a watcher would be a good part of their cost.
+# Most commands are over by then, and their watchers would be a good part of their cost.
 _WATCH_AFTER_SECS = 0.05
-_BASELINE_SECS = 0.05
-
-Contender = Callable[[], Awaitable[Settlement]]
-
-
-async def watched(work: Contender, watcher: Contender) -> Settlement:
-    """The settlement of whichever returns first; the other is cancelled."""
-    settlements: list[Settlement] = []
-
-    async def watch() -> None:
-        settlements.append(await watcher())
-        group.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as group:
-        timer = asyncio.get_running_loop().call_later(_WATCH_AFTER_SECS, group.start_soon, watch)
-        try:
-            settlements.append(await work())
-        finally:
-            timer.cancel()
-        group.cancel_scope.cancel()
-    return settlements[0]
+# A deadline seen this late passed while the server was suspended; so may the job's own end have.
+_LATE_SECS = _CATCH_UP_SECS = 0.25
+_DISMISSED = Settlement("done", "✓ done: the service was stopped once its followers had ended")
 
 
-async def wait_for_stop(spec: JobSpec, host: JobHost, trace: Trace, clock: Clock, started: float) -> Stop:
-    deadline = started + spec.deadline[0] if spec.deadline else math.inf
-    while True:
-        with clock.until(min(deadline, clock.now() + spec.heartbeat_secs)):
-            return await host.stop_requested()
-        if spec.deadline and clock.now() >= deadline:
-            return spec.deadline[1]
-        trace.write("turn/heartbeat", running_ms=round((clock.now() - started) * 1000))
-        host.emit(Heartbeat())
+class Watchdog:
+    """Cancels a job's work when something ends it, and keeps the reason. It also sends heartbeats."""
 
+    def __init__(self, spec: JobSpec, host: JobHost, clock: Clock, trace: Trace) -> None:
+        self._spec, self._host, self._clock, self._trace = spec, host, clock, trace
+        self._started, self._deadline = clock.now(), spec.deadline
+        self._pause = anyio.CancelScope()
+        self.interruption: Stop | Settlement | None = None
+        # Set once the job has folders to measure.
+        self.quota: DiskQuota | None = None
+        self._typed: deque[str] = deque()
+        self._line_came = anyio.Event()
 
-async def start_baseline(machine: Machine, cwd: Path) -> Walk:
-    """A small folder is measured before the job can write in it. A job does not wait for a large one."""
-    walk = machine.disk.walk(cwd)
-    with anyio.move_on_after(_BASELINE_SECS):
-        await walk.size()
-    return walk
+    @asynccontextmanager
+    async def over_work(self) -> AsyncIterator[None]:
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._watch, group)
+            yield
+            group.cancel_scope.cancel()
 
+    @asynccontextmanager
+    async def over_tidying(self, seconds: float) -> AsyncIterator[None]:
+        """The block has `seconds` more once the job has been told to stop."""
 
-async def wait_for_breach(session: Session, callers_baseline: Walk | None, work: Path) -> MurError:
-    """A caller's folder counts by its growth; our own count whole."""
-    machine, folder = session.machine, session.folder
-    limit = session.capsule.manifest.capabilities.resources.workdir_max_bytes
-    interval = machine.settings.workdir_check_interval_secs
-    baseline = await callers_baseline.size() if callers_baseline else 0
-    while True:
-        # On a shared beat, so that jobs in one folder share the walk.
-        await machine.clock.sleep(interval - machine.clock.now() % interval)
-        sizes = [max(0, await machine.disk.walk(work).size() - baseline)]
-        sizes += await machine.disk.sizes(folder.home, folder.tmp)
-        if sum(sizes) > limit:
-            break
-    session.sandbox.close_to_processes()
-    what = (
-        f"the job's folders hold {sum(sizes)} bytes ({format_size(sum(sizes))}), "
-        f"over workdir_max_bytes of {limit} ({format_size(limit)})"
-    )
-    breach = MurError("E-RUN-013", what)
-    names = (
-        f"work {work}{' (growth)' if callers_baseline else ''}",
-        f"home {folder.home}",
-        f"tmp {folder.tmp}",
-    )
-    folder.log(str(breach), *(f"  {name}: {size} bytes" for name, size in zip(names, sizes, strict=True)))
-    return breach
+        async def cut_short() -> None:
+            if not isinstance(self.interruption, Stop):
+                await self._stop()
+            await anyio.sleep(seconds)
+            group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(cut_short)
+            yield
+            group.cancel_scope.cancel()
+
+    async def typed_line(self) -> str:
+        """The next line that the caller sent for the job's terminal."""
+        while not self._typed:
+            self._line_came = anyio.Event()
+            await self._line_came.wait()
+        return self._typed.popleft()
+
+    async def _watch(self, group: TaskGroup) -> None:
+        async def interrupt_at(cause: Callable[[], Awaitable[Stop | Settlement]]) -> None:
+            found = await cause()
+            self.interruption = self.interruption or found
+            group.cancel_scope.cancel()
+
+        await anyio.sleep(_WATCH_AFTER_SECS)
+        group.start_soon(interrupt_at, self._breach)
+        if self._spec.steered:
+            group.start_soon(interrupt_at, self._dismissal)
+        await interrupt_at(self._stop)
+
+    async def _stop(self) -> Stop:
+        clock = self._clock
+        while True:
+            with clock.until(min(self._ends_at(), clock.now() + self._spec.heartbeat_secs)) as self._pause:
+                return await self._host.stop_requested()
+            if clock.now() - self._ends_at() > _LATE_SECS:
+                await anyio.sleep(_CATCH_UP_SECS)
+            if self._deadline and clock.now() >= self._ends_at():
+                return self._deadline[1]
+            self._trace.write("turn/heartbeat", running_ms=round((clock.now() - self._started) * 1000))
+            self._host.emit(Heartbeat())
+
+    def _ends_at(self) -> float:
+        return self._started + self._deadline[0] if self._deadline else math.inf
+
+    async def _dismissal(self) -> Settlement:
+        while True:
+            match await cast(SteeringHost, self._host).next_steering():
+                case Dismissed():
+                    return _DISMISSED
+                case Typed(line):
+                    self._typed.append(line)
+                    self._line_came.set()
+                case Extended(deadline):
+                    self._deadline = deadline
+                    self._trace.write("deadline_extended", deadline_secs=round(deadline[0], 3))
+                    self._pause.cancel()
+
+    async def _breach(self) -> Settlement:
+        while not self.quota:
+            await anyio.sleep(_WATCH_AFTER_SECS)
+        return await self.quota.breach()

@@ -11,6 +11,8 @@ from mur_mcp.session.records.output_log import CAP_BYTES
 
 
 class JobFolder:
+    """The paths in one job's folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -25,6 +27,11 @@ class JobFolder:
     @cached_property
     def tmp(self) -> Path:
         return self.root / "tmp"
+
+    @cached_property
+    def tmp_layer(self) -> Path:
+        """Takes its writes to /tmp, unless it shares its run's."""
+        return self.root / "tmp-layer"
 
     @cached_property
     def logs(self) -> Path:

@@ -1,6 +1,7 @@
 """A log on disk that keeps its head and tail, however much is written."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -21,6 +22,8 @@ class OutputLog:
         self.path = path
         self.total = 0
         self._size = 0
+        # Sees all that is written.
+        self.observer: Callable[[bytes], None] | None = None
         self._file = path.open("w+b", buffering=0)
 
     def __enter__(self) -> Self:
@@ -41,6 +44,8 @@ class OutputLog:
             self._size += written
             self.total += written
             rest = rest[written:]
+        if self.observer:
+            self.observer(data)
 
     def write_text(self, text: str) -> None:
         self.write(text.encode(errors="replace"))

@@ -25,6 +25,38 @@ def exit_status(settlement: Settlement) -> str:
     return EXIT_STATUS[settlement.state]
 
 
+async def run_session(session: Session) -> Settlement:
+    """The job's own task, between the records and hooks of its start and end."""
+    started, capsule = time.monotonic(), session.capsule
+    manifest = capsule.manifest
+    model = capsule.models[0].model if capsule.models else ""
+    session.folder.log(
+        f"{session.trace.session_id}: {capsule.name} {manifest.version} in {session.sandbox.cwd}",
+        *capsule.warnings,
+        *capsule.stale,
+        *session.sandbox.warnings,
+    )
+    identity = {"capsule_name": capsule.name, "capsule_version": manifest.version, "model": model}
+    grants = session.sandbox.effective_grants
+    session.trace.write(
+        "session_start",
+        **identity,
+        max_turns=manifest.inference and manifest.inference.max_turns,
+        deadline_secs=session.spec.deadline and round(session.spec.deadline[0], 3),
+        tools_declared=capsule.tools,
+        containment_achieved=grants["achieved_containment"],
+        effective_grants=grants,
+    )
+    await session.fire("stage", shell_allow=list(manifest.capabilities.shell.allow))
+    await session.fire(
+        "session-start", **identity, session_id=session.trace.session_id, capabilities=capsule.tools
+    )
+    settlement = await run_task(session, session.spec.task)
+    ending = {"duration_ms": elapsed_ms(started), "exit_status": exit_status(settlement)}
+    await session.fire("session-end", **session.totals.as_fields(), **ending)
+    return settlement
+
+
 async def run_task(session: Session, task: str) -> Settlement:
     started, task_id = time.monotonic(), f"tsk_{uuid7_hex()}"
     source = "spawn" if session.nested else "job"
