@@ -155,7 +155,7 @@ class _Job:
 
     async def _save(self, watchdog: Watchdog, worktree: Worktree) -> MurError | None:
         """Returns why the job's changes were not saved, if they were not."""
-        what = f"the job's changes were not saved within {_SAVE_SECS}s of its stop, and are kept in {worktree.owner}"
+        what = f"the changes were not saved within {_SAVE_SECS}s of the stop; {worktree.owner} keeps them"
         problem: MurError | None = MurError("E-GIT-001", what, "a later status or apply saves them")
         async with watchdog.over_tidying(_SAVE_SECS):
             try:

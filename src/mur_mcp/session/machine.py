@@ -40,7 +40,7 @@ class Machine:
     def wasm(self) -> "Runtime":
         from mur_mcp.wasm import Runtime
 
-        return Runtime(self.home.private / "compiled")
+        return Runtime(self.home.private / "compiled", self.host)
 
     def reconfigure(self, settings: HostSettings) -> None:
         """Later jobs run under these."""

@@ -19,6 +19,8 @@ def sandbox_spec(
     read = [*own_files(capsule, folder), *placement.read]
     write: list[Path] = []
     (read if "." in grants.filesystem.read_only else write).extend(placement.write)
+    if not (worktree or grants.filesystem.scope or "." in grants.filesystem.read_only):
+        write += spec.git_folders
     env = dict(placement.env + spec.env)
     if capsule.agent_cli:
         from mur_mcp.llm import agent_cli

@@ -58,6 +58,8 @@ class JobSpec:
     stop_grace: float = 3
     # Takes the writes to /tmp of all the jobs that name it. Absent: the job has a layer of its own.
     shared_tmp: Path | None = None
+    # Outside `cwd`, and needed for a commit there.
+    git_folders: tuple[Path, ...] = ()
     # Jobs with the same key share a private loopback. Absent: the host's.
     loopback: str | None = None
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from mur_mcp.config.capabilities import ComponentLimits
 from mur_mcp.errors import MurError
@@ -29,6 +29,14 @@ class Grants:
     on_printed: Callable[[bytes], object] = lambda _: None
 
 
+class SharedMemory(Protocol):
+    """The memory that all of a server's jobs have together. Guests' threads call it."""
+
+    def reserve_memory(self, size: int) -> bool: ...
+
+    def release_memory(self, size: int) -> None: ...
+
+
 class CallDeadline(MurError):
     pass
 
@@ -40,10 +48,16 @@ def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:
 
 class Call:
     def __init__(
-        self, name: str, grants: Grants, post: Callable[[object], object], new_epoch: Callable[[], None]
+        self,
+        name: str,
+        grants: Grants,
+        post: Callable[[object], object],
+        new_epoch: Callable[[], None],
+        shared: SharedMemory | None,
     ) -> None:
         """`post` hands something to the task that awaits the call."""
         self.name, self.grants, self.post, self._new_epoch = name, grants, post, new_epoch
+        self._shared = shared
         self.stopped = threading.Event()
         # Why the host ended the call; wasmtime's own error then says nothing new.
         self.failure: MurError | None = None
@@ -65,8 +79,16 @@ class Call:
         if tried > limit:
             self.stop(over_limit(self.name, "memory_bytes", limit, tried))
             return False
+        if self._shared and not self._shared.reserve_memory(more):
+            what = f"{self.name} could not reach {tried} bytes: all jobs together are at their memory ceiling"
+            self.stop(MurError("E-RUN-001", what, "run fewer at once, or raise host.memory_ceiling_bytes"))
+            return False
         self.memory_used = tried
         return True
+
+    def return_memory(self) -> None:
+        if self._shared and self.memory_used:
+            self._shared.release_memory(self.memory_used)
 
     def print(self, data: bytes) -> None:
         self.printed += data[-_KEPT_OUTPUT:]

@@ -85,6 +85,8 @@ class Guest:
                 result = lifted(target(store, *map(lowered, arguments)))
         except (WasmtimeError, TypeError, ValueError) as error:
             raise call.failure or _explain(call, error) from None
+        finally:
+            call.return_memory()
         # A guest may catch a refused allocation and carry on; it has still hit the limit.
         if call.failure:
             raise call.failure

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.wasm.call import Call, CallDeadline, Grants, HostRequest
+from mur_mcp.wasm.call import Call, CallDeadline, Grants, HostRequest, SharedMemory
 from mur_mcp.wasm.interfaces import Role
 from mur_mcp.wasm.workers import Outcome, Workers
 
@@ -25,8 +25,10 @@ _STOP_SECS, _EPOCH_SECS = 1, 0.01
 
 
 class Runtime:
-    def __init__(self, cache: Path) -> None:
-        self._cache = cache
+    """Loads components, and runs their calls in threads of its own."""
+
+    def __init__(self, cache: Path, shared: SharedMemory | None = None) -> None:
+        self._cache, self._shared = cache, shared
         self._compiler: Compiler | None = None
         self._starting, self._compiling = threading.Lock(), threading.Semaphore(_MOST_COMPILES)
         self._workers, self._slots = Workers(), asyncio.Semaphore(MOST_GUESTS)
@@ -59,6 +61,7 @@ class Runtime:
                 grants,
                 lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message),
                 guest.new_epoch,
+                self._shared,
             )
             self._workers.run(partial(guest.call, call, role, function, arguments), call.post)
             outcome = None

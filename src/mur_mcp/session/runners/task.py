@@ -37,15 +37,14 @@ async def run_session(session: Session) -> Settlement:
         *session.sandbox.warnings,
     )
     identity = {"capsule_name": capsule.name, "capsule_version": manifest.version, "model": model}
-    grants = session.sandbox.effective_grants
     session.trace.write(
         "session_start",
         **identity,
         max_turns=manifest.inference and manifest.inference.max_turns,
         deadline_secs=session.spec.deadline and round(session.spec.deadline[0], 3),
         tools_declared=capsule.tools,
-        containment_achieved=grants["achieved_containment"],
-        effective_grants=grants,
+        containment_achieved=session.sandbox.containment,
+        effective_grants=session.sandbox.effective_grants,
     )
     await session.fire("stage", shell_allow=list(manifest.capabilities.shell.allow))
     await session.fire(
