@@ -5,6 +5,7 @@ from typing import Any
 import typer
 
 from mur_mcp.cli.common import Json, show, supervised
+from mur_mcp.config import agent_clis
 from mur_mcp.errors import MurError, storage_error
 from mur_mcp.runs.supervisor import Supervisor
 
@@ -24,6 +25,7 @@ async def _examine(supervisor: Supervisor) -> dict[str, Any]:
         findings = await diagnose(supervisor.engine.machine.host, catalog.home.runs)
         catalog.home.require_room()
         problems += catalog.problems()
+        problems += [] if catalog.settings.default_model else agent_clis.selecting_lines(catalog.home)
         problems += await supervisor.engine.executor(catalog).admit(catalog.capsule("shell"))
         await supervisor.recent()
     except MurError as error:

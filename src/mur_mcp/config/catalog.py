@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from mur_mcp.config import artifacts, checking, finding, model_choice, overrides, yaml_file
+from mur_mcp.config import agent_clis, artifacts, checking, finding, model_choice, overrides, yaml_file
 from mur_mcp.config.artifacts import MANIFEST, Artifact, ArtifactManifest
 from mur_mcp.config.capsule import Capsule, Kind, Origin
 from mur_mcp.config.checking import Checked, S
@@ -42,13 +42,24 @@ class Catalog:
         self.home, self.extra_folders = home, tuple(extra_folders)
 
     @cached_property
+    def _config_file(self) -> Checked[Settings]:
+        return checking.load_optional(Settings, self.home.config)
+
+    @cached_property
+    def _overrides(self) -> overrides.Overrides:
+        """A broken config.yaml refuses work, but hides no entry."""
+        with suppress(MurError):
+            return self._config_file.value.capsules
+        return {}
+
+    @cached_property
     def config(self) -> Checked[Settings]:
-        loaded = checking.load_optional(Settings, self.home.config)
+        loaded = self._config_file
         return replace(loaded, warnings=loaded.warnings + tuple(self._unmatched_names(loaded.value)))
 
     @property
     def settings(self) -> Settings:
-        return self.config.value
+        return self._config_file.value
 
     def capsule_entries(self) -> dict[str, Entry]:
         return _first_wins(self._capsule_files(None))
@@ -112,7 +123,9 @@ class Catalog:
             return capsule
         return replace(
             capsule,
-            models=model_choice.choose(manifest, manifest.inference, self.home, self.settings.default_model),
+            models=model_choice.choose(
+                manifest, manifest.inference, self.home, self.settings.default_model, self._manifest_named
+            ),
             system_prompt=_system_prompt(capsule, manifest.inference),
             may_run_fleets=entry.name in self.settings.fleet_run.agents,
             warnings=capsule.warnings + self._models_warnings(),
@@ -154,6 +167,10 @@ class Catalog:
             except MurError as error:
                 lines.append(str(error))
         return list(dict.fromkeys(lines))
+
+    def _manifest_named(self, name: str) -> Manifest | None:
+        entry = self.find_capsule(name)
+        return self.declared(entry).manifest if entry else None
 
     def _models_warnings(self) -> tuple[str, ...]:
         # An agent that takes a model from a broken file has been refused by now.
@@ -211,7 +228,9 @@ class Catalog:
             yield from _within(folder, MANIFEST, "capsule", name)
         if self.home.artifacts.is_dir():
             yield from (entry for entry in self._installed() if name in (None, entry.name))
-        yield from _within(BUNDLED, MANIFEST, "bundled", name)
+        # An agent CLI that is absent is not listed; asked for by name, it says what is missing.
+        bundled = _within(BUNDLED, MANIFEST, "bundled", name)
+        yield from (each for each in bundled if name or agent_clis.offered(each.name, self._overrides))
 
     def _installed(self) -> Iterator[Entry]:
         for stored in sorted(self.home.artifacts.iterdir()):

@@ -8,6 +8,7 @@ import anyio
 
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import MurError
+from mur_mcp.session.cli_home import states_folder
 from mur_mcp.session.disk_usage import Walk
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.folder import JobFolder
@@ -48,9 +49,8 @@ class DiskQuota:
             # On a shared beat, so that jobs in one folder share the walk.
             await clock.sleep(interval - clock.now() % interval)
             sizes[work] = max(0, sum([await disk.walk(each).size() for each in self.work]) - baseline)
-            sizes[f"home {folder.home}"], sizes[f"tmp {folder.tmp}"] = await disk.sizes(
-                folder.home, folder.tmp
-            )
+            own = (folder.home, folder.tmp, states_folder(folder))
+            sizes |= zip((f"{each.name} {each}" for each in own), await disk.sizes(*own), strict=True)
             sizes[f"/tmp {self.tmp_layer}"] = await disk.walk(self.tmp_layer).size()
         self.on_breach()
         total = sum(sizes.values())

@@ -5,6 +5,7 @@ from pathlib import Path
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.host import SandboxSpec
+from mur_mcp.session import cli_home
 from mur_mcp.session.admission import effective_capabilities
 from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.seam import JobSpec
@@ -16,17 +17,11 @@ def sandbox_spec(
 ) -> SandboxSpec:
     capsule = spec.capsule
     grants = _denying(effective_capabilities(capsule), spec.secrets.files, worktree)
-    read = [*own_files(capsule, folder), *placement.read]
-    write: list[Path] = []
+    cli = cli_home.grants(capsule, folder)
+    read, write = [*own_files(capsule, folder), *placement.read, *cli.read], [*cli.write]
     (read if "." in grants.filesystem.read_only else write).extend(placement.write)
     if not (worktree or grants.filesystem.scope or "." in grants.filesystem.read_only):
         write += spec.git_folders
-    env = dict(placement.env + spec.env)
-    if capsule.agent_cli:
-        from mur_mcp.llm import agent_cli
-
-        login = agent_cli.login(capsule.agent_cli)
-        read, write, env = [*read, *login.read], [*write, *login.write], env | login.env
     return SandboxSpec(
         name=capsule.name,
         capabilities=grants,
@@ -36,7 +31,7 @@ def sandbox_spec(
         starts_processes=capsule.starts_processes,
         read=tuple(read),
         write=tuple(write),
-        env=env,
+        env=dict(placement.env + spec.env),
         withheld=spec.secrets.variables,
         stop_grace=spec.stop_grace,
         tmp_layer=tmp_layer,
