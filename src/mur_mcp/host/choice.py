@@ -8,13 +8,14 @@ from mur_mcp.host import kernel
 from mur_mcp.host.cgroups.delegation import Launcher, start_launcher
 from mur_mcp.host.sandbox.backend import Backend
 from mur_mcp.host.sandbox.backends.landlock import Landlock
+from mur_mcp.host.sandbox.backends.namespaces import Namespaces
 
 DOCTOR = "run `mur-mcp doctor` for the fix"
 
 
 def _candidates() -> list[type[Backend]]:
     """Best first. The last is used whatever the probe says, since it confines as far as the kernel can."""
-    return [Landlock]
+    return [Namespaces, Landlock] if kernel.LINUX else [Landlock]
 
 
 @dataclass(eq=False)

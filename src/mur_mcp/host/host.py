@@ -2,6 +2,7 @@
 
 import logging
 import math
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -83,7 +84,23 @@ class Host:
 
     async def probe(self, enforcer: Enforcer) -> str | None:
         """Tries granted and closed actions in a real sandbox, and says what went wrong."""
-        return None
+        (private := self._mur_home / "mcp").mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="probe-", dir=private, ignore_cleanup_errors=True) as scratch:
+            work, home, tmp = (Path(scratch, name) for name in ("work", "home", "tmp"))
+            for folder in (work, home, tmp):
+                folder.mkdir()
+            try:
+                async with self.sandbox(
+                    SandboxSpec("probe", Capabilities(), work, home, tmp), enforcer
+                ) as sandbox:
+                    ended = await (await sandbox.spawn(["/bin/sh", "-c", ": >/tmp/x >$HOME/x || :"])).pump(
+                        len
+                    )
+            except MurError as error:
+                return error.what
+            finally:
+                enforcer.backend.tidy()
+        return None if ended.code in (0, 2) else f"a shell exited with {ended.code}"
 
     async def can_remap(self) -> bool:
         """Whether a spec's `views` work."""

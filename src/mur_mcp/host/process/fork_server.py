@@ -33,7 +33,15 @@ if TYPE_CHECKING:
 
 # The fields of `spawner.Launch`, less its descriptors.
 Launch = tuple[
-    str, list[str], dict[str, str], str, list[str], list[tuple[int, tuple[int, int]]], bool, bytes, list[int]
+    str,
+    list[str],
+    dict[str, str],
+    str,
+    list[str],
+    list[tuple[int, tuple[int, int]]],
+    bool,
+    bytes,
+    tuple[int, ...],
 ]
 
 

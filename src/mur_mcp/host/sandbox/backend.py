@@ -16,7 +16,7 @@ class Confinement(Protocol):
     home: str
     tmp: str
 
-    def wrap(self, launch: Launch) -> Launch:
+    async def wrap(self, launch: Launch) -> Launch:
         """Adds to a launch whatever confines it."""
 
     async def root(self) -> int | None:

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +26,7 @@ from mur_mcp.host.sandbox.access import (
     real,
 )
 from mur_mcp.host.sandbox.defaults import Defaults
-from mur_mcp.host.sandbox.spec import SandboxSpec
+from mur_mcp.host.sandbox.spec import SandboxSpec, View
 
 _FRESH_SECS = 1.0
 _REMEMBERED = 16
@@ -172,7 +173,7 @@ class PolicyMaker:
                 files[name] = _with_variables(copy.text, grants.variables)
                 redacted += [copy.source] * copy.lost_secret
         entries = {name: path for name, path in entries.items() if readable(path) and name not in files}
-        inodes = tuple(map(_inode, rules))
+        inodes = tuple(map(_inode, (*rules, *entries.values())))
         return SharedRules(rules, tuple(denied), defaults.home, entries, files, tuple(redacted), inodes)
 
 
@@ -196,10 +197,14 @@ def _given(spec: SandboxSpec, cwd: Path, cache: Path) -> Rules:
     for path in real(spec.work / part for part in files.read_only):
         if inside(path, top) or inside(str(cwd), path):
             work[str(cwd) if inside(str(cwd), path) else path] = READ & write
-    given = {str(view.at): READ if "." in files.read_only or files.scope else write for view in spec.views}
+    given: Rules = {}
     for paths, access in ((spec.closed, NONE), (spec.read, READ), (spec.write, WRITE)):
         given |= dict.fromkeys(map(str, paths), access)
-    return given | {str(cache): write, str(spec.home): write, str(spec.tmp): write} | work
+    given |= {str(cache): write, str(spec.home): write, str(spec.tmp): write} | work
+    for at in (str(view.at) for view in spec.views):
+        if not any(inside(at, path) for path in given):
+            given[at] = READ if "." in files.read_only or files.scope else write
+    return given
 
 
 def _scoped_folder(spec: SandboxSpec) -> Path:
@@ -209,14 +214,14 @@ def _scoped_folder(spec: SandboxSpec) -> Path:
     folder = Path(os.path.realpath(spec.work / scope))
     if not folder.is_relative_to(spec.work):
         raise MurError("E-CAP-002", f"filesystem.scope leads out of the work folder, to {folder}")
-    if not any(os.path.isdir(place) for place in on_disk(spec, str(folder))):
-        os.makedirs(on_disk(spec, str(folder))[0], exist_ok=True)
+    if not any(os.path.isdir(place) for place in on_disk(spec.views, str(folder))):
+        os.makedirs(on_disk(spec.views, str(folder))[0], exist_ok=True)
     return folder
 
 
-def on_disk(spec: SandboxSpec, path: str) -> list[str]:
+def on_disk(views: Sequence[View], path: str) -> list[str]:
     """Where what the job sees at `path` is stored, with the place that takes its writes first."""
-    for view in reversed(spec.views):
+    for view in reversed(views):
         if inside(path, str(view.at)):
             return [f"{top}{path[len(str(view.at)) :]}" for top in (view.upper, view.source) if top]
     return [path]

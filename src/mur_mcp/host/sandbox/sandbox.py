@@ -1,8 +1,10 @@
 """One capsule's confinement within a job: what its processes and its file tools may touch."""
 
+import errno
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -88,18 +90,19 @@ class Sandbox:
         await self._job.recover()
         tree, resources = self._job.tree, self.spec.capabilities.resources
         assert tree, "the spec said that it starts no process"
-        confinement, variables = await self._prepared()
+        with _making():
+            confinement, variables = await self._prepared()
         variables = variables | ({"TERM": "xterm-256color"} if terminal else {}) | dict(env)
         program = self._environments.find(argv[0], variables.get("PATH"))
         if tree.scope:
             joins, limits = tree.scope.joins, rlimits(resources, scoped=True)
         else:
-            tree.mark = tree.mark or await confinement.process_mark()
             joins, limits = [], await anyio.to_thread.run_sync(partial(rlimits, resources, scoped=False))
         tree.require_open()
-        ends = await confinement.open_terminal() if terminal else None
         launch = Launch(program, list(argv), variables, str(self.cwd), joins, list(limits.items()), terminal)
-        launch = confinement.wrap(launch)
+        with _making():
+            ends = await confinement.open_terminal() if terminal else None
+            launch = await confinement.wrap(launch)
         given = None if interactive or terminal else self._input(stdin)
         process = tree.start(
             launch, argv[0], resources, Streams(given, split_stderr=split_stderr, terminal=ends)
@@ -118,10 +121,8 @@ class Sandbox:
     async def open_root(self) -> None:
         """Makes the job's own file tree reachable from the server."""
         await self._job.recover()
-        try:
+        with _making():
             self._root = await self._confinement().root()
-        except OSError as error:
-            raise MurError("E-RUN-014", f"the job's sandbox could not be made: {error}") from None
 
     def on_host(self, path: Path) -> Path:
         """Where the server finds a folder that the job sees at `path`, for as long as the sandbox lasts."""
@@ -129,12 +130,12 @@ class Sandbox:
             inside(str(path), str(view.at)) or inside(str(view.at), str(path)) for view in self.spec.views
         ):
             return Path(f"/proc/{os.getpid()}/fd/{self._outermost._root}{path}")
-        return Path(on_disk(self.spec, str(path))[0])
+        return Path(on_disk(self.spec.views, str(path))[0])
 
     def whole_folder_is_writable(self) -> bool:
         """For a WebAssembly guest, which gets a folder whole or not at all."""
         cwd = str(self.cwd)
-        if any(os.path.realpath(place) != place for place in on_disk(self.spec, cwd)):
+        if any(os.path.realpath(place) != place for place in on_disk(self.spec.views, cwd)):
             raise MurError("E-CAP-002", f"{cwd} now leads elsewhere, through a symbolic link")
         rules = {cwd: self._policy.access(cwd)}
         rules |= {path: access for path, access in self._policy.rules().items() if inside(path, cwd)}
@@ -182,6 +183,8 @@ class Sandbox:
             confinement = self._confinement()
             if not self._ready or self._ready[0] is not confinement:
                 proxy_port = None
+                if (tree := self._job.tree) and not (tree.scope or tree.mark):
+                    tree.mark = await confinement.process_mark()
                 self._ready = confinement, self._environments.variables(self._policy, confinement, proxy_port)
             return self._ready
 
@@ -192,3 +195,13 @@ class Sandbox:
             file.write(content)
             file.seek(0)
             return os.dup(file.fileno())
+
+
+@contextmanager
+def _making() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename:
+            raise
+        raise MurError("E-RUN-014", f"the job's sandbox could not be made: {error}") from None

@@ -98,7 +98,7 @@ class _Confinement(Confinement):
             self.home, self._short = furnish_home(policy), ShortTmp(policy)
             self.tmp = self._short.path
 
-    def wrap(self, launch: Launch) -> Launch:
+    async def wrap(self, launch: Launch) -> Launch:
         network = self._policy.network
         # Where Landlock cannot tell a job's own Unix sockets from the host's, it has all or none.
         unix = bool(network.unix_sockets) or abi() >= UNIX_ABI
