@@ -7,17 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.model import APIS, BILLED, SILENCE, Http, Say, call, sse
+from tests.support.model import APIS, BILLED, SILENCE, Http, Say, call, delta, sse
 from tests.support.mur import trace
 
 MARK = "[output truncated: the model stopped sending]"
 CARD = "⚠ stopped at stream interrupted (1 iterations) — output may be incomplete · "
 IDLE, FIRST = "MUR_LLM_IDLE_TIMEOUT_SECS", "MUR_LLM_FIRST_DELTA_TIMEOUT_SECS"
 CAPTURED = Path(__file__).with_name("streams")
-
-
-def delta(finish=None, **fields):
-    return {"choices": [{"delta": fields, "finish_reason": finish}]}
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -32,18 +28,18 @@ def test_no_cut_at_any_byte_reads_as_complete_or_runs_a_partial_call(server, mur
     )["run_id"]
     jobs = server.all_jobs(run_id)
     wrote = {int(file.parents[1].name): file.read_text() for file in mur.home.glob("mcp/runs/*/*/work/f")}
-    assert set(wrote.values()) == {"whole"} and min(wrote) >= whole_from and len(stream) in wrote
+    assert set(wrote.values()) == {"whole"}
+    assert min(wrote) >= whole_from
+    assert len(stream) in wrote
     for job in jobs:
         if job["job"] in wrote:
             assert (job["state"], job["output"]) == ("done", "finished")
         elif job["state"] == "stopped":
             assert (job["stop_reason"], job["output"]) == ("stream_interrupted", f"é!\n{MARK}")
         else:
-            assert (
-                job["state"] == "failed"
-                and job["output"] == ""
-                and job["job"] < stream.index("é".encode()) + 12
-            )
+            assert job["state"] == "failed"
+            assert job["output"] == ""
+            assert job["job"] < stream.index("é".encode()) + 12
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -53,15 +49,15 @@ def test_a_quiet_stream_keeps_its_text_is_never_retried_and_resumes(mur, model, 
     server = mur.serve(env={IDLE: "0.3"})
     status = server.run("go", agent=mur.agent())
     job, run_id = status["jobs"][0], status["run_id"]
-    assert job["output"].endswith(f"half an ans\n{MARK}") and len(model.requests) == 1
-    assert (
-        job["settlement"].startswith(CARD) and IDLE in job["settlement"] and job["settlement"] in server.text
-    )
+    assert job["output"].endswith(f"half an ans\n{MARK}")
+    assert len(model.requests) == 1
+    assert job["settlement"].startswith(CARD)
+    assert IDLE in job["settlement"]
+    assert job["settlement"] in server.text
     assert status["cost_usd"] > 5, "the usage that was lost is estimated"
     assert server.call("mur_job_output", run_id=run_id)["settlement"].startswith(CARD)
-    assert (
-        server.resume(run_id)["jobs"][0]["output"] == "the rest" and "half an ans" in model.requests[1].text
-    )
+    assert server.resume(run_id)["jobs"][0]["output"] == "the rest"
+    assert "half an ans" in model.requests[1].text
 
 
 def test_a_slow_reply_outlasts_the_idle_bound_many_times_with_heartbeats(mur, model):
@@ -73,7 +69,8 @@ def test_a_slow_reply_outlasts_the_idle_bound_many_times_with_heartbeats(mur, mo
     ]
     model.script([*slow, delta("stop")])
     job = mur.serve(env={IDLE: "0.6", FIRST: "1"}).job("go", agent=mur.agent())
-    assert (job["state"], job["output"]) == ("done", "xxx") and len(trace(job, "turn/heartbeat")) >= 10
+    assert (job["state"], job["output"]) == ("done", "xxx")
+    assert len(trace(job, "turn/heartbeat")) >= 10
 
 
 def test_pings_stretch_a_wait_only_to_the_longer_bound(server, mur, model):
@@ -84,7 +81,8 @@ def test_pings_stretch_a_wait_only_to_the_longer_bound(server, mur, model):
     )
     assert server.job("go", agent=agent)["output"] == "ab"
     job = server.job("go", agent=agent)
-    assert job["stop_reason"] == "stream_interrupted" and FIRST in job["settlement"]
+    assert job["stop_reason"] == "stream_interrupted"
+    assert FIRST in job["settlement"]
     assert 2000 <= trace(job, "session_end")[0]["duration_ms"] < 10_000
 
 
@@ -119,10 +117,8 @@ def test_with_nothing_usable_it_retries_and_then_falls_back(server, mur, model):
     job = server.job(
         "go", agent=mur.agent(inference={"fallback_chain": ["spare"], "first_delta_timeout_secs": 2})
     )
-    assert (
-        job["output"] == "saved"
-        and [asked.body["model"] for asked in model.requests] == ["scripted"] * 3 + ["spare"] * 3
-    )
+    assert job["output"] == "saved"
+    assert [asked.body["model"] for asked in model.requests] == ["scripted"] * 3 + ["spare"] * 3
 
 
 @pytest.mark.parametrize("headers", [{"retry-after-ms": "1200", "Retry-After": "50"}, {"Retry-After": "1.2"}])
@@ -130,7 +126,8 @@ def test_retry_after_is_honoured(server, mur, model, headers):
     times = []
     steps = [Http(429, "maximum context length per minute", headers), "ok"]
     model.script(lambda _: times.append(time.monotonic()) or steps.pop(0))
-    assert server.job("go", agent=mur.agent())["state"] == "done" and 1.2 <= times[1] - times[0] < 20
+    assert server.job("go", agent=mur.agent())["state"] == "done"
+    assert 1.2 <= times[1] - times[0] < 20
 
 
 @pytest.mark.parametrize(
@@ -143,10 +140,8 @@ def test_retry_after_is_honoured(server, mur, model, headers):
 )
 def test_only_some_refusals_are_retried(server, mur, model, refusal, requests):
     model.script(refusal)
-    assert (
-        f"HTTP {refusal.status}" in server.job("go", agent=mur.agent())["error"]
-        and len(model.requests) == requests
-    )
+    assert f"HTTP {refusal.status}" in server.job("go", agent=mur.agent())["error"]
+    assert len(model.requests) == requests
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -159,10 +154,8 @@ def test_max_tokens_and_invalid_json_never_run_a_call(server, mur, model, api):
         "ok",
     )
     assert server.job("go", agent=mur.agent(), cwd=mur.project)["stop_reason"] == "max_tokens"
-    assert (
-        server.job("go", agent="agent", cwd=mur.project)["state"] == "done"
-        and "not valid JSON" in model.requests[-1].text
-    )
+    assert server.job("go", agent="agent", cwd=mur.project)["state"] == "done"
+    assert "not valid JSON" in model.requests[-1].text
     assert not (mur.project / "f").exists()
     assert model.requests[0].body["max_output_tokens" if api == "responses" else "max_tokens"] == 7
 
@@ -178,11 +171,10 @@ def test_streams_captured_from_llama_cpp(server, mur, model, name, api):
         "ok",
     )
     assert server.job("go", agent=mur.agent(), cwd=mur.project)["stop_reason"] == "max_tokens"
-    assert "E-LLM-003" in server.job("go", agent="agent")["error"] and not list(mur.project.iterdir())
-    assert (
-        server.job("go", agent="agent", cwd=mur.project)["state"] == "done"
-        and len(list(mur.project.iterdir())) == 1
-    )
+    assert "E-LLM-003" in server.job("go", agent="agent")["error"]
+    assert not list(mur.project.iterdir())
+    assert server.job("go", agent="agent", cwd=mur.project)["state"] == "done"
+    assert len(list(mur.project.iterdir())) == 1
 
 
 def test_gemini_and_deepseek_get_back_what_they_insist_on(server, mur, model):
@@ -206,10 +198,10 @@ def test_gemini_and_deepseek_get_back_what_they_insist_on(server, mur, model):
     job = server.job("go", agent=mur.agent(), cwd=mur.project)
     assert Path(job["folder"], "out/result.txt").read_text() == "a\u2028b😀"
     said, *results = model.requests[1].messages[2:]
-    assert said["reasoning_content"] == "hm" and said["tool_calls"][0]["extra_content"] == signature
-    assert len({result["tool_call_id"] for result in results}) == 2 and sorted(
-        path.name for path in mur.project.iterdir()
-    ) == ["a", "b"]
+    assert said["reasoning_content"] == "hm"
+    assert said["tool_calls"][0]["extra_content"] == signature
+    assert len({result["tool_call_id"] for result in results}) == 2
+    assert sorted(path.name for path in mur.project.iterdir()) == ["a", "b"]
     assert model.requests[0].body["stream_options"] == {"include_usage": True}
 
 
@@ -232,17 +224,16 @@ def test_anthropic_thinking_goes_back_signed_and_is_stripped_on_fallback(server,
     model.script(thinking + events[1:], Http(400), "ok")
     assert server.job("go", agent=mur.agent(inference={"fallback_chain": ["spare"]}))["cost_usd"] == 1
     first, second, third = model.requests
-    assert (
-        first.body["cache_control"] == {"type": "ephemeral"}
-        and first.body["tools"][0]["eager_input_streaming"]
-    )
+    assert first.body["cache_control"] == {"type": "ephemeral"}
+    assert first.body["tools"][0]["eager_input_streaming"]
     assert (first.headers["anthropic-version"], first.headers["x-api-key"]) == ("2023-06-01", "k")
     assert second.messages[1]["content"][0] == {
         "type": "thinking",
         "thinking": "secretly",
         "signature": "sig",
     }
-    assert second.messages[1]["content"][1]["input"] == {"path": "f"} and "secretly" not in third.text
+    assert second.messages[1]["content"][1]["input"] == {"path": "f"}
+    assert "secretly" not in third.text
 
 
 def test_anthropics_newer_stop_reasons(server, mur, model):
@@ -270,9 +261,8 @@ def test_responses_reasoning_goes_back_with_its_call(server, mur, model):
     function = {"type": "function_call", "call_id": "c", "name": "read_file", "arguments": '{"path": "f"}'}
     model.script([{"type": "response.completed", "response": {"output": [reasoning, function]}}], "ok")
     server.job("go", agent=mur.agent())
-    assert (
-        model.requests[1].messages[1:3] == [reasoning, function] and model.requests[1].body["store"] is False
-    )
+    assert model.requests[1].messages[1:3] == [reasoning, function]
+    assert model.requests[1].body["store"] is False
 
 
 def test_the_max_tokens_field_suits_the_model(server, mur, model):

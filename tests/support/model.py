@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support import provider_rules
+
 APIS = ("chat", "responses", "messages")
 # In a script: say nothing more, and keep the connection open.
 SILENCE = object()
@@ -15,12 +17,37 @@ def sse(event):
     return b"data: " + json.dumps(event, separators=(",", ":"), ensure_ascii=False).encode() + b"\n\n"
 
 
+def delta(finish=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish}]}
+
+
 @dataclass
 class Say:
     text: str = ""
     calls: list = field(default_factory=list)
     tokens: tuple = (100, 10)
     out_of_tokens: bool = False
+    # Sent in the form, and with the signature, of the provider that was asked.
+    thinking: str = ""
+
+    def thought(self, asked):
+        signature = provider_rules.signature(asked.body, len(asked.messages), self.thinking)
+        halves = (self.thinking[:2], self.thinking[2:])
+        if asked.api == "messages":
+            block = {"type": "thinking", "thinking": ""}
+            yield {"type": "content_block_start", "index": 99, "content_block": block}
+            deltas = [{"type": "thinking_delta", "thinking": half} for half in halves]
+            for each in (*deltas, {"type": "signature_delta", "signature": signature}):
+                yield {"type": "content_block_delta", "index": 99, "delta": each}
+        elif asked.provider == "openrouter":
+            for piece in (*({"text": half} for half in halves), {"signature": signature}):
+                yield delta(reasoning_details=[{"type": "reasoning.text", "index": 0, **piece}])
+        else:
+            yield from (delta(reasoning_content=half) for half in halves)
+
+    def stream(self, asked):
+        first, *rest = self.events(asked.api)
+        return [first, *(self.thought(asked) if self.thinking else ()), *rest]
 
     def events(self, api):
         """The first is a preamble and the second the text; the finish reason is in the last or last
@@ -113,6 +140,7 @@ class Asked:
     api: str
     body: dict
     headers: object
+    provider: str = ""
 
     @property
     def messages(self):
@@ -145,6 +173,12 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def do_GET(self):
+        page = self.server.model.pages.get(self.path)
+        self.send_response(200 if page else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps(page).encode())
+
     def do_POST(self):
         model, api = (
             self.server.model,
@@ -152,7 +186,8 @@ class _Handler(BaseHTTPRequestHandler):
         )
         if len(body := self.rfile.read(size := int(self.headers["Content-Length"]))) < size:
             return  # its sender was killed
-        asked = Asked(api, json.loads(body), self.headers)
+        body = json.loads(body)
+        asked = Asked(api, body, self.headers, model.providers.get(body.get("model"), ""))
         step = model.next_step(asked)
         if step is None:
             return
@@ -168,7 +203,7 @@ class _Handler(BaseHTTPRequestHandler):
             for part in (
                 [json.dumps(step.body).encode()]
                 if plain
-                else step.events(api)
+                else step.stream(asked)
                 if isinstance(step, Say)
                 else step
             ):
@@ -187,10 +222,11 @@ class _Listener(ThreadingHTTPServer):
 
 class ScriptedModel:
     """Each step is text, a Say, an Http, None (hang up), a list of raw parts, or a function of the
-    request.
+    request. A request of ours that its provider would reject gets a 400, and fails the test.
     """
 
     def __init__(self):
+        self.providers, self.pages, self.rejected = {}, {}, []
         self.requests, self._steps, self._lock = [], [], threading.Lock()
         self.closed, self.silent = threading.Event(), threading.Event()
         self._listener = _Listener(("127.0.0.1", 0), _Handler)
@@ -205,12 +241,18 @@ class ScriptedModel:
     def next_step(self, asked):
         with self._lock:
             self.requests.append(asked)
+            ours = asked.headers.get("User-Agent", "").startswith("python-httpx")
+            if ours and (fault := next(provider_rules.faults(asked), None)):
+                self.rejected.append(fault)
+                return Http(400, {"error": {"type": "invalid_request_error", "message": fault}})
             step = self._steps.pop(0) if len(self._steps) > 1 else self._steps[0]
         step = step(asked) if callable(step) else step
         return Say(step) if isinstance(step, str) else step
 
     def entry(self, **fields):
-        return {"provider": "local", "model": "scripted", "base_url": self.url} | fields
+        entry = {"provider": "local", "model": "scripted", "base_url": self.url} | fields
+        self.providers[entry["model"]] = entry["provider"]
+        return entry
 
     def install(self, mur, **fields):
         mur.write("models.yaml", {"models": {"main": self.entry(**fields)}})
@@ -220,6 +262,7 @@ class ScriptedModel:
         self.closed.set()
         self._listener.shutdown()
         self._listener.socket.close()
+        assert not self.rejected
 
 
 # $0.11 for a Say's usual tokens.

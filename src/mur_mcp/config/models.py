@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, SecretStr
 
 from mur_mcp.config.section import Section
-from mur_mcp.config.units import Count, Price
+from mur_mcp.config.units import Count, Duration, Price
 
 Billing = Literal["local", "subscription", "usage_billed"]
 
@@ -22,10 +22,15 @@ def _http_url(url: str) -> str:
     return url
 
 
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
+
+
 class Model(Section):
+    """One entry of models.yaml."""
+
     provider: Annotated[str, AfterValidator(str.lower)]
     model: str
-    base_url: Annotated[str, AfterValidator(_http_url)] | None = None
+    base_url: HttpUrl | None = None
     # `env:NAME`, `file:PATH`, `cmd:COMMAND` or `keychain:SERVICE[/ACCOUNT]`. A manifest's literal key is
     # `text:KEY`.
     secret: SecretStr | None = None
@@ -39,13 +44,19 @@ class Model(Section):
     input_cost_per_1k: Price | None = None
     output_cost_per_1k: Price | None = None
     cost_per_1k_tokens: Price | None = None
+    cache_read_cost_per_1k: Price | None = None
+    cache_write_cost_per_1k: Price | None = None
     billing: Billing | None = None
+    # How long to keep trying while the provider is overloaded.
+    retry_for: Duration = 600
 
     @property
     def billed_as(self) -> Billing:
         if self.billing:
             return self.billing
-        if self.provider in _LOCAL_PROVIDERS:
+        # vLLM is also rented out, and an entry with a price is one of those.
+        priced = self.cost_per_1k_tokens or self.input_cost_per_1k or self.output_cost_per_1k
+        if self.provider in _LOCAL_PROVIDERS or (self.provider == "vllm" and not priced):
             return "local"
         return "subscription" if self.provider in AGENT_CLIS else "usage_billed"
 
@@ -55,5 +66,7 @@ class Model(Section):
 
 
 class ModelsFile(Section):
+    """The whole file."""
+
     schema_version: Count = Field(default=1, le=1)
     models: dict[str, Model] = Field(default_factory=dict)

@@ -2,7 +2,15 @@
 
 from mur_mcp.llm.client import Client
 from mur_mcp.llm.keys import check_key, key_files, key_variables
-from mur_mcp.llm.messages import ContextOverflow, Message, Reply, Request, ToolCall, ToolSpec
+from mur_mcp.llm.messages import (
+    ContextOverflow,
+    Message,
+    ReasoningRefused,
+    Reply,
+    Request,
+    ToolCall,
+    ToolSpec,
+)
 from mur_mcp.llm.prices import context_window, describe_rate
 from mur_mcp.llm.providers import endpoint
 from mur_mcp.llm.silence import silence_bounds
@@ -11,6 +19,7 @@ __all__ = [
     "Client",
     "ContextOverflow",
     "Message",
+    "ReasoningRefused",
     "Reply",
     "Request",
     "ToolCall",

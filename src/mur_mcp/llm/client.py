@@ -1,38 +1,45 @@
 """Asking a chain of models: retries and fallbacks, but never after text has arrived."""
 
 import json
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from urllib.parse import urljoin, urlsplit
 
 import anyio
 import httpx2
 
-from mur_mcp.config.models import Model
+from mur_mcp.config.models import LOOPBACK_HOSTS, Model
 from mur_mcp.errors import MurError
-from mur_mcp.llm import prices
+from mur_mcp.llm import prices, reply_bound
 from mur_mcp.llm.chat_api import ChatDraft
+from mur_mcp.llm.connections import Connections
 from mur_mcp.llm.draft import Draft
-from mur_mcp.llm.exchange import Trouble, exchange
+from mur_mcp.llm.exchange import exchange
 from mur_mcp.llm.keys import check_key
-from mur_mcp.llm.messages import ContextOverflow, Listener, Reply, Request
+from mur_mcp.llm.messages import ContextOverflow, Listener, ReasoningRefused, Reply, Request
 from mur_mcp.llm.messages_api import MessagesDraft
 from mur_mcp.llm.providers import Api, api_of, endpoint
 from mur_mcp.llm.responses_api import ResponsesDraft
+from mur_mcp.llm.retries import Candidate, next_candidate
 from mur_mcp.llm.silence import Silence, silence_bounds
+from mur_mcp.llm.trouble import Trouble
 
-ATTEMPTS = 3
-_FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS, _CONNECT_SECS = 0.5, 120, 30
 _DRAFTS: dict[Api, type[Draft]] = {"chat": ChatDraft, "responses": ResponsesDraft, "messages": MessagesDraft}
+_CONTEXT_FULL = ("model_context_window_exceeded", "model_length")
+_LOOK_UP_SECS = 2
 
 
 class Client:
+    """A machine's way to all its models."""
+
     def __init__(self) -> None:
-        self._pools: dict[bool, httpx2.AsyncClient] = {}
+        self.connections = Connections()
+        # What refusals have taught us, by the entry as it is configured.
+        self._corrected: dict[str, Model] = {}
 
     async def aclose(self) -> None:
-        for pool in self._pools.values():
-            await pool.aclose()
+        await self.connections.aclose()
 
     async def complete(
         self,
@@ -42,43 +49,71 @@ class Client:
         *,
         first_delta: object,
         idle: object,
+        on_wait: Callable[[str], None] = lambda _: None,
     ) -> Reply:
-        failures = []
-        for model in chain:
-            bounds = silence_bounds(model, first_delta, idle)[0]
-            for attempt in range(1, ATTEMPTS + 1):
-                outcome = await self._attempt(model, request, listener, bounds)
-                if isinstance(outcome, Reply):
-                    return outcome
-                if outcome.overflow:
-                    raise ContextOverflow("E-LLM-003", f"{model.model}: {outcome.why}")
-                listener.retrying(model, outcome.why)
-                backoff = _FIRST_PAUSE_SECS * 2 ** (attempt - 1) * random.uniform(1, 1.25)
-                pause = backoff if outcome.retry_after is None else outcome.retry_after
-                if not outcome.retry or attempt == ATTEMPTS or pause > _LONGEST_PAUSE_SECS:
-                    tried = f"{attempt} attempt{'s' * (attempt > 1)}"
-                    failures.append(
-                        f"{model.model} gave no answer in {tried}: "
-                        f"{'timeout: ' * bool(outcome.bound)}{outcome.why}"
-                    )
-                    break
+        """`on_wait` is told of each pause before another attempt, and given "" when the pause is over."""
+        candidates = [Candidate(model) for model in chain]
+        while candidate := next_candidate(candidates, now := anyio.current_time()):
+            model = candidate.model
+            if (pause := (candidate.due or 0) - now) > 0:
+                on_wait(f"trying again in {pause:.0f}s: {candidate.failure}")
                 await anyio.sleep(pause)
-        raise MurError("E-LLM-002", "; ".join(failures))
+                on_wait("")
+            outcome = await self._ask(model, request, listener, silence_bounds(model, first_delta, idle)[0])
+            if isinstance(outcome, Reply):
+                return outcome
+            if outcome.overflow:
+                raise ContextOverflow("E-LLM-003", f"{model.model}: {outcome.why}")
+            if outcome.stale_reasoning and any(message.private for message in request.messages):
+                raise ReasoningRefused("E-LLM-002", f"{model.model}: {outcome.why}")
+            listener.retrying(model, outcome.why)
+            candidate.failed(outcome, anyio.current_time())
+        overloaded = any(each.trouble and each.trouble.overloaded for each in candidates)
+        remedy = "resume the job later, or raise the model's retry_for in models.yaml" if overloaded else None
+        raise MurError("E-LLM-002", "; ".join(each.failure for each in candidates), remedy)
+
+    async def ollama_context(self, model: Model) -> int | None:
+        """The context with which Ollama has loaded the model, if it says."""
+        url = urljoin(endpoint(model).rpartition("/v1/")[0] + "/", "api/ps")
+        with (
+            anyio.move_on_after(_LOOK_UP_SECS),
+            suppress(httpx2.HTTPError, ValueError, KeyError, TypeError),
+            self.connections.borrowed(direct=_is_direct(model)) as http,
+        ):
+            for loaded in (await http.get(url)).json()["models"]:
+                if loaded["name"] in (model.model, f"{model.model}:latest"):
+                    return int(loaded["context_length"]) or None
+        return None
+
+    async def _ask(
+        self, model: Model, request: Request, listener: Listener, bounds: Silence
+    ) -> Reply | Trouble:
+        """Asks again at once if the refusal shows a wrong guess of ours."""
+        entry = model.model_dump_json()
+        known = self._corrected.get(entry, model).model_copy(update={"secret": model.secret})
+        outcome = await self._attempt(known, request, listener, bounds)
+        if isinstance(outcome, Reply) or not outcome.rejected:
+            return outcome
+        better = reply_bound.corrected(known, outcome.why)
+        if better is None:
+            return outcome
+        listener.retrying(model, outcome.why)
+        again = await self._attempt(better, request, listener, bounds)
+        if isinstance(again, Reply) and not outcome.overflow:
+            self._corrected[entry] = better
+        return again
 
     async def _attempt(
         self, model: Model, request: Request, listener: Listener, bounds: Silence
     ) -> Reply | Trouble:
         key, draft = await check_key(model), _DRAFTS[api_of(model)](model, listener.text)
-        body = json.dumps(model.params | draft.body(request)).encode()
+        params = {name: value for name, value in model.params.items() if name not in reply_bound.FIELDS}
+        body = json.dumps(params | draft.body(request)).encode()
         headers = draft.headers(key) | {"Content-Type": "application/json"}
-        pool = self._pool(model)
         try:
-            trouble = await exchange(
-                pool,
-                pool.build_request("POST", endpoint(model), content=body, headers=headers),
-                draft,
-                bounds,
-            )
+            with self.connections.borrowed(direct=_is_direct(model)) as http:
+                post = http.build_request("POST", endpoint(model), content=body, headers=headers)
+                trouble = await exchange(http, post, draft, bounds, lambda: self.connections.in_use)
         finally:
             # Also on a cancel: what was produced is billed.
             usage = draft.billed(len(body))
@@ -90,20 +125,22 @@ class Client:
             trouble = replace(trouble, why=" ".join(why.split())[:400])
             if not draft.text.strip():
                 return trouble
-        message, ending, detail = draft.conclude()
-        bound = trouble.bound if trouble else None
-        detail = trouble.why if trouble else detail
-        return Reply(
-            message, ending, model, usage.input, usage.output, detail, bound, bounds.get(bound or "")
-        )
+        message, ending, detail = draft.conclude(request)
+        full = draft.finish_reason in _CONTEXT_FULL
+        reply = Reply(message, ending, model, usage.input, usage.output, detail, context_full=full)
+        return _cut_by(trouble, reply, bounds) if trouble else reply
 
-    def _pool(self, model: Model) -> httpx2.AsyncClient:
-        """Loopback never goes through the environment's proxy."""
-        direct = model.on_loopback or (model.billed_as == "local" and not model.base_url)
-        if direct not in self._pools:
-            self._pools[direct] = httpx2.AsyncClient(
-                timeout=httpx2.Timeout(None, connect=_CONNECT_SECS),
-                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32),
-                trust_env=not direct,
-            )
-        return self._pools[direct]
+
+def _cut_by(trouble: Trouble, reply: Reply, bounds: Silence) -> Reply:
+    said = "was overloaded" if trouble.overloaded else f"failed ({trouble.why[:160]})"
+    return replace(
+        reply,
+        detail=trouble.why,
+        bound=trouble.bound,
+        bound_seconds=bounds.get(trouble.bound or ""),
+        provider_error=said if trouble.reported else "",
+    )
+
+
+def _is_direct(model: Model) -> bool:
+    return urlsplit(endpoint(model)).hostname in LOOPBACK_HOSTS

@@ -1,10 +1,12 @@
 """A reply while it arrives. Each wire format fills one in, and only this decides whether it is whole."""
 
+import hashlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from pydantic_core import from_json
@@ -27,6 +29,8 @@ class StreamError(Exception):
 
 @dataclass
 class CallDraft:
+    """A tool call while it arrives."""
+
     id: str = ""
     name: str = ""
     arguments: str = ""
@@ -38,10 +42,15 @@ def _well_formed(text: str) -> str:
 
 
 class Draft(ABC):
+    """One request in a wire format, and its reply so far."""
+
     ENDINGS: ClassVar[dict[str, Ending]]
 
     def __init__(self, model: Model, on_text: Callable[[str], None]) -> None:
         self.model, self._on_text = model, on_text
+        self._shown = 0
+        # Set by a reply that declines the task, though it ends as any other does.
+        self.refused = False
         self.pieces: list[str] = []
         self.calls: dict[object, CallDraft] = {}
         self.usage = Usage()
@@ -78,7 +87,12 @@ class Draft(ABC):
                 self._half_character = delta[-1] if "\ud800" <= delta[-1] <= "\udbff" else ""
                 delta = _well_formed(delta.removesuffix(self._half_character))
             self.pieces.append(delta)
-            self._on_text(delta)
+
+    def show(self) -> None:
+        """Passes on the text that is new: once for all the events that arrived together."""
+        if len(self.pieces) > self._shown:
+            new, self._shown = "".join(self.pieces[self._shown :]), len(self.pieces)
+            self._on_text(new)
 
     def add_arguments(self, call: CallDraft, delta: str | None) -> None:
         call.arguments += delta or ""
@@ -92,36 +106,52 @@ class Draft(ABC):
         """A cut stream loses its usage, and some servers send none; then it is estimated."""
         usage, estimate = self.usage, -(-self.chars // _CHARS_PER_TOKEN)
         output = usage.output if self.finish_reason and usage.output else max(usage.output, estimate)
-        return Usage(
-            usage.input or request_bytes // _CHARS_PER_TOKEN, output, usage.cache_read, usage.cache_write
-        )
+        return replace(usage, input=usage.input or request_bytes // _CHARS_PER_TOKEN, output=output)
 
-    def conclude(self) -> tuple[Message, Ending, str]:
+    def settle_calls(self) -> None:  # noqa: B027
+        """A format's chance to put `calls` in order, once the reply has ended properly."""
+
+    def conclude(self, request: Request) -> tuple[Message, Ending, str]:
         """Tool calls survive only a reply that ended properly, and only as strict JSON."""
         words = Message(role="assistant", text=self.text)
         ending = self.ENDINGS.get(self.finish_reason or "", "interrupted")
+        if self.refused and ending != "interrupted":
+            return words, "refusal", ""
         if ending not in ("end_turn", "tool_call", "paused"):
             return words, ending, f"finish reason {quoted(self.finish_reason)}" if self.finish_reason else ""
+        self.settle_calls()
+        taken = {call.id for message in request.messages for call in message.tool_calls}
         try:
-            calls = tuple(map(_finished, self.calls.values()))
+            calls = tuple(_finished(call, taken) for call in self.calls.values())
         except ValueError as error:
             return words, "bad_call", str(error)
         if ending == "tool_call" and not calls:
             return words, "bad_call", "no call arrived"
-        private = self.private()
-        kept = {"private": json.dumps(private), "author": author_of(self.model)} if private else {}
-        return words.model_copy(update={"tool_calls": calls, **kept}), "tool_call" if calls else ending, ""
+        fields: Json = {"tool_calls": calls}
+        if private := self.private():
+            fields |= {"private": json.dumps(private), "author": author_of(self.model)}
+            fields["prefix"] = request.prefix
+        return words.model_copy(update=fields), "tool_call" if calls else ending, ""
 
 
-def _finished(call: CallDraft) -> ToolCall:
+def _finished(call: CallDraft, taken: set[str]) -> ToolCall:
+    """Gives the call an id that is not `taken`: some servers send none, or the same one every time."""
     try:
         arguments = from_json(_well_formed(call.arguments).strip() or "{}", allow_inf_nan=False)
     except ValueError as error:
         raise ValueError(f"the arguments for {quoted(call.name)} are not valid JSON: {error}") from None
     if not isinstance(arguments, dict) or not call.name:
         raise ValueError(f"the call to {quoted(call.name)} needs a name, and a JSON object as its arguments")
-    call.id = _well_formed(call.id) or f"call_{os.urandom(8).hex()}"
+    call.id = _well_formed(call.id)
+    if not call.id or call.id in taken:
+        call.id = os.urandom(5).hex()[:9]
+    taken.add(call.id)
     return ToolCall(id=call.id, name=_well_formed(call.name), arguments=arguments)
+
+
+def wire_id(call_id: str, accepted: str) -> str:
+    """After a fallback, the conversation holds ids that another provider made. All take nine hex digits."""
+    return call_id if re.fullmatch(accepted, call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def bearer(key: str | None) -> dict[str, str]:

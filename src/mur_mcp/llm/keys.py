@@ -1,4 +1,4 @@
-"""Finding a model's key. It is read when needed, and kept nowhere but in this process."""
+"""Finding a model's key, or another secret. It is read when needed, and kept nowhere but in this process."""
 
 import os
 import re
@@ -35,10 +35,6 @@ def key_files(model: Model) -> list[Path]:
     return [Path(where).expanduser().absolute()] if kind == "file" else []
 
 
-def _missing(model: Model, why: str, remedy: str | None = None) -> MurError:
-    return MurError("E-LLM-001", f"the key for {quoted(model.model)} is unavailable: {why}", remedy)
-
-
 def _keychain_command(where: str) -> list[str]:
     service, _, account = where.partition("/")
     if sys.platform == "darwin":
@@ -62,39 +58,41 @@ async def _from_command(*argv: str) -> str:
     return key
 
 
-async def check_key(model: Model) -> str | None:
-    """Returns the key, or None for a model that needs none."""
-    kind, where = _reference(model)
+async def read_secret(reference: str, what: str) -> str:
+    """The value of `env:NAME`, `file:PATH` and the like. `what` names it in an error."""
+
+    def missing(why: str, remedy: str | None = None) -> MurError:
+        return MurError("E-LLM-001", f"{what} is unavailable: {why}", remedy)
+
+    kind, _, where = reference.partition(":")
     try:
         match kind:
-            case "none":
-                return None
             case "env" if not os.environ.get(where):
-                raise _missing(
-                    model,
-                    f"{quoted(where)} is not set",
-                    "set it in the `env` of the client's entry for this server",
-                )
+                remedy = "set it in the `env` of the client's entry for this server"
+                raise missing(f"{quoted(where)} is not set", remedy)
             case "env" | "text":
-                key = os.environ[where] if kind == "env" else where
+                secret = os.environ[where] if kind == "env" else where
             case "file":
-                key = key_files(model)[0].read_text("utf-8-sig")
+                secret = Path(where).expanduser().read_text("utf-8-sig")
             case "cmd" | "keychain":
-                key = await _from_command(
+                secret = await _from_command(
                     *(["/bin/sh", "-c", where] if kind == "cmd" else _keychain_command(where))
                 )
             case _:
-                raise _missing(
-                    model,
-                    "its `secret` is not a reference",
-                    "write env:NAME, file:PATH, cmd:COMMAND or keychain:NAME",
-                )
-    except (OSError, UnicodeError, subprocess.CalledProcessError) as error:
+                remedy = "write env:NAME, file:PATH, cmd:COMMAND or keychain:NAME"
+                raise missing("its `secret` is not a reference", remedy)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
         # Not the error's own text, which could hold the command or what it printed.
         why = error.strerror if isinstance(error, OSError) else None
-        raise _missing(
-            model, f"its {kind}: secret could not be read ({why or type(error).__name__})"
-        ) from None
-    if not re.fullmatch("[ -~]+", key.strip()):
-        raise _missing(model, f"its {kind}: secret is empty, or not one line of ASCII")
-    return key.strip()
+        raise missing(f"its {kind}: secret could not be read ({why or type(error).__name__})") from None
+    if not re.fullmatch("[ -~]+", secret.strip()):
+        raise missing(f"its {kind}: secret is empty, or not one line of ASCII")
+    return secret.strip()
+
+
+async def check_key(model: Model) -> str | None:
+    """Returns the key, or None for a model that needs none."""
+    kind, where = _reference(model)
+    return (
+        None if kind == "none" else await read_secret(f"{kind}:{where}", f"the key for {quoted(model.model)}")
+    )

@@ -1,5 +1,6 @@
 """A conversation, in no provider's format."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,18 +19,24 @@ class _Frozen(BaseModel):
 
 
 class ToolCall(_Frozen):
+    """A call that the model made, whole."""
+
     id: str
     name: str
     arguments: dict[str, Any]
 
 
 class ToolSpec(_Frozen):
+    """A tool as the model is told of it."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
 
 
 class Message(_Frozen):
+    """One turn, or one tool's result."""
+
     role: Literal["user", "assistant", "tool"]
     text: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
@@ -38,6 +45,8 @@ class Message(_Frozen):
     # Reasoning and signatures, as JSON. Only the model that wrote them accepts them, and it insists on them.
     private: str = ""
     author: str = ""
+    # The `Request.prefix` that it answered. Claude's signatures are valid only under that one.
+    prefix: str = ""
 
     def private_for(self, model: Model) -> Any:
         return json.loads(self.private) if self.private and self.author == author_of(model) else None
@@ -48,13 +57,23 @@ def author_of(model: Model) -> str:
 
 
 class Request(NamedTuple):
+    """All that a model is shown."""
+
     system: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec]
 
+    @property
+    def prefix(self) -> str:
+        """A digest of all that comes before the messages."""
+        tools = [(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+        return hashlib.sha256(json.dumps([self.system, tools]).encode()).hexdigest()[:16]
+
 
 @dataclass(frozen=True)
 class Reply:
+    """What a model answered, and how the answer ended."""
+
     # Holds tool calls only when `ending` is tool_call.
     message: Message
     ending: Ending
@@ -65,9 +84,15 @@ class Reply:
     # The variable of the silence bound that cut it, if one did.
     bound: str | None = None
     bound_seconds: float | None = None
+    # What the provider said when it broke the reply off, if it said anything.
+    provider_error: str = ""
+    # With `max_tokens`: it was the context that ran out, not the bound on the reply.
+    context_full: bool = False
 
 
 class Listener(Protocol):
+    """Hears of a reply while it arrives."""
+
     def text(self, delta: str) -> None: ...
 
     def spent(self, usd: float) -> None: ...
@@ -76,4 +101,8 @@ class Listener(Protocol):
 
 
 class ContextOverflow(MurError):
-    pass
+    """The request is longer than the model's context."""
+
+
+class ReasoningRefused(MurError):
+    """The provider no longer accepts reasoning that it signed, as after a change of account."""

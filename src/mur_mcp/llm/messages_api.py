@@ -1,25 +1,25 @@
 """Anthropic's Messages API."""
 
 import json
-import re
 from collections.abc import Callable
 from typing import ClassVar
 
 from mur_mcp.config.models import Model
-from mur_mcp.llm.draft import CallDraft, Draft, Json, StreamError
+from mur_mcp.llm.draft import CallDraft, Draft, Json, StreamError, wire_id
 from mur_mcp.llm.messages import Ending, Message, Request
+from mur_mcp.llm.reply_bound import default_bound, reply_bound
 
 _VERSION = "2023-06-01"
-_DEFAULT_MAX_TOKENS = 8192
 _BLOCK_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "signature_delta": "signature"}
 
 
 def _plain_id(call_id: str) -> str:
-    """After a fallback, the conversation holds ids that another provider made."""
-    return re.sub("[^A-Za-z0-9_-]", "_", call_id)
+    return wire_id(call_id, "[A-Za-z0-9_-]+")
 
 
 class MessagesDraft(Draft):
+    """A request and its reply, as content blocks."""
+
     ENDINGS: ClassVar[dict[str, Ending]] = {
         "end_turn": "end_turn",
         "stop_sequence": "end_turn",
@@ -40,24 +40,25 @@ class MessagesDraft(Draft):
 
     def body(self, request: Request) -> Json:
         turns: list[Json] = []
+        prefix = request.prefix
         for message in request.messages:
             role = "assistant" if message.role == "assistant" else "user"
             if not turns or turns[-1]["role"] != role:
                 turns.append({"role": role, "content": []})
-            turns[-1]["content"] += self._content(message)
+            turns[-1]["content"] += self._content(message, prefix)
         body: Json = {
             "model": self.model.model,
             "system": request.system,
             "messages": [turn for turn in turns if turn["content"]],
-            "max_tokens": self.model.max_tokens or _DEFAULT_MAX_TOKENS,
+            "max_tokens": reply_bound(self.model) or default_bound(self.model),
             "stream": self.model.stream,
-            "cache_control": {"type": "ephemeral"},
+            "cache_control": self.model.params.get("cache_control", {"type": "ephemeral"}),
         }
         # Without eager streaming, a long argument is buffered and looks like silence.
         tools = [tool.model_dump() | {"eager_input_streaming": True} for tool in request.tools]
         return body | ({"tools": tools} if tools else {})
 
-    def _content(self, message: Message) -> list[Json]:
+    def _content(self, message: Message, prefix: str) -> list[Json]:
         if message.role == "tool":
             result = {
                 "tool_use_id": _plain_id(message.tool_call_id),
@@ -70,7 +71,8 @@ class MessagesDraft(Draft):
             {"type": "tool_use", "id": _plain_id(call.id), "name": call.name, "input": call.arguments}
             for call in message.tool_calls
         ]
-        return list(message.private_for(self.model) or [*said, *calls])
+        signed = message.private_for(self.model) if message.prefix == prefix else None
+        return list(signed or [*said, *calls])
 
     def feed(self, event: Json) -> None:
         match event.get("type"):

@@ -1,8 +1,12 @@
 """What is known about each provider."""
 
+import os
+import re
+from contextlib import suppress
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from mur_mcp.config.home import Home
 from mur_mcp.config.models import Model
 from mur_mcp.errors import MurError, quoted
 
@@ -26,6 +30,7 @@ _PROVIDERS = {
     "vllm": _Provider("http://127.0.0.1:8000/v1"),
     **dict.fromkeys(("llamacpp", "llama_cpp", "localai", "mlx"), _Provider("http://127.0.0.1:8080/v1")),
 }
+_AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com")
 _PATHS: dict[Api, str] = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
 
 
@@ -53,11 +58,48 @@ def api_of(model: Model) -> Api:
     )
 
 
-def endpoint(model: Model) -> str:
-    if not model.base_url and model.provider not in _PROVIDERS:
+def is_ollama(model: Model) -> bool:
+    return model.provider == "ollama" or urlsplit(model.base_url or "").port == 11434
+
+
+def is_openai(model: Model) -> bool:
+    """OpenAI's own service, or Azure's copy of it."""
+    host = urlsplit(model.base_url or "").hostname or ""
+    azure = model.provider.startswith("azure") or host.endswith(_AZURE_HOSTS)
+    return azure or (model.provider == "openai" and at_providers_host(model))
+
+
+def is_family(model: Model, pattern: str) -> bool:
+    """A family's rules are in its chat template, so they hold wherever it is served."""
+    return bool(re.search(pattern, f"{model.provider}/{model.model}", re.IGNORECASE))
+
+
+def _bundled_model_url() -> str:
+    """MUR Hub serves its model on a new port each time, and writes down which."""
+    file = Home.from_environment().root / "runtime/local_llm.url"
+    url = os.environ.get("MUR_LOCAL_LLM_BASE_URL", "")
+    with suppress(OSError, ValueError):
+        return Model(provider="local", model="", base_url=(url or file.read_text()).strip()).base_url or ""
+    remedy = (
+        f"start MUR Hub, which writes its model's address to {file}, or set MUR_LOCAL_LLM_BASE_URL "
+        "in the server's environment, or set model_ref to an entry of models.yaml that has a base_url"
+    )
+    raise MurError("E-RUN-005", "provider 'local' has no http address", remedy)
+
+
+def _base_url(model: Model) -> str:
+    if model.base_url:
+        return model.base_url
+    if model.provider == "local":
+        return _bundled_model_url()
+    if model.provider not in _PROVIDERS:
         remedy = f"set its base_url in models.yaml, or use one of: {', '.join(_PROVIDERS)}"
         raise MurError("E-RUN-005", f"provider {quoted(model.provider)} has no known address", remedy)
-    url, api = urlsplit(model.base_url or _PROVIDERS[model.provider].url), api_of(model)
+    return _PROVIDERS[model.provider].url
+
+
+def endpoint(model: Model) -> str:
+    url, api = urlsplit(_base_url(model)), api_of(model)
     path = url.path.rstrip("/").removesuffix(_PATHS[api])
     if not path or (api == "messages" and not path.endswith("/v1")):
         path += "/v1"

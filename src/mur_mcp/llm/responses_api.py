@@ -5,12 +5,17 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from mur_mcp.config.models import Model
-from mur_mcp.llm.draft import CallDraft, Draft, Json, StreamError, bearer
+from mur_mcp.llm.draft import CallDraft, Draft, Json, StreamError, bearer, wire_id
 from mur_mcp.llm.messages import Ending, Message, Request
 from mur_mcp.llm.prices import Usage
+from mur_mcp.llm.reply_bound import reply_bound
+
+_CALL_ID = ".{1,64}"
 
 
 class ResponsesDraft(Draft):
+    """A request and its reply, as items."""
+
     ENDINGS: ClassVar[dict[str, Ending]] = {
         "completed": "end_turn",
         "max_output_tokens": "max_tokens",
@@ -45,15 +50,17 @@ class ResponsesDraft(Draft):
                 }
                 for t in request.tools
             ]
-        return body | ({"max_output_tokens": self.model.max_tokens} if self.model.max_tokens else {})
+        bound = reply_bound(self.model)
+        return body | ({"max_output_tokens": bound} if bound else {})
 
     def _input(self, message: Message) -> list[Json]:
         if message.role == "tool":
-            return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": message.text}]
+            call_id = wire_id(message.tool_call_id, _CALL_ID)
+            return [{"type": "function_call_output", "call_id": call_id, "output": message.text}]
         calls = [
             {
                 "type": "function_call",
-                "call_id": call.id,
+                "call_id": wire_id(call.id, _CALL_ID),
                 "name": call.name,
                 "arguments": json.dumps(call.arguments),
             }
@@ -67,6 +74,7 @@ class ResponsesDraft(Draft):
         if kind in ("error", "response.failed"):
             raise StreamError(json.dumps((event.get("response") or {}).get("error") or event))
         if kind in ("response.output_text.delta", "response.refusal.delta"):
+            self.refused |= kind == "response.refusal.delta"
             self.add_text(event["delta"])
         elif kind == "response.function_call_arguments.delta":
             self.add_arguments(self.calls.setdefault(index, CallDraft()), event["delta"])
@@ -94,13 +102,10 @@ class ResponsesDraft(Draft):
             self._items.clear()
         for index, item in enumerate(output or ()):
             self._take(index, item)
-            for part in item["content"] if item.get("type") == "message" and not streamed else ():
-                self.add_text(part.get("text") or part.get("refusal"))
-        usage = response.get("usage") or {}
-        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
-        self.usage = Usage(
-            int(usage.get("input_tokens") or 0), int(usage.get("output_tokens") or 0), int(cached or 0)
-        )
+            for part in item.get("content") or () if item.get("type") == "message" else ():
+                self.refused |= bool(part.get("refusal"))
+                self.add_text(None if streamed else part.get("text") or part.get("refusal"))
+        self.usage = Usage.from_openai(response.get("usage") or {}, "input", "output")
         self.finish_reason = (response.get("incomplete_details") or {}).get("reason") or response.get(
             "status"
         )
@@ -108,5 +113,7 @@ class ResponsesDraft(Draft):
 
     def private(self) -> object:
         """A reasoning item is accepted back only with the items that followed it."""
+        for index in self.calls.keys() & self._items.keys():
+            self._items[index]["call_id"] = wire_id(self.calls[index].id, _CALL_ID)
         items = list(self._items.values())
         return items if any(item.get("encrypted_content") for item in items) else None

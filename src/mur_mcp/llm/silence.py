@@ -1,8 +1,9 @@
 """How long a stream may say nothing. There is no bound on how long it may go on."""
 
-import asyncio
+import math
 import os
-from typing import Self
+
+import anyio
 
 from mur_mcp.config.models import Model
 from mur_mcp.config.units import parse_duration
@@ -37,50 +38,46 @@ def silence_bounds(model: Model, first_delta: object, idle: object) -> tuple[Sil
 
 
 class SilenceWatch:
-    """Raises TimeoutError out of its block. A chunk only notes the time, so it costs no timer."""
+    """Keeps the deadline of `scope` at the moment when a stream will have been quiet for too long."""
 
     def __init__(self, bounds: Silence) -> None:
-        self._bounds, self._loop = bounds, asyncio.get_running_loop()
+        self._bounds, self._longer = bounds, max(bounds, key=bounds.__getitem__)
         self.shortest = min(bounds.values())
         self._current = FIRST_DELTA
-        self._progress = self._heard = self._loop.time()
-        self._timeout = asyncio.timeout(None)
-        self._timer: asyncio.TimerHandle | None = None
-        # The variable of the bound that bit.
-        self.bitten: str | None = None
+        self._progress = self._heard = anyio.current_time()
+        self._finish_by = math.inf
+        self.scope = anyio.CancelScope(deadline=self._heard + bounds[FIRST_DELTA])
 
-    async def __aenter__(self) -> Self:
-        await self._timeout.__aenter__()
-        self._check()
-        return self
-
-    async def __aexit__(self, *failure: object) -> None:
-        assert self._timer
-        self._timer.cancel()
-        await self._timeout.__aexit__(*failure)  # type: ignore[arg-type]
-
-    def heard(self) -> None:
-        """Any bytes, a ping included."""
-        self._heard = self._loop.time()
-
-    def progressed(self) -> None:
-        self._progress = self._heard
-        if self._current != IDLE:
-            self._current = IDLE
-            self._check()
+    def heard(self, *, progressed: bool) -> None:
+        """Takes note of any bytes, a ping included."""
+        self._heard = anyio.current_time()
+        if progressed:
+            self._progress, self._current, self._finish_by = self._heard, IDLE, math.inf
+        self._set_deadline()
 
     def finish_within(self, seconds: float) -> None:
-        self._timeout.reschedule(min(self._timeout.when() or float("inf"), self._loop.time() + seconds))
+        self._finish_by = min(self._finish_by, self._heard + seconds)
+        self._set_deadline()
 
-    def _check(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        longer = max(self._bounds, key=self._bounds.__getitem__)
-        # Pings show a live socket, not progress, so they stretch a wait only to the longer bound.
-        quiet, stalled = self._heard + self._bounds[self._current], self._progress + self._bounds[longer]
-        if min(quiet, stalled) > self._loop.time():
-            self._timer = self._loop.call_at(min(quiet, stalled), self._check)
-        else:
-            same = self._bounds[longer] == self._bounds[self._current]
-            self.bitten = self._current if quiet <= stalled or same else longer
-            self._timer = self._loop.call_at(0, self._timeout.reschedule, 0)
+    @property
+    def bitten(self) -> str:
+        """The variable of the bound that runs out first."""
+        same = self._bounds[self._longer] == self._bounds[self._current]
+        return self._current if self._quiet_at <= self._stalled_at or same else self._longer
+
+    @property
+    def _quiet_at(self) -> float:
+        return self._heard + self._bounds[self._current]
+
+    @property
+    def _stalled_at(self) -> float:
+        """Pings show a live socket, not progress, so they stretch a wait only to the longer bound."""
+        return self._progress + self._bounds[self._longer]
+
+    def _set_deadline(self) -> None:
+        # Each move costs a timer, so the deadline may be up to 2% late.
+        due, slack = min(self._quiet_at, self._stalled_at, self._finish_by), self.shortest / 50
+        if due == self._finish_by:
+            self.scope.deadline = due
+        elif not due <= self.scope.deadline <= due + slack:
+            self.scope.deadline = due + slack
