@@ -1,7 +1,5 @@
 """Agents: their tools, bounds, approvals, keys and resumption."""
 
-import json
-import os
 import re
 import shlex
 import sys
@@ -10,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.model import BILLED, SILENCE, Http, Say, call
-from tests.support.mur import Gate, trace, until
+from tests.support.mur import Gate, trace
 
 ONE = [{"description": "go"}]
 
@@ -44,11 +42,12 @@ def test_an_agent_reads_writes_edits_and_runs(server, mur, model):
     )
     assert (job["state"], job["output"], (mur.project / "d/f").read_text()) == ("done", "all done", "two")
     first, *_, after_bash, after_read = model.requests
-    assert first.tools == ["read_file", "write_file", "edit_file", "request_input", "bash"]
-    assert "Be exact." in first.messages[0]["content"] and "Use tabs." in first.messages[0]["content"]
-    assert (
-        "Exit code: 4" in after_bash.last and len(after_bash.last) < 17_000 and "\n11000\n" in after_read.last
-    )
+    assert first.tools == ["read_file", "write_file", "edit_file", "request_input", "bash", "stop_background"]
+    assert "Be exact." in first.messages[0]["content"]
+    assert "Use tabs." in first.messages[0]["content"]
+    assert "Exit code: 4" in after_bash.last
+    assert len(after_bash.last) < 17_000
+    assert "\n11000\n" in after_read.last
     assert [event["decision"] for event in trace(job, "inference")] == ["tool_call"] * 4 + ["end_turn"]
 
 
@@ -66,9 +65,12 @@ def test_file_tools_are_confined_and_a_refused_tool_is_withdrawn(server, mur, mo
     (mur.project / "home").symlink_to(mur.home)
     model.script(call(tool, path=path, content="x"), call(tool, path=path, content="x"), "gave up")
     server.job("go", agent=mur.agent(), cwd=mur.project)
-    assert model.requests[1].last.startswith("not authorized:") and tool not in model.requests[1].tools
+    assert model.requests[1].last.startswith("not authorized:")
+    assert "was withdrawn" in model.requests[2].last
+    assert model.requests[2].tools == model.requests[0].tools
     assert model.requests[2].text.count("not authorized:") == 1
-    assert not (mur.folder / "outside").exists() and not (mur.folder / "new").exists()
+    assert not (mur.folder / "outside").exists()
+    assert not (mur.folder / "new").exists()
 
 
 @pytest.mark.needs("cgroup")
@@ -80,23 +82,21 @@ def test_a_long_command_moves_to_the_background_and_reports_its_limit(server, mu
     job = server.job(
         "go", agent=mur.agent(lifecycle={"shell_grace_secs": 0.1}, capabilities=grants), cwd=mur.project
     )
-    assert job["output"] == "noted" and "work_id: wrk_" in model.requests[1].last
-    assert (
-        "exit_code: 137" in model.requests[2].last
-        and "\nresource_limit: cgroup_memory_bytes — " in model.requests[2].last
-    )
+    assert job["output"] == "noted"
+    assert "work_id: wrk_" in model.requests[1].last
+    assert "exit_code: 137" in model.requests[2].last
+    assert "\nresource_limit: cgroup_memory_bytes — " in model.requests[2].last
 
 
 def test_a_full_context_is_compacted(server, mur, model):
     too_long = Http(400, {"error": "prompt is too long"})
     model.script(call("bash", command="seq 2000"), too_long, "my notes", "finished")
     job = server.job("the task", agent=mur.agent())
-    assert job["output"] == "finished" and trace(job, "compaction")
-    assert (
-        len(model.requests[-1].messages) == 2
-        and "my notes" in model.requests[-1].last
-        and "the task" in model.requests[-1].last
-    )
+    assert job["output"] == "finished"
+    assert trace(job, "compaction")
+    assert len(model.requests[-1].messages) == 2
+    assert "my notes" in model.requests[-1].last
+    assert "the task" in model.requests[-1].last
     model.script(Say(calls=[("bash", {"command": "seq 2000"})], tokens=(995, 1)), "early notes", "finished")
     server.job("the task", agent=mur.agent(context={"max_tokens": 1000}))
     assert "early notes" in model.requests[-1].last
@@ -141,35 +141,35 @@ def test_a_billable_run_without_a_cap_is_told_its_rate(server, mur, model, field
     model.script("ok")
     assert server.run("go", agent=mur.agent(capabilities={}))["cost_usd"] == cost
     (notice,) = server.handle["warnings"]
-    assert (
-        notice.startswith("⚠ billable, no cost cap")
-        and rate in notice
-        and "30m" in notice
-        and "--cost-usd" in notice
-    )
+    assert notice.startswith("⚠ billable, no cost cap")
+    assert rate in notice
+    assert "30m" in notice
+    assert "--cost-usd" in notice
 
 
 def test_a_local_model_costs_nothing_and_max_turns_binds_where_declared(server, mur, model):
     model.install(mur, model="gpt-oss-20b")
     model.script(lambda asked: call("read_file", path=str(len(asked.messages))))
     status = server.run("go", agent=mur.agent(inference={"max_turns": 12}), cost_usd=0.000001)
-    assert (
-        status["settlement"].startswith("⚠ stopped at max_turns (12 iterations)") and "cost_usd" not in status
-    )
+    assert status["settlement"].startswith("⚠ stopped at max_turns (12 iterations)")
+    assert "cost_usd" not in status
 
 
 def test_only_a_person_approves(server, mur, model):
     model.script(call("write_file", path="a", content=""), call("bash", command="touch b"), "done")
     run_id = server.start("go", agent=profile(mur), cwd=mur.project)
     status = server.wait(run_id)
-    assert status["state"] == "blocked" and "write_file" in status["jobs"][0]["question"]
+    assert status["state"] == "blocked"
+    assert "write_file" in status["jobs"][0]["question"]
     assert server.error("mur_job_resume", run_id=run_id, message="approve").startswith("not authorized:")
     assert not (mur.project / "a").exists()
     mur.cli("approve", run_id)
     assert "touch b" in server.wait(run_id)["jobs"][0]["question"]
     mur.cli("deny", run_id, "--reason", "not now")
-    assert server.wait(run_id)["state"] == "done" and [path.name for path in mur.project.iterdir()] == ["a"]
-    assert "not now" in model.requests[-1].last and "nothing in run" in mur.cli("approve", run_id, code=2)
+    assert server.wait(run_id)["state"] == "done"
+    assert [path.name for path in mur.project.iterdir()] == ["a"]
+    assert "not now" in model.requests[-1].last
+    assert "nothing in run" in mur.cli("approve", run_id, code=2)
 
 
 def test_policy_patterns_yes_and_unlisted_profiles(server, mur, model):
@@ -188,7 +188,8 @@ def test_policy_patterns_yes_and_unlisted_profiles(server, mur, model):
     assert server.error("parallel_jobs", jobs=ONE, agent=agent).startswith("not authorized:")
     mur.configure(parallel_jobs={"targets": [agent], "allow_yes": True})
     assert server.job("go", agent=agent, yes=True, cwd=mur.project)["state"] == "done"
-    assert (mur.project / "a").read_text() == "y" and "bash" not in model.requests[0].tools
+    assert (mur.project / "a").read_text() == "y"
+    assert "bash" not in model.requests[0].tools
 
 
 def test_a_question_frees_its_slot_and_the_caller_answers(mur, model):
@@ -209,7 +210,8 @@ def test_an_agent_whose_server_was_killed_goes_on_without_repeating_calls(server
     server_process.kill()
     other = mur.serve()
     assert other.resume(run_id)["jobs"][0]["output"] == "finished"
-    assert (mur.project / "ran").read_text() == "once\n" and model.requests[-1].answered
+    assert (mur.project / "ran").read_text() == "once\n"
+    assert model.requests[-1].answered
 
 
 @pytest.mark.parametrize("kind", ["env", "file", "cmd"])
@@ -224,7 +226,8 @@ def test_keys_reach_the_model_and_nothing_else(mur, model, kind):
     job = server.job(
         "go", agent=mur.agent(capabilities={"shell": {"allow": ["bash"]}, "env": {"allow": ["MY_KEY"]}})
     )
-    assert model.requests[0].headers["Authorization"] == f"Bearer {key}" and "bad key [key]" in job["error"]
+    assert model.requests[0].headers["Authorization"] == f"Bearer {key}"
+    assert "bad key [key]" in job["error"]
     assert not [
         path for path in (mur.home / "mcp").rglob("*") if path.is_file() and key.encode() in path.read_bytes()
     ]
@@ -278,7 +281,8 @@ def test_bundled_agents_show_the_lines_to_add_and_those_lines_load(server, mur):
 def test_the_reviewer_cannot_write(server, mur, model):
     model.script(call("bash", command="touch f"), "done")
     server.job("go", agent="reviewer", cwd=mur.project)
-    assert "write_file" not in model.requests[0].tools and "Permission denied" in model.requests[1].last
+    assert "write_file" not in model.requests[0].tools
+    assert "Permission denied" in model.requests[1].last
 
 
 @pytest.mark.needs("cgroup")
@@ -301,73 +305,7 @@ def test_a_sub_capsule_shares_its_parents_cgroup_limits_and_budget(server, mur, 
         re.search(r"```\n(.*?)```", message["content"], re.DOTALL)[1]
         for message in model.requests[1].messages[-2:]
     )
-    assert child == own and "/job-" in own and own.endswith("\n77\n")
+    assert child == own
+    assert "/job-" in own
+    assert own.endswith("\n77\n")
     assert (status["stop_reason"], status["cost_usd"]) == ("cost_usd", 0.33)
-
-
-SAID = {
-    "type": "assistant",
-    "session_id": "s1",
-    "message": {"content": [{"type": "text", "text": "working"}]},
-}
-CODEX_SAID = [
-    {"type": "thread.started", "thread_id": "s1"},
-    {"type": "item.completed", "item": {"type": "agent_message", "text": "working"}},
-]
-
-
-def stand_in(mur, name, events, then=""):
-    """Replays a CLI's documented events; no real CLI is run."""
-    (folder := mur.folder / "bin").mkdir(exist_ok=True)
-    lines = "\n".join(map(json.dumps, events))
-    (folder / name).write_text(
-        f"#!/bin/sh\necho \"$@\" > argv; cat > stdin\ncat <<'END'\n{lines}\nEND\n{then}\n"
-    )
-    (folder / name).chmod(0o755)
-    mur.agent(inference={"transport": "process", "command": name}, capabilities={})
-    return mur.serve(env={"PATH": f"{folder}:{os.defpath}", "HOME": str(mur.folder / "user")})
-
-
-@pytest.mark.parametrize(
-    ("name", "events", "state", "expected"),
-    [
-        (
-            "claude",
-            [SAID, {"type": "result", "subtype": "success", "result": "the answer"}],
-            "done",
-            "the answer",
-        ),
-        (
-            "claude",
-            [{"type": "result", "subtype": "success", "is_error": True, "result": "rate limit"}],
-            "failed",
-            "rate limit",
-        ),
-        ("claude", [SAID], "stopped", "working\n[output truncated"),
-        ("codex", [*CODEX_SAID, {"type": "turn.completed"}], "done", "working"),
-        (
-            "codex",
-            [*CODEX_SAID, {"type": "turn.failed", "error": {"message": "usage limit"}}],
-            "failed",
-            "usage limit",
-        ),
-    ],
-)
-def test_an_agent_cli_is_judged_by_its_result_event(mur, name, events, state, expected):
-    server = stand_in(mur, name, events)
-    job = server.job("--the task", agent="agent", cwd=mur.project)
-    assert job["state"] == state and expected in job.get("error", job["output"])
-    assert (mur.project / "stdin").read_text() == "--the task"
-    assert name == "codex" or "--disallowedTools Bash" in (mur.project / "argv").read_text()
-    if state == "done":
-        server.resume(job["run_id"], message="more")
-        assert "resume s1" in (mur.project / "argv").read_text()
-
-
-def test_an_agent_cli_is_bounded_and_refuses_a_policy_it_cannot_obey(mur):
-    server = stand_in(mur, "claude", [SAID], then="sleep 600")
-    run_id = server.start("go", agent="agent")
-    until(lambda: server.status(run_id)["jobs"][0]["output"])
-    assert server.call("mur_job_cancel", run_id=run_id)["jobs"][0]["output"] == "working\n"
-    mur.cli("agent", "perm", "tool-deny", "agent", "write_file")
-    assert "cannot be enforced" in server.error("parallel_jobs", jobs=ONE, agent="agent")

@@ -73,9 +73,8 @@ def test_stopped_mid_reply_it_yields_the_truncation_card(mur, llama, ending):
     until(lambda: len(server.status(run_id)["jobs"][0]["output"]) > 20, seconds=120)
     llama.send_signal(ending)
     job = server.wait(run_id)["jobs"][0]
-    assert (
-        job["output"].endswith("\n[output truncated: the model stopped sending]") and len(job["output"]) > 60
-    )
+    assert job["output"].endswith("\n[output truncated: the model stopped sending]")
+    assert len(job["output"]) > 60
     assert job["settlement"].startswith(
         "⚠ stopped at stream interrupted (1 iterations) — output may be incomplete · "
     )

@@ -6,6 +6,7 @@ from typing import Literal
 
 from mur_mcp.config.artifacts import Artifact
 from mur_mcp.config.manifest import Manifest, Policy
+from mur_mcp.config.mcp_servers import McpServer
 from mur_mcp.config.models import AGENT_CLIS, Model
 
 Kind = Literal["command", "agent", "script", "tool"]
@@ -26,6 +27,8 @@ _HARMLESS_TOOLS = ("request_input", "post_message")
 
 @dataclass(frozen=True)
 class Capsule:
+    """A manifest with its models, artifacts and sub-capsules found."""
+
     name: str
     kind: Kind
     origin: Origin
@@ -55,9 +58,31 @@ class Capsule:
     def starts_processes(self) -> bool:
         grants = self.manifest.capabilities
         native = any(artifact.manifest.native for artifact in self.artifacts)
-        return bool(
-            grants.shell.allow or grants.spawn.allow or grants.install.tool or native or self.agent_cli
-        )
+        serves = any(server.command for server in self.mcp_servers.values())
+        programs = grants.shell.allow or grants.spawn.allow or grants.install.tool
+        return bool(programs or native or serves or self.agent_cli)
+
+    @property
+    def mcp_servers(self) -> dict[str, McpServer]:
+        """Those that our own agent loop connects to."""
+        servers = self.manifest.mcp_servers if self.kind == "agent" and not self.agent_cli else {}
+        return {name: server for name, server in servers.items() if not server.disabled}
+
+    @property
+    def secret_variables(self) -> set[str]:
+        """The variables that hold its MCP servers' secrets, which its commands are not given."""
+        return self._secret_places("env").union(*(child.secret_variables for child in self.children))
+
+    @property
+    def secret_files(self) -> set[str]:
+        """The files that hold its MCP servers' secrets, which it may not read."""
+        files = {str(Path(place).expanduser().absolute()) for place in self._secret_places("file")}
+        files |= {str(self.file)} if self._secret_places("text") else set()
+        return files.union(*(child.secret_files for child in self.children))
+
+    def _secret_places(self, kind: str) -> set[str]:
+        references = (each for server in self.mcp_servers.values() for each in server.references)
+        return {each.partition(":")[2] for each in references if each.startswith(f"{kind}:")}
 
     @property
     def has_hooks(self) -> bool:
@@ -92,6 +117,10 @@ class Capsule:
             helpers = ["spawn_capsule"] * bool(self.children) + ["fleet_run"] * self.may_run_fleets
             names = ["read_file", *writers, "request_input", "post_message", *names, *helpers]
         return list(dict.fromkeys(names))
+
+    def grants_tool(self, name: str) -> bool:
+        """An MCP server's tools are known only once it runs, so any name of its own counts."""
+        return name in self.granted_tools or name.startswith(tuple(f"{each}__" for each in self.mcp_servers))
 
     @property
     def tools(self) -> list[str]:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.limits import Limits
+from mur_mcp.config.mcp_servers import McpServers
 from mur_mcp.config.models import LOOPBACK_HOSTS
 from mur_mcp.config.section import Section
 from mur_mcp.config.units import Count, Duration
@@ -27,12 +28,16 @@ Endpoint = Annotated[str, AfterValidator(_private_url)]
 
 
 class Gateway(Section):
+    """Where a driver's model is, in Murmur's newer format."""
+
     endpoint: Endpoint | None = None
     api_key: SecretStr | None = None
     keyless: bool = False
 
 
 class ArtifactEntry(Section):
+    """A tool, hook, skill or driver that a capsule lists."""
+
     unimplemented = frozenset({"on_overflow"})
 
     name: str
@@ -47,17 +52,23 @@ class ArtifactEntry(Section):
 
 
 class Driver(Section):
+    """Murmur's name for a wire format, and parameters for each request."""
+
     artifact: str | None = None
     config: dict[str, Any] = Field(default_factory=dict)
 
 
 class Compaction(Section):
+    """How full the context may get before the conversation is summarized."""
+
     unimplemented = frozenset({"model"})
 
     threshold: float = Field(default=0.98, gt=0, le=1)
 
 
 class Inference(Section):
+    """The block that makes a capsule an agent."""
+
     transport: Literal["http", "process", "acp"] = "http"
     model_ref: str | None = None
     fallback_chain: tuple[str, ...] = ()
@@ -86,6 +97,8 @@ class Inference(Section):
 
 
 class Lifecycle(Section):
+    """How long a job waits for an answer or a command."""
+
     unimplemented = frozenset({"after_task", "queue_depth", "conversation"})
 
     task_acceptance: Literal["single", "none", "queue"] = "single"
@@ -94,21 +107,29 @@ class Lifecycle(Section):
 
 
 class Context(Section):
+    """The size of the model's context, where the capsule states it."""
+
     max_tokens: Count | None = None
 
 
 class Tracing(Section):
+    """How much of each tool call the trace keeps."""
+
     include_tool_output: bool = False
     capture: Literal["none", "meta", "content"] = "meta"
 
 
 class ToolRule(Section):
+    """The policy for one tool name or `prefix*`."""
+
     pattern: str
     policy: Policy
     risk: str | None = None
 
 
 class ToolRules(Section):
+    """A capsule's tool policy."""
+
     tools: tuple[ToolRule, ...] = ()
 
     def policy(self, tool: str) -> Policy | None:
@@ -130,6 +151,8 @@ class Hitl(Section):
 
 
 class Manifest(Section):
+    """The whole file."""
+
     unimplemented = frozenset({"network", "observability", "exports", "control", "deploy"})
 
     name: str
@@ -139,6 +162,7 @@ class Manifest(Section):
     artifacts: tuple[ArtifactEntry, ...] = ()
     capabilities: Capabilities = Field(default_factory=Capabilities)
     inference: Inference | None = None
+    mcp_servers: McpServers = Field(default_factory=dict)
     lifecycle: Lifecycle = Field(default_factory=Lifecycle)
     context: Context = Field(default_factory=Context)
     trace: Tracing = Field(default_factory=Tracing)

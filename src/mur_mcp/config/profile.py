@@ -8,23 +8,30 @@ from pydantic import Field
 from mur_mcp.config.capabilities import MIB, HostPath
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.manifest import ToolRules
+from mur_mcp.config.mcp_servers import McpServers
 from mur_mcp.config.section import Section
 from mur_mcp.config.units import Count
 
 
 class ProfileModel(Section):
+    """A model named in the profile itself."""
+
     provider: str
     name: str
     params: dict[str, Any] = Field(default_factory=dict)
 
 
 class Paths(Section):
+    """Host paths that the agent may or may not use."""
+
     read: tuple[HostPath, ...] = ()
     write: tuple[HostPath, ...] = ()
     deny: tuple[HostPath, ...] = ()
 
 
 class Outbound(Section):
+    """The hosts that the agent may reach."""
+
     open_ended = True
 
     mode: str = "restricted"
@@ -32,21 +39,29 @@ class Outbound(Section):
 
 
 class ProfileNetwork(Section):
+    """The network entitlement."""
+
     unimplemented = frozenset({"inbound"})
 
     outbound: Outbound = Field(default_factory=Outbound)
 
 
 class Spawn(Section):
+    """The programs that the agent may run."""
+
     mode: Literal["allowlist", "any", "none", "strict"] = "allowlist"
     allowed: tuple[str, ...] = ()
 
 
 class Processes(Section):
+    """The process entitlement."""
+
     spawn: Spawn = Field(default_factory=Spawn)
 
 
 class ProcessLimits(Section):
+    """MUR's names for host limits."""
+
     cpu_seconds: Count | None = None
     memory_mb: Count | None = None
     file_descriptors: Count | None = None
@@ -54,6 +69,8 @@ class ProcessLimits(Section):
 
 
 class Entitlements(ToolRules):
+    """All that a profile grants."""
+
     open_ended = True
 
     filesystem: Paths = Field(default_factory=Paths)
@@ -63,6 +80,8 @@ class Entitlements(ToolRules):
 
 
 class Profile(Section):
+    """The whole file."""
+
     open_ended = True
 
     name: str
@@ -72,6 +91,7 @@ class Profile(Section):
     model: ProfileModel | None = None
     model_ref: str | None = None
     fallback_chain: tuple[str, ...] = ()
+    mcp_servers: McpServers = Field(default_factory=dict)
     limits: Limits = Field(default_factory=Limits)
     entitlements: Entitlements = Field(default_factory=Entitlements)
 
@@ -95,6 +115,7 @@ class Profile(Section):
             "version": self.version,
             "description": self.description,
             "inference": inference | (model or {}),
+            "mcp_servers": self.mcp_servers,
             "limits": self.limits,
             "entitlements": {"tools": grants.tools},
             "capabilities": {

@@ -6,8 +6,15 @@ from typing import Any
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import Refusal
-from mur_mcp.session.seam import Question
+from mur_mcp.session.seam import Noted, Question
 from mur_mcp.session.session import Session
+
+_REFUSALS_SHOWN = 10
+_REFUSERS = {"person": "a person", "client": "the MCP client", "caller": "the caller"}
+
+
+class CallRefused(Refusal):
+    """The policy, or whoever was asked, said no. It is in the job's status already."""
 
 
 def allow_command(name: str, tool: str) -> str:
@@ -20,15 +27,33 @@ def refuse_if_denied(capsule: Capsule, tool: str) -> None:
         raise Refusal(f"{capsule.name} may not use {tool}", remedy)
 
 
+def note_refusal(session: Session, tool: str, by: str) -> None:
+    """Shows it in the job's status. They are kept in a file, so that a resumed job still has them."""
+    file = session.folder.result.with_name("refused-calls.txt")
+    lines = file.read_text("utf-8").splitlines() if file.exists() else []
+    if (line := f"{tool}: refused by {by}") not in lines:
+        lines.append(line)
+        file.write_text("\n".join(lines), "utf-8")
+    shown = lines[:_REFUSALS_SHOWN] + [f"and {len(lines) - _REFUSALS_SHOWN} more"] * (
+        len(lines) > _REFUSALS_SHOWN
+    )
+    session.host.emit(Noted(refused_calls=tuple(shown)))
+
+
 async def authorize(session: Session, tool: str, arguments: dict[str, Any]) -> None:
     """Returns once the call may go ahead, or raises a Refusal."""
     capsule = session.capsule
-    refuse_if_denied(capsule, tool)
+    try:
+        refuse_if_denied(capsule, tool)
+    except Refusal as refusal:
+        note_refusal(session, tool, "the tool policy")
+        raise CallRefused(refusal.what, refusal.remedy) from None
     if capsule.policy(tool) == "allow" or session.spec.auto_approve:
         return
     question = Question("approval", f"{capsule.name} wants to call {tool} with {json.dumps(arguments)}")
     session.trace.write("approval_requested", tool_name=tool)
     answer = await session.host.ask(question)
-    session.trace.write("approval_answered", tool_name=tool, approved=answer.approved)
+    session.trace.write("approval_answered", tool_name=tool, approved=answer.approved, by=answer.by)
     if not answer.approved:
-        raise Refusal(f"a person denied this call to {tool}", answer.text or "go on without it")
+        note_refusal(session, tool, who := _REFUSERS[answer.by])
+        raise CallRefused(f"{who} denied this call to {tool}", answer.text or "go on without it")

@@ -20,6 +20,8 @@ class ToolFailure(Exception):
 
 @dataclass(frozen=True)
 class Tool:
+    """What the model is told of a tool, and what runs a call to it."""
+
     spec: ToolSpec
     run: Callable[[dict[str, Any]], Awaitable[str]]
     # A call that succeeds is progress even when it repeats the last one.
@@ -27,6 +29,8 @@ class Tool:
 
 
 class Arguments(BaseModel):
+    """The base of each built-in tool's arguments."""
+
     model_config = ConfigDict(defer_build=True)
 
 
@@ -55,4 +59,6 @@ def _schema(model: type[Arguments]) -> dict[str, Any]:
     schema = model.model_json_schema()
     for part in (schema, *schema["properties"].values()):
         del part["title"]
+    # The class's docstring is for us, not for the model.
+    schema.pop("description", None)
     return schema

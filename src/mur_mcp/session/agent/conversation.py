@@ -14,6 +14,8 @@ def _line(message: Message) -> bytes:
 
 
 class Conversation:
+    """Only ever added to, until it is compacted: providers sign and cache what came before."""
+
     def __init__(self, path: Path, task: str, message: str | None) -> None:
         self._path = path
         # What follows the last newline was cut by a crash.
@@ -40,6 +42,9 @@ class Conversation:
         draft.write_bytes(b"".join(map(_line, messages)))
         draft.replace(self._path)
         self.messages = list(messages)
+
+    def forget_reasoning(self) -> None:
+        self.replace([message.model_copy(update={"private": ""}) for message in self.messages])
 
     def _unanswered(self) -> list[ToolCall]:
         answered = set()

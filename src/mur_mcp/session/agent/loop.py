@@ -5,11 +5,14 @@ import anyio
 from mur_mcp.config.limits import ITERATION_CEILING
 from mur_mcp.errors import MurError
 from mur_mcp.llm import Reply
+from mur_mcp.session.agent.answers import non_answer
 from mur_mcp.session.agent.conversation import Conversation
+from mur_mcp.session.agent.masking import Mask
 from mur_mcp.session.agent.model_caller import ModelCaller
-from mur_mcp.session.agent.prompt import system_prompt
-from mur_mcp.session.agent.stops import interrupted, out_of_tokens, out_of_turns
+from mur_mcp.session.agent.prefix import settle_prefix
+from mur_mcp.session.agent.stops import interrupted, no_answer, out_of_context, out_of_tokens, out_of_turns
 from mur_mcp.session.agent.tools.toolbox import Toolbox
+from mur_mcp.session.fence import one_line
 from mur_mcp.session.seam import Iterated
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Settlement, Stop, Stopped
@@ -17,10 +20,12 @@ from mur_mcp.session.settlement import Settlement, Stop, Stopped
 
 async def run_loop(session: Session, task: str, message: str | None) -> Settlement:
     conversation = Conversation(session.output.path.with_name("conversation.jsonl"), task, message)
-    caller = ModelCaller(session, system_prompt(session), task, conversation)
     async with anyio.create_task_group() as background:
         try:
-            await _iterate(session, conversation, caller, Toolbox(session, background))
+            tools = Toolbox(session, background)
+            await tools.connect()
+            caller = ModelCaller(session, await settle_prefix(session, tools.offered()), task, conversation)
+            await _iterate(session, conversation, caller, tools)
             settlement = Settlement.done()
         except Stopped as stopped:
             settlement = Settlement.stopped(stopped.stop, session.totals.turns)
@@ -33,34 +38,47 @@ async def run_loop(session: Session, task: str, message: str | None) -> Settleme
 
 async def _iterate(session: Session, conversation: Conversation, caller: ModelCaller, tools: Toolbox) -> None:
     assert session.capsule.manifest.inference
-    max_turns = session.capsule.manifest.inference.max_turns
+    max_turns, reminded = session.capsule.manifest.inference.max_turns, False
     for _ in range(min(max_turns or ITERATION_CEILING, ITERATION_CEILING)):
         for note in tools.shell.take_notes():
             conversation.tell(note)
-        reply = await caller.next_reply(tools.offered())
-        if reply.message.text or reply.message.tool_calls:
+        reply = await caller.next_reply()
+        if reply.message.text.strip() or reply.message.tool_calls:
             conversation.add(reply.message)
-        await _record(session, reply)
-        match reply.ending:
-            case "tool_call":
-                await tools.run(reply.message.tool_calls, conversation.add)
-            case "bad_call":
-                conversation.tell(f"Your tool call was not run: {reply.detail}")
-            case "interrupted":
-                raise Stopped(interrupted(session, reply.bound, reply.bound_seconds))
-            case "max_tokens":
-                raise Stopped(out_of_tokens(session))
-            case "refusal":
-                raise MurError("E-RUN-007", "the model declined the task", "reword it, or use another model")
-            case "end_turn" if not await tools.shell.wait_for_note():
+        await _record(session, reply, tools.mask)
+        _require_whole(session, reply, tools.mask)
+        if reply.ending == "tool_call":
+            reminded = False
+            await tools.run(reply.message.tool_calls, conversation.add)
+        elif reply.ending == "bad_call":
+            conversation.tell(f"Your tool call was not run: {reply.detail}")
+        elif reply.ending == "end_turn" and not await tools.shell.wait_for_note():
+            if not (missing := non_answer(reply.message.text, [tool.name for tool in tools.offered()])):
                 return
+            if reminded:
+                raise Stopped(no_answer(session, missing.what))
+            reminded = True
+            conversation.tell(missing.reminder)
     if max_turns and max_turns <= ITERATION_CEILING:
         raise Stopped(out_of_turns(session))
     raise Stopped(Stop("iteration_ceiling", f"continue it: {session.spec.resume_with}"))
 
 
-async def _record(session: Session, reply: Reply) -> None:
-    calls = reply.message.tool_calls
+def _require_whole(session: Session, reply: Reply, mask: Mask) -> None:
+    match reply.ending:
+        case "interrupted":
+            raise Stopped(interrupted(session, reply.bound, reply.bound_seconds, reply.provider_error))
+        case "max_tokens":
+            raise Stopped(out_of_context(session) if reply.context_full else out_of_tokens(session))
+        case "refusal":
+            reason = one_line(mask(reply.message.text), 200) or reply.detail
+            raise MurError(
+                "E-RUN-007", f"the model declined the task: {reason}", "reword it, or use another model"
+            )
+
+
+async def _record(session: Session, reply: Reply, mask: Mask) -> None:
+    text, calls = mask(reply.message.text), reply.message.tool_calls
     facts = {
         "turn": session.totals.turns,
         "input_tokens": reply.input_tokens,
@@ -73,7 +91,8 @@ async def _record(session: Session, reply: Reply) -> None:
     session.trace.write(
         "inference", **facts, model=reply.model.model, ending=reply.ending, detail=reply.detail or None
     )
-    if reply.ending == "interrupted" and not reply.message.text:
-        # The text on show is an earlier, whole reply; it must not read as the one that was cut.
+    # An earlier reply's text stays on show while tools run, but must not read as this one's.
+    if text != reply.message.text or not (text or calls):
         session.output.clear()
-    await session.fire("inference", **facts, output=reply.message.text)
+        session.output.write_text(text)
+    await session.fire("inference", **facts, output=text)

@@ -1,15 +1,22 @@
 """Calls to the model: within the budget, on the record, and compacting a conversation that no longer fits."""
 
-import json
 from collections.abc import Sequence
 
 from mur_mcp import llm
-from mur_mcp.llm import ContextOverflow, Message, Reply, Request, ToolSpec
+from mur_mcp.config.models import Model
+from mur_mcp.llm import ContextOverflow, Message, ReasoningRefused, Reply, Request
+from mur_mcp.llm.providers import is_ollama
+from mur_mcp.session.agent.context import ContextGauge, as_text
 from mur_mcp.session.agent.conversation import Conversation
+from mur_mcp.session.agent.prefix import Prefix
 from mur_mcp.session.agent.recorder import Recorder
+from mur_mcp.session.seam import Warned
 from mur_mcp.session.session import Session
 
 _SHRINK_ATTEMPTS = 5
+# Ollama makes room for a reply by forgetting the prompt, so a share of its context is kept free.
+_OLLAMA_SHARE = 0.8
+_MORE_CONTEXT = "restart Ollama with OLLAMA_CONTEXT_LENGTH=32768 or more, or set num_ctx in the Modelfile"
 _SUMMARIZE = (
     "The record below is an agent's work so far. Write the notes that it needs to carry on: what was done, "
     "what was learned, which files changed, any instructions it was given, and what remains. Be brief."
@@ -25,32 +32,50 @@ def clip(text: str, size: int) -> str:
 
 
 class ModelCaller:
-    def __init__(self, session: Session, system: str, task: str, conversation: Conversation) -> None:
+    """Gets one conversation its next reply."""
+
+    def __init__(self, session: Session, prefix: Prefix, task: str, conversation: Conversation) -> None:
         assert session.capsule.manifest.inference
         self._inference = session.capsule.manifest.inference
-        self._session, self._system, self._task, self._conversation = session, system, task, conversation
-        self._tokens = 0
+        self._session, self._prefix, self._task, self._conversation = session, prefix, task, conversation
+        self._gauge = ContextGauge()
+        # The tokens that Ollama has room for, once it has said so or cut a request.
+        self._ollama_room: int | None = None
 
-    async def next_reply(self, tools: Sequence[ToolSpec]) -> Reply:
+    async def next_reply(self) -> Reply:
         if self._nearly_full():
             await self._compact()
-        for attempts_left in reversed(range(_SHRINK_ATTEMPTS)):
-            request = Request(self._system, self._conversation.messages, tools)
+        for _ in range(_SHRINK_ATTEMPTS - 1):
+            only_the_task = [message.text for message in self._conversation.messages] == [self._task]
             try:
-                reply = await self._complete(request, Recorder(self._session))
-                break
+                reply = await self._ask()
+                if only_the_task or not reply.context_full:
+                    return reply
+            except ReasoningRefused:
+                self._conversation.forget_reasoning()
+                continue
             except ContextOverflow:
-                if not attempts_left or [message.text for message in request.messages] == [self._task]:
+                if only_the_task:
                     raise
-                await self._compact()
-        self._tokens = reply.input_tokens + reply.output_tokens
+            await self._compact()
+        return await self._ask()
+
+    async def _ask(self) -> Reply:
+        request = Request(self._prefix.system, self._conversation.messages, self._prefix.tools)
+        reply = await self._complete(request, Recorder(self._session), self._gauge)
+        self._gauge.count(request, reply)
         return reply
 
     def _nearly_full(self) -> bool:
-        window = llm.context_window(self._session.capsule.models[0]) if self._tokens else None
-        return bool(window and self._tokens >= window * self._inference.compaction.threshold)
+        tokens = self._gauge.estimate(self._conversation.messages)
+        if self._ollama_room and tokens >= self._ollama_room * _OLLAMA_SHARE:
+            what = f"the conversation was compacted to fit Ollama's context of {self._ollama_room} tokens"
+            self._session.host.emit(Warned(f"{what} — {_MORE_CONTEXT}"))
+            return True
+        window = llm.context_window(self._session.capsule.models[0]) if tokens else None
+        return bool(window and tokens >= window * self._inference.compaction.threshold)
 
-    async def _complete(self, request: Request, recorder: Recorder) -> Reply:
+    async def _complete(self, request: Request, recorder: Recorder, gauge: ContextGauge) -> Reply:
         session, inference = self._session, self._inference
         await session.host.permit_model_call()
         reply = await session.machine.llm.complete(
@@ -59,33 +84,46 @@ class ModelCaller:
             recorder,
             first_delta=inference.first_delta_timeout_secs,
             idle=inference.idle_timeout_secs,
+            on_wait=recorder.waiting,
         )
         session.totals.input_tokens += reply.input_tokens
         session.totals.output_tokens += reply.output_tokens
+        if is_ollama(reply.model):
+            self._ollama_room = self._ollama_room or await session.machine.llm.ollama_context(reply.model)
+            if gauge.was_cut(request, reply):
+                raise self._cut_by_ollama(reply.model, reply.input_tokens)
         return reply
 
+    def _cut_by_ollama(self, model: Model, tokens_read: int) -> ContextOverflow:
+        """The reply answers a request that the model never saw whole, so nothing of it is kept."""
+        self._session.output.clear()
+        self._session.trace.write("context_truncated", model=model.model, input_tokens=tokens_read)
+        what = f"Ollama cut a request to fit the context of {model.model}"
+        self._session.host.emit(Warned(f"{what}, so its reply was dropped — {_MORE_CONTEXT}"))
+        return ContextOverflow("E-LLM-003", f"{what}: it read only {tokens_read} tokens", _MORE_CONTEXT)
+
     async def _compact(self) -> None:
-        session, messages = self._session, self._conversation.messages
+        session, messages, tokens = self._session, self._conversation.messages, self._gauge.tokens
         effects = await session.fire(
             "compaction",
             messages=messages,
-            session_tokens=self._tokens,
+            session_tokens=tokens,
             threshold=self._inference.compaction.threshold,
             model=session.capsule.models[0].model,
-            system_prompt=self._system,
+            system_prompt=self._prefix.system,
         )
         self._conversation.replace(effects.replace_context or [await self._digest(messages)])
-        session.trace.write("compaction", tokens_before=self._tokens, messages_before=len(messages))
-        self._tokens = 0
+        session.trace.write("compaction", tokens_before=tokens, messages_before=len(messages))
+        self._gauge = ContextGauge()
 
     async def _digest(self, messages: Sequence[Message]) -> Message:
         """The task word for word, the model's notes on the work, and the last step."""
-        record = "\n\n".join(map(_as_text, messages)).removeprefix(f"user: {self._task}")
-        size, notes = len(record) // 2, ""
+        record = "\n\n".join(map(as_text, messages)).removeprefix(f"user: {self._task}")
+        size, notes = min(len(record) // 2, 2 * (self._ollama_room or len(record))), ""
         for _ in range(_SHRINK_ATTEMPTS):
             request = Request(_SUMMARIZE, [Message(role="user", text=clip(record, size))], ())
             try:
-                reply = await self._complete(request, Recorder(self._session, shown=False))
+                reply = await self._complete(request, Recorder(self._session, shown=False), ContextGauge())
             except ContextOverflow:
                 size //= 2
             else:
@@ -95,12 +133,7 @@ class ModelCaller:
                 break
         text = (
             f"{self._task}\n\n[The conversation so far was compacted to fit. "
-            f"Notes on it:]\n{clip(notes, size // 2)}"
+            f"Notes on it:]\n{clip(notes, max(size // 2, 1000))}"
             f"\n\n[It ended with:]\n{record[len(record) - min(size // 4, 8000) :]}"
         )
         return Message(role="user", text=text)
-
-
-def _as_text(message: Message) -> str:
-    calls = "".join(f"\ncalls {call.name} {json.dumps(call.arguments)}" for call in message.tool_calls)
-    return f"{message.role}: {message.text}{calls}"

@@ -1,7 +1,7 @@
 """What a model says and costs, on the job's record."""
 
 from mur_mcp.config.models import Model
-from mur_mcp.session.seam import Spent
+from mur_mcp.session.seam import Noted, Spent
 from mur_mcp.session.session import Session
 
 
@@ -25,3 +25,6 @@ class Recorder:
 
     def retrying(self, model: Model, why: str) -> None:
         self._session.trace.write("inference_retry", model=model.model, reason=why)
+
+    def waiting(self, what: str) -> None:
+        self._session.host.emit(Noted(activity=what))

@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.errors import MurError, nearest
 from mur_mcp.host import Exit
+from mur_mcp.session.agent.masking import Mask, MaskedLog
 from mur_mcp.session.commands import advice_on, run_traced, shell_argv, split_words
 from mur_mcp.session.fence import fenced
 from mur_mcp.session.records.output_log import OutputLog
@@ -20,11 +21,11 @@ from mur_mcp.session.session import Session
 from mur_mcp.session.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
 
 
-class Command(Arguments):
+class _Command(Arguments):
     command: str
 
 
-class WorkId(Arguments):
+class _WorkId(Arguments):
     work_id: str
 
 
@@ -39,8 +40,10 @@ class _Work:
 
 
 class ShellTools:
-    def __init__(self, session: Session, tasks: TaskGroup) -> None:
-        self._session, self._tasks = session, tasks
+    """An agent's commands, and those of them that still run."""
+
+    def __init__(self, session: Session, tasks: TaskGroup, mask: Mask) -> None:
+        self._session, self._tasks, self._mask = session, tasks, mask
         self.background: dict[str, _Work] = {}
         self._notes: list[str] = []
         self._noted = anyio.Event()
@@ -51,11 +54,11 @@ class ShellTools:
             description = (
                 f"Run a {binary} command line." if binary in SHELLS else f"Run {binary}; give its arguments."
             )
-            tools.append(typed_tool(binary, description, Command, partial(self._call, binary)))
+            tools.append(typed_tool(binary, description, _Command, partial(self._call, binary)))
         return tools
 
     def stop_tool(self) -> Tool:
-        return typed_tool("stop_background", "End a background command.", WorkId, self._stop)
+        return typed_tool("stop_background", "End a background command.", _WorkId, self._stop)
 
     def take_notes(self) -> list[str]:
         """Completion messages that the model has not seen."""
@@ -68,7 +71,7 @@ class ShellTools:
             await self._noted.wait()
         return bool(self._notes)
 
-    async def _call(self, binary: str, call: Command) -> str:
+    async def _call(self, binary: str, call: _Command) -> str:
         session, work = self._session, _Work(binary, call.command)
         if binary in SHELLS:
             argv = shell_argv(binary, call.command)
@@ -96,8 +99,8 @@ class ShellTools:
     async def _run(self, work: _Work, argv: list[str]) -> None:
         started, logs = time.monotonic(), self._session.folder.logs
         with (
-            OutputLog(logs / f"{work.id}.log") as stdout,
-            OutputLog(logs / f"{work.id}.err.log") as stderr,
+            MaskedLog(logs / f"{work.id}.log", self._mask) as stdout,
+            MaskedLog(logs / f"{work.id}.err.log", self._mask) as stderr,
             work.scope,
         ):
             try:
@@ -109,6 +112,8 @@ class ShellTools:
                 self._trace("shell_abandoned", work, running_ms=elapsed_ms(started))
                 raise
             else:
+                stdout.flush()
+                stderr.flush()
                 self._finish(work, ended, stdout, stderr, elapsed_ms(started))
         work.ended.set()
 
@@ -142,7 +147,7 @@ class ShellTools:
             self._noted.set()
             self._session.host.emit(Acted(frozenset(), advanced=True))
 
-    async def _stop(self, call: WorkId) -> str:
+    async def _stop(self, call: _WorkId) -> str:
         work = self.background.pop(call.work_id, None)
         if work is None:
             raise ToolFailure(f"no such command is running; {nearest(call.work_id, self.background)}")

@@ -16,20 +16,20 @@ from mur_mcp.session.session import Session
 from mur_mcp.session.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
 
 
-class Prompt(Arguments):
+class _Prompt(Arguments):
     prompt: str
 
 
-class Post(Arguments):
+class _Post(Arguments):
     text: str
 
 
-class Spawn(Arguments):
+class _Spawn(Arguments):
     capsule: str
     task: str
 
 
-class RunFleet(Arguments):
+class _RunFleet(Arguments):
     fleet: str
     goal: str = Field(default="", description="Empty: the fleet loops on its own goal")
 
@@ -39,27 +39,27 @@ def team_tools(session: Session) -> list[Tool]:
         f"{child.name} ({child.manifest.description or child.kind})" for child in session.capsule.children
     )
     return [
-        typed_tool("request_input", "Ask your caller a question, and wait.", Prompt, partial(_ask, session)),
-        typed_tool("post_message", "Tell the rest of your fleet something.", Post, partial(_post, session)),
+        typed_tool("request_input", "Ask your caller a question, and wait.", _Prompt, partial(_ask, session)),
+        typed_tool("post_message", "Tell the rest of your fleet something.", _Post, partial(_post, session)),
         typed_tool(
-            "spawn_capsule", f"Have one of these do a task: {helpers}", Spawn, partial(_spawn, session)
+            "spawn_capsule", f"Have one of these do a task: {helpers}", _Spawn, partial(_spawn, session)
         ),
         typed_tool(
-            "fleet_run", "Run a fleet on your budget, and wait for it.", RunFleet, partial(_fleet, session)
+            "fleet_run", "Run a fleet on your budget, and wait for it.", _RunFleet, partial(_fleet, session)
         ),
     ]
 
 
-async def _ask(session: Session, call: Prompt) -> str:
+async def _ask(session: Session, call: _Prompt) -> str:
     return await request_input(session, call.prompt)
 
 
-async def _post(session: Session, call: Post) -> str:
+async def _post(session: Session, call: _Post) -> str:
     session.host.emit(Posted(call.text))
     return "Posted."
 
 
-async def _spawn(session: Session, call: Spawn) -> str:
+async def _spawn(session: Session, call: _Spawn) -> str:
     """The child shares this job's cgroup and budget, under both capsules' confinement."""
     children = {child.name: child for child in session.capsule.children}
     child = children.get(call.capsule)
@@ -84,5 +84,5 @@ async def _spawn(session: Session, call: Spawn) -> str:
     return report
 
 
-async def _fleet(session: Session, call: RunFleet) -> str:
+async def _fleet(session: Session, call: _RunFleet) -> str:
     return await session.host.run_fleet(call.fleet, call.goal or None, session.sandbox.cwd)

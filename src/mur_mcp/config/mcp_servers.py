@@ -1,0 +1,89 @@
+"""`mcp_servers`: the servers whose tools an agent gets, in the shape that editors use."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from mur_mcp.config.models import HttpUrl
+from mur_mcp.config.section import Section
+from mur_mcp.config.units import Duration
+from mur_mcp.errors import quoted
+
+_WHOLE_REFERENCE = re.compile(r"((?:Bearer|Basic|Token) )?((?:env|file|cmd|keychain|text):.+)", re.DOTALL)
+_VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)\}")
+_SECRET_NAME = re.compile(r"(^|[-_])((api)?key|token|secret|password|authorization|cookie)$", re.IGNORECASE)
+_SCHEME = re.compile(r"((?:Bearer|Basic|Token) )?(.*)", re.DOTALL)
+
+
+def value_parts(name: str, value: str) -> list[str]:
+    """Splits a value of `env` or `headers`: plain text at even places, references to secrets at odd ones."""
+    if whole := _WHOLE_REFERENCE.fullmatch(value):
+        return [whole[1] or "", whole[2]]
+    if len(parts := _VARIABLE.split(value)) > 1:
+        return [f"env:{part}" if place % 2 else part for place, part in enumerate(parts)]
+    if value and _SECRET_NAME.search(name) and (written := _SCHEME.fullmatch(value)):
+        return [written[1] or "", f"text:{written[2]}"]
+    return [value]
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("holds a NUL character")
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+
+
+class McpServer(Section):
+    """A program that is started in the job's sandbox, or a URL."""
+
+    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "sse"] | None = None
+    command: Text | None = None
+    args: tuple[Text, ...] = ()
+    env: dict[str, Text] = Field(default_factory=dict, repr=False)
+    url: HttpUrl | None = None
+    headers: dict[str, Text] = Field(default_factory=dict, repr=False)
+    # For its start, and for each call.
+    timeout_secs: Duration = 120
+    disabled: bool = False
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("set either command or url")
+        if (self.url and (self.args or self.env)) or (self.command and self.headers):
+            raise ValueError("args and env go with command, and headers with url")
+        for name in (*self.env, *self.headers):
+            if not re.fullmatch(r"[A-Za-z0-9_.-]+", name):
+                raise ValueError(f"{quoted(name)} is not the name of a variable or a header")
+        if not all(value.isascii() and value.isprintable() for value in self.headers.values()):
+            raise ValueError("a header must be one line of ASCII")
+        return self
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """Its variables or its headers, as written."""
+        return self.env or self.headers
+
+    @property
+    def references(self) -> list[str]:
+        return [part for name, value in self.settings.items() for part in value_parts(name, value)[1::2]]
+
+
+def _by_name(servers: Any) -> Any:
+    """MUR's own profiles hold a list, in which each server has its `name`."""
+    if isinstance(servers, list) and all(isinstance(each, dict) and "name" in each for each in servers):
+        return {re.sub("[^A-Za-z0-9_-]", "_", str(each["name"])): each for each in servers}
+    return servers
+
+
+def _named_for_tools(servers: dict[str, McpServer]) -> dict[str, McpServer]:
+    for name in servers:
+        if not re.fullmatch("[A-Za-z0-9_-]{1,48}", name):
+            raise ValueError(f"the name {quoted(name)} must be 1 to 48 letters, digits, '_' or '-'")
+    return servers
+
+
+McpServers = Annotated[dict[str, McpServer], BeforeValidator(_by_name), AfterValidator(_named_for_tools)]
