@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.artifacts import Artifact
 from mur_mcp.config.manifest import Manifest, Policy
 from mur_mcp.config.mcp_servers import McpServer
@@ -49,6 +50,8 @@ class Capsule:
     @property
     def agent_cli(self) -> str | None:
         """The program that a `transport: process` agent drives."""
+        if self.models and isinstance(self.models[0], CliModel):
+            return self.models[0].command
         if not self.models or self.models[0].provider not in AGENT_CLIS or self.models[0].base_url:
             return None
         inference = self.manifest.inference

@@ -83,7 +83,7 @@ async def in_sandbox(
 
     async def write() -> None:
         # A server that has closed its input is reported when it exits, or by the call's timeout.
-        with suppress(OSError, anyio.BrokenResourceError, anyio.ClosedResourceError):
+        with suppress(OSError):
             async for each in to_send:
                 await process.send(
                     each.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"

@@ -104,7 +104,8 @@ class Toolbox:
         self._session.host.emit(Acted(signatures if advanced else frozenset(), advanced))
 
     async def _files(self) -> int:
-        return await self._session.machine.in_thread(fingerprint, self._session.sandbox.cwd)
+        sandbox = self._session.sandbox
+        return await self._session.machine.in_thread(fingerprint, sandbox.on_host(sandbox.cwd))
 
     async def _answer(self, call: ToolCall) -> tuple[str, bool]:
         try:
