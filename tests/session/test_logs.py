@@ -75,7 +75,10 @@ def test_the_last_lines_are_the_same_across_blocks(lines, ends_whole, count):
 @pytest.mark.parametrize(
     ("tool", "first"),
     [
-        ("gcc", "dates.c:4:12: error: ‘offset’ undeclared (first use in this function)"),
+        (
+            "gcc",
+            "dates.c:4:12: error: ‘offset’ undeclared (first use in this function); did you mean ‘off_t’?",
+        ),
         ("pytest", "E assert 5 == 4"),
         ("cargo", "error[E0308]: mismatched types --> src/main.rs:3:22"),
         ("cargo-test", "panicked at src/lib.rs:2:24: assertion `left == right` failed"),

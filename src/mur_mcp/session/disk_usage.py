@@ -1,6 +1,5 @@
 """Measuring folders, off the event loop."""
 
-import asyncio
 import math
 import os
 import time
@@ -8,6 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+
+from mur_mcp.threads import Pending
 
 # A result is shared for ten times as long as its walk took, so that walking never fills a core.
 _FRESH_FACTOR, _LONGEST_FRESH_SECS = 10, 5
@@ -41,19 +42,21 @@ def fingerprint(root: Path) -> int:
 
 
 class Walk:
+    """One measurement of a folder, which goes on whoever waits for it."""
+
     def __init__(self, walkers: ThreadPoolExecutor, folder: Path) -> None:
         self.fresh_until = math.inf
-        self._size = asyncio.wrap_future(walkers.submit(self._measure, folder))
+        self._size: Pending[int] = Pending()
+        walkers.submit(self._measure, folder)
 
     async def size(self) -> int:
-        return await asyncio.shield(self._size)
+        return await self._size.get()
 
-    def _measure(self, folder: Path) -> int:
+    def _measure(self, folder: Path) -> None:
         started, size = time.monotonic(), size_of(folder)
-        self.fresh_until = (now := time.monotonic()) + min(
-            _FRESH_FACTOR * (now - started), _LONGEST_FRESH_SECS
-        )
-        return size
+        now = time.monotonic()
+        self.fresh_until = now + min(_FRESH_FACTOR * (now - started), _LONGEST_FRESH_SECS)
+        self._size.post(size)
 
 
 class DiskUsage:
@@ -71,6 +74,6 @@ class DiskUsage:
         return self._walks[folder]
 
     async def sizes(self, *folders: Path) -> list[int]:
-        return await asyncio.wrap_future(
-            self._walkers.submit(lambda: [size_of(folder) for folder in folders])
-        )
+        found: Pending[list[int]] = Pending()
+        self._walkers.submit(lambda: found.post([size_of(folder) for folder in folders]))
+        return await found.get()

@@ -1,6 +1,5 @@
 """Calling components from the event loop, which neither a compile nor a guest ever blocks."""
 
-import asyncio
 import os
 import threading
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import anyio
 
 from mur_mcp.errors import MurError
+from mur_mcp.threads import Inbox, Pending
 from mur_mcp.wasm.call import Call, CallDeadline, Grants, HostRequest, SharedMemory
 from mur_mcp.wasm.interfaces import Role
 from mur_mcp.wasm.workers import Outcome, Workers
@@ -31,10 +31,10 @@ class Runtime:
         self._cache, self._shared = cache, shared
         self._compiler: Compiler | None = None
         self._starting, self._compiling = threading.Lock(), threading.Semaphore(_MOST_COMPILES)
-        self._workers, self._slots = Workers(), asyncio.Semaphore(MOST_GUESTS)
-        self._loaded: dict[tuple[Path, int, int], asyncio.Future[Outcome]] = {}
+        self._workers, self._slots = Workers(), anyio.Semaphore(MOST_GUESTS, fast_acquire=True)
+        self._loaded: dict[tuple[Path, int, int], Pending[Outcome]] = {}
         # The inboxes of calls whose thread did not come back when it was stopped.
-        self._stuck: list[asyncio.Queue[object]] = []
+        self._stuck: list[Inbox[object]] = []
 
     async def call(
         self,
@@ -48,21 +48,15 @@ class Runtime:
         nested: bool = False,
     ) -> Any:
         """A `nested` call is made for a guest that waits for it, and uses its place under the cap."""
-        guest, loop = await self._load(path, name), asyncio.get_running_loop()
-        self._stuck = [inbox for inbox in self._stuck if inbox.empty()]
+        guest = await self._load(path, name)
+        self._stuck = [inbox for inbox in self._stuck if not inbox.messages]
         if len(self._stuck) >= _MOST_STUCK:
             raise MurError(
                 "E-RUN-001", f"{_MOST_STUCK} guests are stuck in system calls", "restart the server"
             )
         async with nullcontext() if nested else self._slots:
-            inbox: asyncio.Queue[object] = asyncio.Queue()
-            call = Call(
-                name,
-                grants,
-                lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message),
-                guest.new_epoch,
-                self._shared,
-            )
+            inbox: Inbox[object] = Inbox()
+            call = Call(name, grants, inbox.post, guest.new_epoch, self._shared)
             self._workers.run(partial(guest.call, call, role, function, arguments), call.post)
             outcome = None
             try:
@@ -82,7 +76,7 @@ class Runtime:
             raise outcome.error
         return outcome.value
 
-    async def _stop(self, call: Call, inbox: asyncio.Queue[object]) -> None:
+    async def _stop(self, call: Call, inbox: Inbox[object]) -> None:
         with anyio.move_on_after(_STOP_SECS, shield=True):
             while True:
                 call.stop()
@@ -96,18 +90,15 @@ class Runtime:
             found = os.stat(path)
         except OSError as error:
             raise MurError("E-RUN-004", f"cannot read {path}: {error.strerror}") from None
-        key, loop = (path, found.st_ctime_ns, found.st_size), asyncio.get_running_loop()
+        key = (path, found.st_ctime_ns, found.st_size)
         if not (loading := self._loaded.pop(key, None)):
-            loading = loop.create_future()
-            self._workers.run(
-                partial(self._compile, path, name),
-                lambda outcome: loop.call_soon_threadsafe(loading.set_result, outcome),
-            )
+            loading = Pending()
+            self._workers.run(partial(self._compile, path, name), loading.post)
         self._loaded[key] = loading
         if len(self._loaded) > _MOST_LOADED:
             del self._loaded[next(iter(self._loaded))]
         # Nothing interrupts a compile; a job that is stopped meanwhile leaves it to finish for the cache.
-        outcome = await asyncio.shield(loading)
+        outcome = await loading.get()
         if outcome.error:
             self._loaded.pop(key, None)
             raise outcome.error
@@ -122,7 +113,7 @@ class Runtime:
             return Guest(self._compiler, path, name)
 
 
-async def _serve(call: Call, inbox: asyncio.Queue[object]) -> Outcome:
+async def _serve(call: Call, inbox: Inbox[object]) -> Outcome:
     """Answers the guest's imports in the caller's own task, so that its deadline and cancel end them too."""
     while isinstance(message := await inbox.get(), HostRequest):
         if message.function not in call.grants.imports:

@@ -53,6 +53,5 @@ class Workers:
             except Exception as error:
                 outcome = Outcome(error=error)
             self._idle.append(inbox)
-            with suppress(RuntimeError):  # the loop has closed
-                deliver(outcome)
+            deliver(outcome)
             del function, deliver, outcome
