@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-vm test-model test-cluster test-interop bench soak wasm
+.PHONY: demo test lint test-vm test-model test-cluster test-interop test-clients test-page bench soak wasm
 
 demo: $(READY)
 	$(BIN)/mur-mcp demo
@@ -27,6 +27,12 @@ test-cluster: .venv/.ray
 
 test-interop: $(READY)
 	tests/interop/run.sh
+
+test-clients: $(READY)
+	tests/clients/run.sh
+
+test-page: $(READY)
+	tests/page/run.sh
 
 bench: .venv/.ray
 	$(BIN)/python -m bench

@@ -36,7 +36,7 @@ def start():
         ours, empty = zip(
             *((_to_tools_list(mur.env, MUR), _to_tools_list(mur.env, EMPTY)) for _ in range(15)), strict=True
         )
-        yield against("start to `tools/list`", median(ours), median(empty), "empty server", 1.25)
+        yield against("start to `tools/list`", median(ours), median(empty), "empty server", 1.1)
         with warm_server(mur) as wire, Wire(mur.env, EMPTY) as other:
             other.call("nothing")
             yield against(
@@ -44,7 +44,7 @@ def start():
                 megabytes(wire),
                 megabytes(other),
                 "empty server",
-                1.4,
+                1.3,
                 "MB",
             )
 

@@ -5,7 +5,13 @@ cd "$(dirname "$0")/../.."
 cache=${MUR_TEST_CACHE:-$HOME/.cache/mur-mcp-test}
 # The conformance suite crashes on Node 20.
 [ -x "$cache/node22/bin/node" ] || micromamba create -q -y -p "$cache/node22" -c conda-forge nodejs=22
-export PATH=$cache/node22/bin:$cache/npm/node_modules/.bin:$PATH
+[ -x "$cache/py314/bin/actionlint" ] || micromamba create -q -y -p "$cache/py314" -c conda-forge python=3.14 actionlint
+[ -x "$cache/py311/bin/python" ] || micromamba create -q -y -p "$cache/py311" -c conda-forge python=3.11
+[ -x "$cache/installers/bin/pipx" ] || {
+  .venv/bin/python -m venv "$cache/installers"
+  "$cache/installers/bin/pip" install --quiet pipx==1.21.8 uv==0.13.15
+}
+export PATH=$cache/node22/bin:$cache/npm/node_modules/.bin:$PATH:$cache/installers/bin
 npm install --silent --ignore-scripts --prefix "$cache/npm" \
   @modelcontextprotocol/inspector@2.12.0 @modelcontextprotocol/conformance@0.2.0-alpha.12
 exec .venv/bin/pytest -m interop tests/interop --timeout 600
