@@ -1,10 +1,10 @@
 """The files that a job works on: copies, their changes, and bringing those back."""
 
+from mur_mcp.session.workspace.applying import Applied
+from mur_mcp.session.workspace.job_files import open_job_file
 from mur_mcp.session.workspace.lifecycle import (
-    Applied,
     apply_workspace,
     collect_copies,
-    open_job_file,
     open_workspace,
     plan_workspace,
     require_isolable,

@@ -1,103 +1,214 @@
 """Running git so that nothing a job could have written is executed.
 
-A job with a `cwd` can write that repository's config and hooks. So files are only ever read and written
-through a scratch git folder of ours that borrows the repository's objects, and the repository itself is
-used for plumbing that runs no programs.
+A job with a `cwd` can write that repository's config and hooks. So files are only ever read through a
+scratch git folder of ours, with settings that we chose, and the repository itself is used for plumbing
+that runs no programs.
 """
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import time
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import IO
+
+from anyio.from_thread import check_cancelled
 
 from mur_mcp.errors import MurError
 
 _TIMEOUT_SECS = 600
-_INERT = ("-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "protocol.allow=never")
+_INERT = ("-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false")
+_USERS_CONFIG = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 _NO_CONFIG = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
-_AUTHOR = {
-    f"GIT_{role}_{field}": value
+_ALWAYS = {"GIT_ALLOW_PROTOCOL": "", "LC_MESSAGES": "C", "LANGUAGE": "C"} | {
+    f"GIT_{role}_{part}": value
     for role in ("AUTHOR", "COMMITTER")
-    for field, value in (("NAME", "mur-mcp"), ("EMAIL", "mur-mcp@localhost"))
+    for part, value in (("NAME", "mur-mcp"), ("EMAIL", "mur-mcp@localhost"))
 }
+# A filter runs as in the user's terminal. In the copy, `./clean.sh` would be the job's script.
+_IN_USERS_FOLDER = (
+    "unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE GIT_OBJECT_DIRECTORY GIT_CONFIG_COUNT GIT_CONFIG_GLOBAL "
+    'GIT_CONFIG_NOSYSTEM; cd "$MUR_PROJECT" || exit; '
+)
 
 
 @dataclass(frozen=True)
 class Git:
-    folder: Path
-    env: tuple[tuple[str, str], ...] = ()
+    """The git command, in one folder."""
 
-    def __call__(self, *args: str, accept: tuple[int, ...] = (0,)) -> str:
+    folder: Path
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def run(
+        self,
+        *args: str,
+        stdin: bytes | IO[bytes] = b"",
+        stdout: IO[bytes] | None = None,
+        accept: Container[int] = (0,),
+    ) -> subprocess.CompletedProcess[bytes]:
         env = {
-            name: value for name, value in os.environ.items() if name in ("PATH", "HOME", "XDG_CONFIG_HOME")
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("GIT_") or name in _USERS_CONFIG
         }
         try:
-            done = subprocess.run(
-                ["git", *_INERT, *args],
-                cwd=self.folder,
-                env=env | _AUTHOR | dict(self.env),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_TIMEOUT_SECS,
-            )
+            with (
+                _as_file(stdin) as given,
+                subprocess.Popen(
+                    ["git", *_INERT, *args],
+                    cwd=self.folder,
+                    env=env | _ALWAYS | dict(self.env),
+                    stdin=given,
+                    stdout=stdout or subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    start_new_session=True,
+                ) as process,
+            ):
+                output, errors = _outcome(process)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise MurError("E-GIT-001", f"git could not run in {self.folder}: {error}", "check git") from None
-        if done.returncode not in accept:
-            problem = (
-                " ".join(done.stderr.decode(errors="replace").split())[-300:] or f"status {done.returncode}"
-            )
-            raise MurError("E-GIT-001", f"git {args[0]} failed in {self.folder}: {problem}")
-        return os.fsdecode(done.stdout).removesuffix("\n")
+        if process.returncode not in accept:
+            problem = " ".join(errors.decode(errors="replace").split()) or f"status {process.returncode}"
+            raise MurError("E-GIT-001", f"git {args[0]} failed: {problem[-300:]}")
+        return subprocess.CompletedProcess(args, process.returncode, output or b"")
+
+    def __call__(self, *args: str, stdin: bytes = b"", accept: Container[int] = (0,)) -> str:
+        return os.fsdecode(self.run(*args, stdin=stdin, accept=accept).stdout).removesuffix("\n")
+
+    def fields(self, *args: str, given: Iterable[str] = (), accept: Container[int] = (0,)) -> list[str]:
+        """For a command that reads and writes with -z."""
+        stdin = os.fsencode("".join(f"{each}\0" for each in given))
+        return os.fsdecode(self.run(*args, stdin=stdin, accept=accept).stdout).split("\0")[:-1]
 
     def commit_of(self, name: str) -> str | None:
         return self("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}", accept=(0, 1)) or None
 
 
+@contextmanager
+def _as_file(content: bytes | IO[bytes]) -> Iterator[IO[bytes] | int]:
+    if not isinstance(content, bytes):
+        yield content
+    elif not content:
+        yield subprocess.DEVNULL
+    else:
+        with tempfile.TemporaryFile() as file:
+            file.write(content)
+            file.seek(0)
+            yield file
+
+
+def _outcome(process: subprocess.Popen[bytes]) -> tuple[bytes, bytes]:
+    give_up = time.monotonic() + _TIMEOUT_SECS
+    try:
+        while time.monotonic() < give_up:
+            with suppress(subprocess.TimeoutExpired):
+                return process.communicate(timeout=0.05)
+            check_cancelled()
+        raise subprocess.TimeoutExpired("git", _TIMEOUT_SECS)
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        raise
+
+
+def c_quoted(path: str) -> bytes:
+    """As git reads a path where it has no -z."""
+    return b'"%s"' % os.fsencode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")
+
+
+def git_without_repository(folder: Path) -> Git:
+    return Git(folder, _NO_CONFIG | {"GIT_DIR": os.devnull})
+
+
 @dataclass(frozen=True)
 class Repository:
+    """A project's folder and its git folder. With no `object_format`, it is a folder outside git."""
+
     top: Path
     common_dir: Path
     object_format: str
+    # A linked worktree's own part of the git folder.
+    own_dir: Path | None = None
 
     @classmethod
     def around(cls, cwd: Path) -> "Repository":
-        asked = ("--path-format=absolute", "--show-toplevel", "--git-common-dir", "--show-object-format")
-        top, common_dir, object_format = Git(cwd)("rev-parse", *asked).split("\n")
+        asked = ("--show-toplevel", "--git-common-dir", "--show-object-format", "--git-dir")
+        ask = partial(Git(cwd), "rev-parse", "--path-format=absolute")
+        # One at a time only if a path holds a line break.
+        if len(answers := ask(*asked).split("\n")) != len(asked):
+            answers = [ask(each) for each in asked]
+        top, common_dir, object_format, git_dir = answers
         # core.worktree, which a job could have set, can name any folder.
         if not cwd.is_relative_to(top) or not Path(top, ".git").exists():
             raise MurError("E-GIT-001", f"the repository at {cwd} has its files elsewhere, in {top}")
-        return cls(Path(top), Path(common_dir), object_format)
+        own_dir = None if git_dir == common_dir else Path(git_dir)
+        return cls(Path(top), Path(common_dir), object_format, own_dir)
+
+    @classmethod
+    def absent(cls, folder: Path) -> "Repository":
+        return cls(folder, folder / ".git", "")
+
+    @property
+    def exists(self) -> bool:
+        return bool(self.object_format)
+
+    @property
+    def git_dir(self) -> Path:
+        return self.own_dir or self.common_dir
 
     @property
     def git(self) -> Git:
         return Git(self.top)
 
-    def init_borrower(self, folder: Path, *, bare: bool) -> None:
-        """Makes an empty repository that sees this one's objects and ignores what this one does."""
-        options = ("--quiet", "--template=", f"--object-format={self.object_format}", *["--bare"] * bare)
-        Git(folder, tuple(_NO_CONFIG.items()))("init", *options)
-        git_dir = folder if bare else folder / ".git"
-        (git_dir / "objects/info/alternates").write_bytes(os.fsencode(self.common_dir / "objects") + b"\n")
-        (git_dir / "info").mkdir()
-        for name in ("shallow", "info/exclude"):
-            if (self.common_dir / name).is_file():
-                shutil.copyfile(self.common_dir / name, git_dir / name)
-
     @contextmanager
-    def scratch(self, files: Path, within: Path) -> Iterator[Git]:
-        """Git on `files`, with its own index and no configuration, storing objects in this repository."""
-        with tempfile.TemporaryDirectory(prefix="git-", dir=within) as git_dir:
-            self.init_borrower(Path(git_dir), bare=True)
-            places = {
-                "GIT_DIR": git_dir,
-                "GIT_WORK_TREE": str(files),
-                "GIT_OBJECT_DIRECTORY": str(self.common_dir / "objects"),
+    def scratch(
+        self, files: Path, within: Path, settings: Mapping[str, str], *, users_index: bool = False
+    ) -> Iterator[Git]:
+        """Git on `files` with an index of its own and only `settings`, keeping objects in this repository."""
+        with tempfile.TemporaryDirectory(prefix="git-", dir=within) as made:
+            git_dir = Path(made)
+            _init(git_dir, self.object_format or "sha1")
+            env = _NO_CONFIG | {"GIT_DIR": made, "GIT_WORK_TREE": str(files), "MUR_PROJECT": str(self.top)}
+            if self.exists:
+                self._lend(git_dir, users_index)
+            if self.exists and (self.common_dir / "objects").is_dir():
+                env["GIT_OBJECT_DIRECTORY"] = str(self.common_dir / "objects")
+            yield Git(files, env | _config_variables(settings))
+
+    def _lend(self, git_dir: Path, users_index: bool) -> None:
+        lent = {name: self.common_dir / name for name in ("shallow", "info/exclude", "info/attributes")}
+        if users_index:
+            lent |= {
+                file.name: file for file in (self.git_dir / "index", *self.git_dir.glob("sharedindex.*"))
             }
-            git = Git(files, tuple((places | _NO_CONFIG).items()))
-            if ignored := self.git("config", "--path", "core.excludesFile", accept=(0, 1)):
-                git("config", "core.excludesFile", ignored)
-            yield git
+        for name, file in lent.items():
+            if file.is_file():
+                # With its time, by which git knows the entries that it cannot trust.
+                shutil.copy2(file, git_dir / name)
+
+
+def _init(git_dir: Path, object_format: str) -> None:
+    for name in ("objects", "refs", "info"):
+        (git_dir / name).mkdir()
+    (git_dir / "HEAD").write_text("ref: refs/heads/scratch\n")
+    config = f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {object_format}\n"
+    (git_dir / "config").write_text(config)
+
+
+def _config_variables(settings: Mapping[str, str]) -> dict[str, str]:
+    config = dict(settings)
+    for key, command in settings.items():
+        if key.startswith("filter.") and key.endswith((".clean", ".process")) and command:
+            config[key] = _IN_USERS_FOLDER + command
+            # Otherwise git would store the unfiltered text when the filter fails.
+            config[f"{key.rpartition('.')[0]}.required"] = "true"
+    variables = {"GIT_CONFIG_COUNT": str(len(config))}
+    for number, (key, value) in enumerate(config.items()):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables

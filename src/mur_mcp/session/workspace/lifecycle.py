@@ -1,66 +1,221 @@
-"""A workspace's life: planned, opened, saved and applied."""
+"""A workspace's life: planned, opened, saved and applied. Each step can be cancelled, and repeated."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol, TypeVar, TypeVarTuple
+from typing import Protocol
 
+from mur_mcp.config.home import Home
+from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
+from mur_mcp.host import Host
 from mur_mcp.session.records.folder import JobFolder
-from mur_mcp.session.workspace.git import Repository
+from mur_mcp.session.workspace import store
+from mur_mcp.session.workspace.applying import Applied, apply
+from mur_mcp.session.workspace.branch import Committer
+from mur_mcp.session.workspace.changes import Change, ChangeSet, blobs_folder
+from mur_mcp.session.workspace.copy import Copy
+from mur_mcp.session.workspace.diff import write_diff
+from mur_mcp.session.workspace.earlier_release import adopt
+from mur_mcp.session.workspace.files import Blobs
+from mur_mcp.session.workspace.git import Git, Repository
+from mur_mcp.session.workspace.layers import drop_git_layers, prepare_layers
+from mur_mcp.session.workspace.manifest import load_manifest, load_snapshot
+from mur_mcp.session.workspace.merge import combine, entries_with
+from mur_mcp.session.workspace.recording import Recorder, ignored_summary
+from mur_mcp.session.workspace.store import ProjectStore
+from mur_mcp.session.workspace.threads import in_own_thread, locked
 from mur_mcp.session.workspace.worktree import Changes, Snapshot, Worktree, WorktreePlan
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 
 class WorkspaceMachine(Protocol):
     """What workspaces need of the machine that they are on."""
 
-    async def in_thread(self, function: Callable[[*Args], T], *args: *Args) -> T: ...
+    @property
+    def home(self) -> Home: ...
 
+    @property
+    def settings(self) -> HostSettings: ...
 
-@dataclass(frozen=True)
-class Applied:
-    """What an apply did to the user's folder."""
-
-    files: tuple[str, ...]
-    unchanged: int
-    warnings: tuple[str, ...]
-
-
-def _not_yet(what: str) -> MurError:
-    return MurError("E-GIT-001", f"{what} is not available yet", "use isolation 'worktree' and its branch")
+    @property
+    def host(self) -> Host: ...
 
 
 async def require_isolable(machine: WorkspaceMachine, cwd: Path, branch: bool) -> None:
-    if not branch:
-        raise _not_yet("isolation 'copy'")
-    await machine.in_thread(Repository.around, cwd)
+    await in_own_thread(_project_of, cwd, branch)
 
 
 async def plan_workspace(machine: WorkspaceMachine, plan: WorktreePlan, cwd: Path, owner: Path) -> Worktree:
-    assert plan.branch
-    return Worktree(plan.base or await machine.in_thread(Snapshot.take, cwd, owner), plan.branch, owner)
+    """Takes the snapshot, unless there is one to start from. An earlier attempt's work is saved first."""
+    earlier = load_snapshot(owner / "snapshot") if (owner / "snapshot").exists() else plan.base
+    if earlier:
+        await save_workspace(machine, Worktree(earlier, plan.branch or "", owner, cwd))
+    for followed in plan.follows:
+        await save_workspace(machine, followed)
+    with _explained("the project cannot be copied", "mend that, then resume the job"):
+        can_remap = await machine.host.can_remap()
+        return await in_own_thread(_plan, machine.home, plan, earlier, cwd, owner, can_remap)
 
 
 async def open_workspace(machine: WorkspaceMachine, worktree: Worktree, cwd: Path) -> None:
-    await machine.in_thread(worktree.open, cwd)
+    with _explained("the project cannot be copied", "mend that, then resume the job"):
+        await in_own_thread(_open, machine.home, worktree, cwd)
 
 
 async def save_workspace(machine: WorkspaceMachine, worktree: Worktree) -> Changes:
-    return await machine.in_thread(worktree.save)
+    """Records the changes, commits them and gives the copy up. If that fails, the copy stays as it is."""
+    remedy = f"they are kept in {worktree.root}; mend that, and `mur-mcp gc` saves them"
+    with _explained("the job's changes could not be saved", remedy):
+        return await in_own_thread(_save, machine.home, machine.settings, worktree)
 
 
 async def apply_workspace(machine: WorkspaceMachine, worktree: Worktree) -> Applied:
-    raise _not_yet("apply")
+    """Needs only the changes to be on record, so work whose branch could not be made can still be had."""
+    with _explained("the changes cannot be applied", "mend that, and apply again"):
+        return await in_own_thread(_apply, machine.home, worktree)
 
 
 async def collect_copies(machine: WorkspaceMachine) -> None:
     """Removes what only forgotten runs needed."""
+    with _explained("old copies cannot be removed", "mend that, and run `mur-mcp gc`"):
+        await in_own_thread(store.collect, machine.home, machine.settings.spare_copies_max_bytes)
 
 
-def open_job_file(
-    name: str, folder: JobFolder, worktree: Worktree | None, tmp_layer: Path | None
-) -> BinaryIO:
-    raise _not_yet("reading a job's file")
+@contextmanager
+def _explained(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"{error.strerror}: {str(error.filename)[-150:]}" if error.filename else error.strerror
+        raise MurError("E-GIT-001", f"{what}: {cause or error}", remedy) from None
+    except MurError as error:
+        if error.code != "E-GIT-001":
+            raise
+        raise MurError("E-GIT-001", f"{what}: {error.what}", remedy) from None
+
+
+def _project_of(cwd: Path, branch: bool) -> Repository:
+    """The whole repository, unless it only happens to lie around a folder that needs no branch."""
+    if branch:
+        return Repository.around(cwd)
+    Git(cwd)("--version")
+    with suppress(MurError):
+        repository = Repository.around(cwd)
+        is_home = Path.home().resolve().is_relative_to(repository.top)
+        if repository.top == cwd or not (is_home or Git(cwd)("check-ignore", ".", accept=(0, 1))):
+            return repository
+    return Repository.absent(cwd)
+
+
+def _plan(
+    home: Home, plan: WorktreePlan, earlier: Snapshot | None, cwd: Path, owner: Path, can_remap: bool
+) -> Worktree:
+    known = [each for each in (earlier, *(followed.base for followed in plan.follows)) if each]
+    known = [each for each in known if cwd.is_relative_to(each.repository.top)]
+    repository = known[0].repository if known else _project_of(cwd, bool(plan.branch))
+    project, copies = repository.top, ProjectStore.of(home, repository.top)
+    # A copy at the project's path would hide either of these.
+    remapped = can_remap and not any(
+        each.is_relative_to(project) for each in (home.root, Path.home().resolve())
+    )
+    with copies.in_use():
+        usable = (each for each in known if copies.has(each) and each.remapped == remapped)
+        base = next(usable, None) or copies.snapshot(
+            plan.key, repository, branch=bool(plan.branch), remapped=remapped
+        )
+        owner.mkdir(parents=True, exist_ok=True)
+        copies.hold(base, owner / "snapshot")
+    follows = tuple(
+        (each.project, each.owner) for each in plan.follows if each.project.is_relative_to(project)
+    )
+    worktree = Worktree(base, plan.branch or "", owner, cwd, follows)
+    # A folder, so that a server of the first release fails to lock it and leaves the copy alone.
+    if not worktree.lock.is_dir():
+        worktree.lock.unlink(missing_ok=True)
+        worktree.lock.mkdir()
+    return worktree
+
+
+def _blobs(home: Home, worktree: Worktree) -> Blobs:
+    followed = (blobs_folder(owner) for _, owner in worktree.follows)
+    return Blobs(
+        blobs_folder(worktree.owner), ProjectStore.of(home, worktree.project).blobs_folder, *followed
+    )
+
+
+def _followed_changes(worktree: Worktree) -> Iterator[dict[str, Change]]:
+    for project, owner in worktree.follows:
+        prefix = "".join(f"{part}/" for part in project.relative_to(worktree.project).parts)
+        yield {prefix + path: change for path, change in ChangeSet.load(owner).paths.items()}
+
+
+def _open(home: Home, worktree: Worktree, cwd: Path) -> None:
+    owner, copy = worktree.owner, Copy(worktree, ProjectStore.of(home, worktree.project))
+    with locked(worktree.lock):
+        if worktree.open_marker.exists():
+            return
+        manifest, changes, blobs = (
+            load_manifest(owner / "snapshot"),
+            ChangeSet.load(owner),
+            _blobs(home, worktree),
+        )
+        if sets := [each for each in (changes.paths, *_followed_changes(worktree)) if each]:
+            changes.paths = combine(sets, manifest, blobs)
+            changes.store(owner, blobs)
+        copy.fill(owner / "snapshot", manifest, entries_with(manifest, changes.paths), blobs)
+        prepare_layers(worktree)
+        work = worktree.root / cwd.relative_to(worktree.project)
+        if work.resolve() != work:
+            raise MurError(
+                "E-ARG-004", f"in the job's copy, cwd {cwd} is a link", "pass a folder of the sources"
+            )
+        work.mkdir(parents=True, exist_ok=True)
+        worktree.open_marker.touch()
+
+
+def _save(home: Home, settings: HostSettings, worktree: Worktree) -> Changes:
+    owner, copy = worktree.owner, Copy(worktree, ProjectStore.of(home, worktree.project))
+    # Any server may save what a dead one left.
+    with locked(worktree.lock):
+        if not worktree.base.id:
+            adopt(worktree)
+        elif not worktree.open_marker.exists():
+            copy.discard()
+        else:
+            manifest, changes, blobs = (
+                load_manifest(owner / "snapshot"),
+                ChangeSet.load(owner),
+                _blobs(home, worktree),
+            )
+            touched = copy.touched()
+            Recorder(worktree, manifest, changes.paths, blobs).record(copy, touched)
+            changes.store(owner, blobs)
+            diffstat = write_diff(changes.sources(), blobs, JobFolder(owner).diff)
+            committer = Committer(worktree, manifest, changes, blobs)
+            branch = committer.commit() if worktree.branch else None
+            ignored = ignored_summary(worktree, manifest, changes.paths)
+            changes.summary = Changes(branch, diffstat, ignored, (*manifest.warnings, *committer.warnings))
+            changes.store(owner, blobs)
+            worktree.open_marker.unlink()
+            blobs.keep_only(changes.blobs())
+            drop_git_layers(worktree)
+            try:
+                copy.release(manifest, touched, changes.paths, settings.spare_copies_max_bytes)
+            except OSError:
+                copy.discard()
+            return changes.summary
+        return ChangeSet.load(owner).summary
+
+
+def _apply(home: Home, worktree: Worktree) -> Applied:
+    owner, copies = worktree.owner, ProjectStore.of(home, worktree.project)
+    with locked(worktree.lock), locked(copies.lock("apply")):
+        if not worktree.base.id:
+            adopt(worktree)
+        elif worktree.open_marker.exists():
+            copy, changes, blobs = Copy(worktree, copies), ChangeSet.load(owner), _blobs(home, worktree)
+            Recorder(worktree, load_manifest(owner / "snapshot"), changes.paths, blobs).record(
+                copy, copy.touched()
+            )
+            changes.store(owner, blobs)
+        return apply(worktree)

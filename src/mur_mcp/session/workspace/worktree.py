@@ -1,24 +1,21 @@
-"""A private checkout for a job or a fleet, whose changes end up on a branch of the caller's repository.
+"""The records of a workspace, and where a job finds it."""
 
-It is a repository of its own that borrows the caller's objects. A linked worktree would need the
-caller's .git to be writable, hooks and config included.
-"""
-
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from mur_mcp.session.disk_usage import entries
-from mur_mcp.session.records.folder import JobFolder, remove_tree
-from mur_mcp.session.workspace.git import Git, Repository
+from mur_mcp.config.home import Home
+from mur_mcp.config.settings import HostSettings
+from mur_mcp.host import View
+from mur_mcp.session.records.folder import JobFolder
+from mur_mcp.session.workspace.files import short_hash
+from mur_mcp.session.workspace.git import Repository
 
 
 @dataclass(frozen=True)
 class Changes:
+    """What a saved workspace holds."""
+
     branch: str | None
     diffstat: str
     # Ignored files that were written, in a few words.
@@ -34,7 +31,7 @@ class Placement:
     read: tuple[Path, ...] = ()
     write: tuple[Path, ...] = ()
     closed: tuple[Path, ...] = ()
-    views: tuple[Any, ...] = ()
+    views: tuple[View, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
     # The folders that count towards workdir_max_bytes, and how much of them the job was given.
     measured: tuple[Path, ...] = ()
@@ -45,114 +42,116 @@ class Placement:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The caller's files as a commit, uncommitted ones included."""
+    """The user's project at one moment. Without an `id` it is an earlier release's, and only a commit."""
 
     repository: Repository
-    commit: str
+    commit: str = ""
+    id: str = ""
+    # Whether its copies are shown at the project's own path.
+    remapped: bool = False
+    # The folders that are too large to copy: each one's path in the project, and where it really is.
+    shared: tuple[tuple[str, Path], ...] = ()
+    size: int = 0
 
-    @classmethod
-    def take(cls, cwd: Path, scratch: Path) -> "Snapshot":
-        repository = Repository.around(cwd)
-        head = repository.git.commit_of("HEAD")
-        with repository.scratch(repository.top, scratch) as git:
-            return cls(repository, _commit_files(git, head, "Uncommitted changes when the run began"))
+    @staticmethod
+    def take(cwd: Path, owner: Path) -> "Snapshot":  # OLD NAME
+        from mur_mcp.session.workspace import lifecycle as life
+
+        plan = WorktreePlan(str(owner), "fleet")
+        return life._plan(Home.from_environment(), plan, None, cwd, owner, False).base
 
 
 @dataclass(frozen=True)
 class WorktreePlan:
-    # Jobs with the same key and cwd start from the same snapshot.
+    """The workspace that a job is to get. With no branch, it is `isolation: copy`."""
+
+    # Jobs with the same key and project start from the same snapshot.
     key: str
     branch: str | None
-    # Set when the job has had a worktree before.
+    # Set when the job has had a workspace before.
     base: Snapshot | None = None
     follows: tuple["Worktree", ...] = ()
 
 
 @dataclass(frozen=True)
 class Worktree:
+    """A job's or a fleet's copy of a project, and the changes made in it, kept in the folder `owner`."""
+
     base: Snapshot
+    # Empty for `isolation: copy`.
     branch: str
     owner: Path
+    cwd: Path | None = None
+    # The project and the owner of each workspace whose changes it starts from.
+    follows: tuple[tuple[Path, Path], ...] = ()
+
+    @property
+    def project(self) -> Path:
+        return self.base.repository.top
 
     @property
     def root(self) -> Path:
         return JobFolder(self.owner).work
 
     @property
-    def project(self) -> Path:
-        return self.base.repository.top
-
-    def placement(self, cwd: Path) -> Placement:
-        # The old callers pass a path in the copy.
-        work = cwd if cwd.is_relative_to(self.root) else self.counterpart(cwd)
-        read = (self.root, self.base.repository.common_dir / "objects")
-        return Placement(work, read, (self.root / ".git",), measured=(self.root,))
-
-    @property
-    def _open_marker(self) -> Path:
+    def open_marker(self) -> Path:
+        """Exists while `root` may hold work that is nowhere else."""
         return self.owner / "worktree.open"
 
-    def counterpart(self, cwd: Path) -> Path:
-        return self.root / cwd.relative_to(self.project) if cwd.is_relative_to(self.project) else cwd
+    @property
+    def lock(self) -> Path:
+        return self.owner / "worktree.lock"
 
-    def open(self, cwd: Path) -> None:
-        """Checks out the branch's tip, or the base. A checkout that was never saved is used as it is."""
-        repository = self.base.repository
-        with self._locked():
-            if not self._open_marker.exists():
-                remove_tree(self.root)
-                self.root.mkdir()
-                repository.init_borrower(self.root, bare=False)
-                git = Git(self.root, (("GIT_CONFIG_GLOBAL", "/dev/null"),))
-                git("checkout", "--quiet", "-b", self.branch, self._tip())
-                self.counterpart(cwd).mkdir(parents=True, exist_ok=True)
-                self._open_marker.touch()
+    @property
+    def layers(self) -> Path:
+        return self.owner / "layers"
 
-    def save(self) -> Changes:
-        """Commits the files to the branch, writes the diff and removes the checkout. Safe to repeat."""
-        repository, base = self.base.repository, self.base.commit
-        with self._locked():
-            if self._open_marker.exists():
-                _remove_git_folders(self.root)
-                with repository.scratch(self.root, self.owner) as git:
-                    commit = _commit_files(git, self._tip(), f"Changes from {self.branch}")
-                if commit != base:
-                    repository.git("update-ref", "--no-deref", f"refs/heads/{self.branch}", commit)
-                self._open_marker.unlink()
-            remove_tree(self.root)
-            tip = self._tip()
-            with repository.scratch(self.owner, self.owner) as git:
-                git("diff", "--binary", f"--output={JobFolder(self.owner).diff}", base, tip)
-                diffstat = git("diff", "--shortstat", base, tip).strip()
-        return Changes(self.branch if tip != base else None, diffstat or "no changes")
+    def open(self, cwd: Path) -> None:  # OLD NAME
+        from mur_mcp.session.workspace import lifecycle as life
 
-    def _tip(self) -> str:
-        return self.base.repository.git.commit_of(f"refs/heads/{self.branch}") or self.base.commit
+        life._open(Home.from_environment(), self, cwd)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        # Any server may save what a dead one left.
-        with (self.owner / "worktree.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def save(self) -> Changes:  # OLD NAME
+        from mur_mcp.session.workspace import lifecycle as life
+
+        return life._save(Home.from_environment(), HostSettings(), self)
+
+    def layer(self, folder: str) -> Path:
+        """Takes the writes to a shared folder."""
+        return self.layers / short_hash(self.project / folder) / "upper"
+
+    def counterpart(self, path: Path) -> Path:
+        """Where a job finds what the user has at `path`."""
+        if self.base.remapped or path.is_relative_to(self.root) or not path.is_relative_to(self.project):
+            return path
+        return self.root / path.relative_to(self.project)
+
+    def placement(self, cwd: Path) -> Placement:
+        seen_at, base = self.counterpart(self.project), self.base
+        shared = {path: source for path, source in base.shared if _is_real_folder(source)}
+        git_folder = (seen_at / ".git",) if _is_real_folder(self.root / ".git") else ()
+        work, measured = self.counterpart(cwd), (self.root, self.layers)
+        if base.remapped:
+            overlays = [
+                View(self.project / path, source, self.layer(path))
+                for path, source in shared.items()
+                if _is_real_folder(self.root / path)
+            ]
+            views = (View(self.project, self.root), *overlays)
+            return Placement(work, (seen_at,), git_folder, (), views, (), measured, base.size)
+        # Closing a repository that is the home folder would close the toolchains too.
+        closed = (self.cwd or cwd) if Path.home().resolve().is_relative_to(self.project) else self.project
+        search = [str(self.counterpart(Path(folder))) if folder else "" for folder in os.get_exec_path()]
+        env = (("PATH", os.pathsep.join(search)),) if search != os.get_exec_path() else ()
+        advice = (
+            f"This job ran in a copy at another path. {closed} is closed to it, so what points there fails "
+            "(an editable install outside the project, an absolute path), and large ignored folders are "
+            "read-only or empty. `mur-mcp doctor` says whether this host can show a copy at the same path."
+        )
+        read = (seen_at, *shared.values())
+        return Placement(work, read, git_folder, (closed,), (), env, measured, base.size, advice)
 
 
-def _remove_git_folders(root: Path) -> None:
-    """Git would record a nested repository as a bare pointer, and its files would be lost."""
-    for entry in entries(root):
-        if entry.name == ".git":
-            remove_tree(Path(entry)) if entry.is_dir(follow_symlinks=False) else os.unlink(entry)
-
-
-def _commit_files(git: Git, parent: str | None, message: str) -> str:
-    """A commit of the files as they are, or `parent` if they equal it."""
-    if parent:
-        git("read-tree", parent)
-    # To see whether a submodule changed, git would run inside it, under its config.
-    staged = (line.split("\t", 1) for line in git("ls-files", "--stage", "-z").split("\0") if line)
-    submodules = [f":(exclude,literal){path}" for mode, path in staged if mode.startswith("160000")]
-    git("add", "--all", "--ignore-errors", "--", ".", *submodules, accept=(0, 1))
-    tree = git("write-tree")
-    if parent and tree == git("rev-parse", f"{parent}^{{tree}}"):
-        return parent
-    return git("commit-tree", tree, "-m", message, *(("-p", parent) if parent else ()))
+def _is_real_folder(path: Path) -> bool:
+    """A job may have put a link in its place."""
+    return path.is_dir() and os.path.realpath(path) == str(path)
