@@ -21,6 +21,9 @@ class Reader:
     def __init__(self, stream: ByteStream, *, of_request: bool) -> None:
         self._stream = stream
         self._parser = h11.Connection(h11.SERVER if of_request else h11.CLIENT, MOST_HEAD_BYTES)
+        if not of_request:
+            # h11 expects a response only after a request. Which one matters to the body alone.
+            self._parser.send(h11.Request(method="HEAD", target="/", headers=[("Host", "any")]))
 
     async def next(self) -> object:
         """Raises h11.RemoteProtocolError on anything malformed or cut short."""

@@ -1,6 +1,7 @@
 """The self-check that a back end passes before it claims to confine anything."""
 
 import os
+import shlex
 import shutil
 import socket
 import tempfile
@@ -69,7 +70,9 @@ async def _check(
         shutil.which("bash", path=f"{os.defpath}:{os.getenv('PATH', '')}"),
     )
     granted = _GRANTED | (_PROXY if bash else {})
-    lines = [f'if {words}; then echo "{action}"; fi' for action, words in (granted | _CLOSED).items()]
+    lines = [
+        f"if {words}; then echo {shlex.quote(action)}; fi" for action, words in (granted | _CLOSED).items()
+    ]
     lines += [f'echo x >>"{path}"' for path in _UNCHANGED.values()] + [_DIRECT] * bool(bash)
     values = {
         "scratch": scratch,
