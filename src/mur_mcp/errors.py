@@ -16,7 +16,9 @@ CODES = {
     "E-MAN-002": Code("A file is unreadable, too large or not valid YAML", "correct the file"),
     "E-MAN-003": Code("A field has a bad type or value", "correct the value"),
     "E-MAN-004": Code("A restriction is declared that mur-mcp cannot apply", "remove the key"),
-    "E-CAP-001": Code("A network entry is malformed", 'write host, host:port, an http(s) URL or "*"'),
+    "E-CAP-001": Code(
+        "A network entry is malformed", 'write a host, *.suffix or an address, with or without :port, or "*"'
+    ),
     "E-CAP-002": Code("A filesystem scope is malformed", "write a relative path without '..'"),
     "E-CAP-003": Code("The containment floor is not met", "run `mur-mcp doctor`, or lower `containment`"),
     "E-ARG-001": Code("An argument is bad or unknown", "correct it and call again"),

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mur_mcp.config.hosts import grant_line
 from mur_mcp.errors import DISK_ERRORS, MurError, storage_error
 from mur_mcp.host import Sandbox, tmp_layer_files
 from mur_mcp.session.disk_usage import Walk
@@ -52,6 +53,7 @@ class _Job:
         self.own_worktree: Worktree | None = None
         # How the work itself ended, if it did.
         self.ending: Settlement | None = None
+        self.denial: str | None = None
 
     async def run(self) -> Settlement:
         started = time.monotonic()
@@ -61,7 +63,8 @@ class _Job:
                 watchdog = Watchdog(self.spec, self.host, self.machine.clock, trace)
                 async with watchdog.over_work():
                     await self._work(watchdog, trace, output)
-                settlement = await self._tidy(watchdog, self._verdict(watchdog.interruption))
+                settlement = _advised(self._verdict(watchdog.interruption), self.denial)
+                settlement = await self._tidy(watchdog, settlement)
                 trace.write(
                     "session_end",
                     **self.totals.as_fields(),
@@ -107,7 +110,8 @@ class _Job:
                     watchdog.typed_line,
                     self.totals,
                 )
-                self.ending = _advised(await run_session(session), placement.advice)
+                ending = await run_session(session)
+                self.ending = _advised(ending, placement.advice) if ending.state == "failed" else ending
         except Exception as error:
             self.ending = self._settle(error)
         finally:
@@ -167,6 +171,7 @@ class _Job:
 
     def _note_aftermath(self, sandbox: Sandbox) -> None:
         left = sandbox.aftermath
+        self.denial = grant_line(left.denied_hosts) if left.denied_hosts else None
         self.host.emit(
             Noted(
                 cpu_seconds=left.cpu_seconds,
@@ -206,7 +211,7 @@ def _require_unmoved(cwd: Path) -> None:
 
 
 def _advised(settlement: Settlement, advice: str | None) -> Settlement:
-    if not advice or settlement.state != "failed":
+    if not advice or advice in (settlement.advice or ""):
         return settlement
     return replace(settlement, advice="\n".join(filter(None, (settlement.advice, advice))))
 
