@@ -15,13 +15,13 @@ log_out() {
 }
 
 echo "== systemd as it comes, through pystemd"
-as_tester :/opt/pystemd "tests/vm tests/test_host_limits.py tests/test_confinement.py tests/test_lesser_hosts.py \
+as_tester :/opt/pystemd "tests/vm tests/host/test_limits.py tests/host/test_confinement.py tests/host/test_lesser_hosts.py \
   -k 'not io_max_throttles'"
 
 echo "== with the io controller delegated by doctor's own fix, through systemd-run"
 fix=$(runuser --login tester --command 'PYTHONPATH=/src/src:/src/site python3 -m mur_mcp doctor')
 eval "$(sed -n 's/^ *fix: as root: \(.*\); then log in again$/\1/p' <<<"$fix")"
 log_out
-as_tester "" "tests/vm tests/test_host_limits.py tests/test_lifetime.py -k 'route or io_max or test_3 or outlives or killed'"
+as_tester "" "tests/vm tests/host/test_limits.py tests/host/test_lifetime.py -k 'route or io_max or test_3 or outlives or killed'"
 
 echo "== every guest test passed"
