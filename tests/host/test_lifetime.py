@@ -29,21 +29,45 @@ def all_started(marker):
 
 @pytest.mark.needs("cgroup")
 @pytest.mark.parametrize("ending", ["exit", "cancel", "deadline"])
-def test_no_process_outlives_its_job(server_process, mur, ending):
+def test_no_process_outlives_its_job(backend, mur, ending):
+    mur.configure(runs={"stop_grace": 0.1})
+    server = mur.serve()
     marker, gate = new_marker(), Gate(mur.project)
-    deadline = f"{2 * PATIENCE}s" if ending == "deadline" else "10m"
-    run_id = server_process.start(stubborn(marker, gate.command), cwd=mur.project, deadline=deadline)
+    deadline = f"{PATIENCE}s" if ending == "deadline" else "10m"
+    run_id = server.start(stubborn(marker, gate.command), cwd=mur.project, deadline=deadline)
     all_started(marker)
     if ending == "exit":
         gate.open()
-    status = (
-        server_process.call("mur_job_cancel", run_id=run_id)
-        if ending == "cancel"
-        else server_process.wait(run_id)
-    )
+    status = server.call("mur_job_cancel", run_id=run_id) if ending == "cancel" else server.wait(run_id)
     assert status.get("stop_reason") == {"cancel": "cancelled", "deadline": "deadline"}.get(ending)
     assert not processes_with(marker)
-    assert not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
+    assert status["jobs"][0].get("killed_leftovers") == (3 if ending == "exit" else None)
+    until(lambda: not [scope for root in cgroups_left_by(os.getpid()) for scope in root.glob("**/job-*")])
+
+
+def test_traps_run_on_a_cancel_and_git_leaves_no_lock(backend, server, mur):
+    mur.repository({"f": ""})
+    marker = new_marker()
+    commit = f"echo 1 > f; GIT_EDITOR='sleep {marker} #' git commit -a"
+    background = f"(trap 'touch child; exit' TERM; sleep {marker} & wait)"
+    run_id = server.start(f"trap 'echo tidied; exit' TERM; {background} & {commit} & wait", cwd=mur.project)
+    until(lambda: len(processes_with(marker)) == 2)
+    assert (mur.project / ".git/index.lock").exists()
+    server.call("mur_job_cancel", run_id=run_id)
+    assert not (mur.project / ".git/index.lock").exists()
+    assert (mur.project / "child").exists()
+    assert "tidied" in server.output(run_id)
+
+
+def test_traps_run_when_the_server_leaves(mur):
+    with Wire(mur.env) as wire:
+        wire.start(
+            [f"trap 'touch tidied' TERM; sleep {(marker := new_marker())} & wait"], cwd=str(mur.project)
+        )
+        until(lambda: processes_with(marker))
+        wire.process.stdin.close()
+        wire.process.wait()
+    assert (mur.project / "tidied").exists()
 
 
 @pytest.mark.needs("cgroup")
@@ -149,4 +173,5 @@ def test_a_very_deep_tree_breaks_neither_its_job_nor_collection(server, mur):
     job = server.job(f"{deep}; cd $TMPDIR; {deep}", cwd=mur.repository({"f": ""}), isolation="worktree")
     assert (job["state"], job["diffstat"]) == ("done", "no changes")
     assert server.job(deep)["state"] == "done"
-    assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 2} and not list(mur.home.glob("mcp/runs/*"))
+    assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 2}
+    assert not list(mur.home.glob("mcp/runs/*"))

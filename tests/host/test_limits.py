@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.mur import PATIENCE, Gate, bootstrap_log, trace
+from tests.support.mur import PATIENCE, Gate, bootstrap_log, new_marker, processes_with, trace, until
+from tests.support.sandboxes import run, sandboxes
 
 pytestmark = pytest.mark.needs("cgroup")
 
@@ -36,10 +37,10 @@ def kernel_value(gate_pid, v2_file, v1_controller, v1_file):
 
 
 def test_0_a_silent_manifest_gets_the_defaults(server, mur):
-    gate = Gate(mur.project)
-    run_id = server.start(f"echo $$ > pid; {gate.command}", agent=mur.shell(), cwd=mur.project)
+    gate, marker = Gate(mur.project), new_marker()
+    run_id = server.start(f"sleep {marker} & {gate.command}", agent=mur.shell(), cwd=mur.project)
     with gate.reached():
-        pid = int((mur.project / "pid").read_text())
+        pid = until(lambda: processes_with(marker))[0].pid
         assert kernel_value(pid, "memory.max", "memory", "memory.limit_in_bytes") == 4 << 30
         assert kernel_value(pid, "pids.max", "pids", "pids.max") == 256
         limits = Path(f"/proc/{pid}/limits").read_text()
@@ -60,7 +61,8 @@ def test_1_open_files_is_hard_bites_in_the_teens_and_is_unnamed(server, mur):
         f"{PYTHON} -S -c 'import os\nwhile True: print(os.dup(0))' 2>&1 | grep -x '[0-9]*' | tail -1; false"
     )
     job = server.job(script, agent=limited(mur, max_open_files=16))
-    assert job["output"].split() == ["16", "16", "refused", "15"] and "resource_limit" not in job
+    assert job["output"].split() == ["16", "16", "refused", "15"]
+    assert "resource_limit" not in job
 
 
 def test_2_a_fork_storm_is_held_and_named(server, mur):
@@ -83,7 +85,9 @@ def test_3_a_memory_hog_dies_alone(server, mur):
 def test_3_the_shared_ceiling_binds_and_is_not_blamed_on_the_job(mur):
     mur.configure(host={"memory_ceiling_bytes": "64MiB"})
     job = mur.serve().job(HOG)
-    assert job["exit_code"] == 137 and "resource_limit" not in job and "memory_ceiling_bytes" in job["advice"]
+    assert job["exit_code"] == 137
+    assert "resource_limit" not in job
+    assert "memory_ceiling_bytes" in job["advice"]
 
 
 def test_4_a_cpu_hog_is_named_unless_it_ignores_the_signal(server, mur):
@@ -92,7 +96,8 @@ def test_4_a_cpu_hog_is_named_unless_it_ignores_the_signal(server, mur):
     assert job["exit_code"] == 152
     assert_named(server, job, "cpu_seconds")
     deaf = server.job("trap '' XCPU; while :; do :; done", agent=capsule)
-    assert deaf["exit_code"] == 137 and "resource_limit" not in deaf
+    assert deaf["exit_code"] == 137
+    assert "resource_limit" not in deaf
     assert "resource_limit" not in server.job("exit 152"), "no CPU limit is set there"
 
 
@@ -100,7 +105,8 @@ def test_5_dd_dies_at_the_file_size(server, mur):
     capsule = limited(mur, max_file_size_bytes="1MiB")
     for after in ("", "; exit $?"):
         job = server.job(f"dd if=/dev/zero of=big bs=1M count=3{after}", agent=capsule)
-        assert job["exit_code"] == 153 and Path(job["folder"], "work/big").stat().st_size == 1 << 20
+        assert job["exit_code"] == 153
+        assert Path(job["folder"], "work/big").stat().st_size == 1 << 20
         assert_named(server, job, "max_file_size_bytes")
 
 
@@ -131,7 +137,8 @@ def test_8_io_max_throttles(server, mur):
         "dd if=/dev/zero of=f bs=256k count=16 oflag=direct",
         agent=limited(mur, cgroup_io_bytes_per_sec="2MiB"),
     )
-    assert job["state"] == "done" and trace(job, "shell")[0]["duration_ms"] > 1500
+    assert job["state"] == "done"
+    assert trace(job, "shell")[0]["duration_ms"] > 1500
     assert trace(job, "session_start")[0]["effective_grants"]["io_max"] == {
         "declared_bytes_per_sec": 2 << 20,
         "status": "enforced",
@@ -142,15 +149,18 @@ def test_8_io_max_on_tmpfs_is_unavailable_and_never_refuses(mur):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as home:
         env = {"MUR_HOME": f"{home}/not/yet"}
         io_max = mur.cli("run", "shell", "--explain-scope", "--json", env=env)["io_max"]
-        assert io_max["status"] == "unavailable" and re.search("tmpfs|not delegated", io_max["reason"])
+        assert io_max["status"] == "unavailable"
+        assert re.search("tmpfs|not delegated", io_max["reason"])
         job = mur.cli("run", "shell", "--task", "true", "--json", env=env)["jobs"][0]
-        assert job["state"] == "done" and "W-SEC-021" in bootstrap_log(job)
+        assert job["state"] == "done"
+        assert "W-SEC-021" in bootstrap_log(job)
     assert mur.cli("run", "wordcount", "--explain-scope", "--json")["io_max"]["status"] == "not-required"
 
 
 def test_declared_memory_is_an_address_space_limit_and_excess_is_clamped(server, mur):
     job = server.job(f"ulimit -Hn; {HOG}", agent=limited(mur, memory_bytes="200MiB", max_open_files=2**40))
-    assert "MemoryError" in job["output"] and "resource_limit" not in job
+    assert "MemoryError" in job["output"]
+    assert "resource_limit" not in job
     assert int(job["output"].split()[0]) == resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 
 
@@ -159,4 +169,21 @@ def test_6_what_a_job_writes_at_once_in_a_cwd_counts_as_growth(mur):
     job = mur.serve().job(
         "printf '%2000000s' > new; sleep 600", agent=limited(mur, workdir_max_bytes="1MiB"), cwd=mur.project
     )
-    assert "E-RUN-013" in job["error"] and "(growth)" in bootstrap_log(job)
+    assert "E-RUN-013" in job["error"]
+    assert "(growth)" in bootstrap_log(job)
+
+
+def test_guests_memory_is_taken_off_the_ceiling_of_the_process_jobs(mur):
+    async def check():
+        async with sandboxes(mur, "auto") as make:
+            host = make.host
+            host.settings = host.settings.model_copy(update={"memory_ceiling_bytes": 200 << 20})
+            hog = "head -c 80M /dev/zero | tail >/dev/null"
+            assert host.reserve_memory(150 << 20)
+            assert not host.reserve_memory(51 << 20)
+            async with make.open() as sandbox:
+                assert (await run(sandbox, hog))[0] == 137
+                host.release_memory(150 << 20)
+                assert (await run(sandbox, hog))[0] == 0
+
+    mur.portal.call(check)

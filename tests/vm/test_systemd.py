@@ -18,11 +18,13 @@ def cgroup_of(job):
 
 
 def test_the_route_to_a_scope_needs_no_set_up_and_no_session_variables(mur):
-    assert os.getuid() == 1000 and "XDG_RUNTIME_DIR" not in mur.env
+    assert os.getuid() == 1000
+    assert "XDG_RUNTIME_DIR" not in mur.env
     server = mur.serve_process()
     job = server.job("cat /proc/self/cgroup")
     assert cgroup_of(job) == {"version": 2, "route": "pystemd" if find_spec("pystemd") else "systemd-run"}
-    assert "user@1000.service" in job["output"] and cgroups_left_by(server.pid)
+    assert "user@1000.service" in job["output"]
+    assert cgroups_left_by(server.pid)
     server.kill()
     until(lambda: not cgroups_left_by(server.pid))
 

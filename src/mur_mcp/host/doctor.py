@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from mur_mcp.config.capabilities import Capabilities
+from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.config.units import format_size
 from mur_mcp.host import kernel
 from mur_mcp.host.cgroups.scopes import Scope
 from mur_mcp.host.choice import Enforcer
 from mur_mcp.host.host import NO_CGROUP_FIX, Host
-from mur_mcp.host.sandbox import landlock_rules as landlock
+from mur_mcp.host.namespace_advice import LANDLOCK_COSTS, fix_for
 from mur_mcp.host.sandbox import seccomp
-from mur_mcp.host.sandbox.backends.landlock import WAY_OUT
+from mur_mcp.host.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, WAY_OUT, windows_drive
 
 _DELEGATE = (
     "as root: mkdir -p /etc/systemd/system/user@.service.d && "
@@ -23,6 +23,8 @@ _USE_LINUX = "run the server on Linux, in a virtual machine if need be, and reac
 
 
 class Finding(NamedTuple):
+    """One line of `doctor`."""
+
     topic: str
     enforced: bool
     detail: str
@@ -50,7 +52,13 @@ async def diagnose(host: Host, work: Path) -> list[Finding]:
             cgroups = [
                 _finding("cgroup", False, "", f"no bound on memory or a process tree: {why}", NO_CGROUP_FIX)
             ]
-    return [*cgroups, Finding("rlimits", True, rlimits), *_confinement_findings(enforcer)]
+    return [
+        *cgroups,
+        Finding("rlimits", True, rlimits),
+        _backend_finding(enforcer),
+        *_confinement_findings(enforcer),
+        *_drive_findings(enforcer, work),
+    ]
 
 
 def _cgroup_findings(scope: Scope) -> list[Finding]:
@@ -86,26 +94,57 @@ def _cgroup_findings(scope: Scope) -> list[Finding]:
     ]
 
 
+def _backend_finding(enforcer: Enforcer) -> Finding:
+    name, why = enforcer.backend.name, enforcer.rejected.get("namespaces")
+    if name == "namespaces":
+        detail = "a job has a read-only host, a writable /tmp, and its own pids, terminals and shared memory"
+        return Finding("sandbox", True, f"namespaces, self-check passed: {detail}")
+    if name == "seatbelt":
+        return Finding(
+            "sandbox", True, "seatbelt, self-check passed; there are no private ports or sealed containment"
+        )
+    if not kernel.LINUX:
+        return Finding("sandbox", False, f"none: {'; '.join(enforcer.gaps())}", _USE_LINUX)
+    detail = f"landlock, since {enforcer.why_no_namespaces}: {LANDLOCK_COSTS}"
+    return Finding("sandbox", False, detail, fix_for(why) if why else enforcer.namespaces_remedy)
+
+
 def _confinement_findings(enforcer: Enforcer) -> list[Finding]:
-    abi, gaps = landlock.abi(), "; ".join(enforcer.gaps())
+    backend, gaps = enforcer.backend, "; ".join(enforcer.gaps())
     files = (
-        f"Landlock ABI {abi}: a job writes only its own folders, and cannot read credentials or signal others"
+        f"{backend.tier()}: a job writes only its own folders, and cannot read credentials or signal others"
     )
-    closed = "a job cannot reach the systemd user manager, and still has its own sockets"
-    sockets_fix = (
-        "use a newer kernel, or set capabilities.network.unix_sockets: "
-        "false (in `shell`, through config.yaml)"
+    network = "closed unless granted" + (
+        ", and a host list goes through our proxy" if backend.proxies else ""
     )
+    socket_gaps = backend.socket_gaps(Network(allow=("*",), unix_sockets="own"))
+    sockets = "a job cannot reach the systemd user manager, and still has its own sockets"
+    sockets_fix = "mend `sandbox` above, or set capabilities.network.unix_sockets: false (in `shell`, through config.yaml)"
     return [
         _finding(
             "files", not gaps, files, gaps, "use Linux 6.12 or newer, with landlock in the lsm= boot option"
         ),
         _finding(
             "network",
-            seccomp.available(),
-            "seccomp closes it unless granted",
+            backend.proxies or seccomp.available(),
+            network,
             "it cannot be closed",
             "use x86-64 or arm64",
         ),
-        _finding("unix sockets", abi >= landlock.UNIX_ABI, closed, WAY_OUT, sockets_fix),
+        _finding(
+            "unix sockets",
+            WAY_OUT not in socket_gaps and (kernel.LINUX or enforcer.confines()),
+            "; with `unix_sockets: own`, ".join([sockets, *socket_gaps]),
+            WAY_OUT if kernel.LINUX else "all are within reach",
+            sockets_fix,
+        ),
+    ]
+
+
+def _drive_findings(enforcer: Enforcer, work: Path) -> list[Finding]:
+    drives = (
+        () if enforcer.backend.remaps else {windows_drive(str(path)) for path in (work, Path.cwd(), "/mnt/c")}
+    )
+    return [
+        Finding("windows drive", False, f"{drive} is {ON_WINDOWS}", OFF_WINDOWS) for drive in drives if drive
     ]

@@ -21,6 +21,8 @@ WAY_OUT = (
     "a job with Unix sockets can ask the systemd user manager (systemd-run --user) to start a process "
     f"outside its cgroup and confinement; closing that needs namespaces or Landlock ABI {UNIX_ABI}"
 )
+ON_WINDOWS = "a Windows drive, where Landlock is reported to deny what it grants"
+OFF_WINDOWS = "keep the project and $MUR_HOME in WSL's own file system, such as ~"
 _EVERYTHING = rights_for(WRITE) | CONNECT
 
 

@@ -1,0 +1,107 @@
+"""The user's settings come along, and their secrets do not."""
+
+import pytest
+
+pytestmark = pytest.mark.needs("files")
+
+SETTINGS = {
+    ".npmrc": "registry=https://npm.example/\n//npm.example/:_authToken=SECRET\n_auth = SECRET\n"
+    "; old=SECRET\n//other.example/:_authToken=${NPM_TOKEN}\n",
+    ".yarnrc.yml": "npmRegistryServer: https://yarn.example\nnpmAuthToken: SECRET\n",
+    ".config/pip/pip.conf": "[global]\nindex-url = https://me:SECRET@pip.example/simple\n"
+    "extra-index-url =\n  https://SECRET@more.example/\n",
+    ".config/uv/uv.toml": '[[index]]\nurl = "https://me:SECRET@uv.example/?token=SECRET"\ndefault = true\n',
+    ".cargo/config.toml": '[registries]\nours = {index = "sparse+https://cargo.example/", token = "SECRET"}\n',
+    ".config/go/env": "GOPROXY=https://me:SECRET@go.example,direct\n",
+    ".m2/settings.xml": '<settings xmlns="urn:m"><mirrors><mirror><url>https://maven.example</url></mirror>'
+    "</mirrors><servers><server><password>SECRET</password></server></servers></settings>",
+    ".gitconfig": '[user]\nname = "A \\"B\\" Ç"\nemail = a@example.invalid\n[github]\ntoken = SECRET\n'
+    '[url "https://SECRET@git.example/"]\ninsteadOf = ours:\n[http]\nextraHeader = Authorization: SECRET\n'
+    "[commit]\ngpgSign\n[core]\nexcludesFile = ~/.ignored\n"
+    '[includeIf "gitdir:project/"]\npath = .work\n',
+    ".work": "[user]\nemail = work@example.invalid\n[sendemail]\nsmtpPass = SECRET\n",
+    ".ignored": "*.swp\n",
+    ".cache/ms-playwright/chromium": "",
+}
+VARIABLES = {
+    "HTTPS_PROXY": "http://me:SECRET@proxy.example:8080",
+    "http_proxy": "me:SECRET@proxy.example:8080",
+    "NO_PROXY": "inner.example",
+    "PIP_INDEX_URL": "https://SECRET@variable.example/simple",
+    "UV_INDEX_OURS_PASSWORD": "SECRET",
+    "CARGO_REGISTRIES_OURS_TOKEN": "SECRET",
+    "MAVEN_OPTS": "-Xmx1g -Dhttps.proxyPassword=SECRET",
+    "NPM_TOKEN": "SECRET",
+    "CC": "clang",
+    "CUDA_VISIBLE_DEVICES": "1",
+}
+EVERYTHING = (
+    "env; cat $CARGO_HOME/config.toml; cd; find . -type f -exec cat {} +; "
+    f"cat {' '.join(f'$REAL/{name}' for name in SETTINGS)}; true"
+)
+
+
+def test_mirrors_and_proxies_come_along_without_their_logins(backend, mur, user):
+    user.write(SETTINGS)
+    server = mur.serve(env=VARIABLES)
+    seen = server.output(server.job(f"REAL={user.home}; {EVERYTHING}")["run_id"], grep="example")
+    for host in ("npm", "yarn", "pip", "more", "uv", "cargo", "go", "maven", "git", "variable", "inner"):
+        assert f"{host}.example" in seen
+    assert "HTTPS_PROXY=http://proxy.example:8080" in seen
+    leaks = f"REAL={user.home}; ({EVERYTHING}) | grep -c SECRET"
+    assert server.job(f"({leaks}) 2>&-")["output"] == "0\n"
+    tools = (
+        "echo $CC $CUDA_VISIBLE_DEVICES $MAVEN_OPTS; ls $PLAYWRIGHT_BROWSERS_PATH; grep -c NPM_TOKEN ~/.npmrc"
+    )
+    assert server.job(tools)["output"] == "clang 1 -Xmx1g\nchromium\n0\n"
+    assert server.job("echo ${HTTPS_PROXY:-none}", agent="offline")["output"] == "none\n"
+
+    advice = server.job("echo npm error code E401; false")["advice"]
+    assert f"capabilities.filesystem.read: [{user.home}/.npmrc" in advice
+    assert "PIP_INDEX_URL" in advice
+    granted = mur.shell(filesystem={"read": ["~/.npmrc"]}, env={"allow": ["PIP_INDEX_URL"]})
+    assert server.job("(cat ~/.npmrc; env) | grep -c SECRET", agent=granted)["output"] == "4\n"
+    by_variable = mur.shell(env={"allow": ["NPM_TOKEN"]})
+    assert server.job("grep -c NPM_TOKEN ~/.npmrc", agent=by_variable)["output"] == "1\n"
+
+    user.write({".npmrc": "registry=https://edited.example/\n"})
+    assert server.job("cat ~/.npmrc")["output"] == "registry=https://edited.example/\n"
+
+
+def test_git_commits_as_the_user_from_a_subfolder_and_a_linked_worktree(backend, mur, user):
+    user.write(SETTINGS)
+    (mur.project / "sub").mkdir()
+    mur.repository({"sub/a": "1"})
+    mur.git("worktree", "add", "-q", str(linked := mur.folder / "linked"))
+    server = mur.serve()
+    for cwd, branch in ((mur.project / "sub", "main"), (linked, "linked")):
+        job = server.job("touch new x.swp && git add . && git commit -qm x", cwd=cwd)
+        assert job["state"] == "done", job["output"]
+        assert (
+            mur.git("show", "--format=%an %ae", "--name-only", branch).split("\n\n")[0]
+            == 'A "B" Ç work@example.invalid'
+        )
+        assert "swp" not in mur.git("ls-tree", "-r", branch)
+    mur.configure(roots=[str(mur.project / "sub")])
+    assert server.job("git commit --allow-empty -qm y", cwd=mur.project / "sub")["state"] == "failed"
+
+
+def test_a_planted_git_file_opens_no_other_repository(backend, server, mur):
+    mur.repository({"a": "1"})
+    (cwd := mur.folder / "elsewhere").mkdir()
+    (cwd / ".git").write_text(f"gitdir: {mur.project}/.git\n")
+    server.job(f"touch {mur.project}/.git/planted", cwd=cwd)
+    assert not (mur.project / ".git/planted").exists()
+
+
+def test_caches_last_for_one_capsule(backend, server):
+    server.job("mkdir -p $npm_config_cache/kept")
+    assert server.job("ls $npm_config_cache")["output"] == "kept\n"
+    assert server.job("ls $npm_config_cache", agent="offline")["state"] == "failed"
+
+
+def test_tmpdir_is_short_and_the_bundled_capsules_have_many_files(backend, server, mur):
+    assert len(server.job("realpath $TMPDIR")["output"]) <= 36
+    for capsule in ("shell", "offline"):
+        assert server.job("ulimit -n 4096", agent=capsule)["state"] == "done"
+    assert server.job("ulimit -n 4096", agent=mur.shell())["state"] == "failed"
