@@ -139,7 +139,7 @@ def test_a_sealed_job_has_only_programs_its_folders_and_its_grants(mur, user):
         "echo x > f && git init -q && whoami",
         "cat ~/data/f ~/.cargo/bin/tool",
         "touch /tmp/a ~/a $TMPDIR/a",
-        python("import ssl, json"),
+        "perl -MPOSIX -e 1",
     ]
     absent = [f"test -e {path}" for path in ("/etc/shadow", "/etc/fstab", "/var/log", "~/notes", mur.project)]
     assert succeeding(server, absent) == absent
@@ -222,7 +222,8 @@ def test_the_network_is_open_only_when_granted(backend, server, mur):
         tasks = [
             python(f"import socket; socket.create_connection({address})"),
             python(
-                f"import socket; s = socket.socket(type=socket.SOCK_DGRAM); s.connect({address}); s.send(b'x'); s.recv(1)"
+                f"import socket; s = socket.socket(type=socket.SOCK_DGRAM); s.connect({address}); "
+                "s.send(b'x'); s.recv(1)"
             ),
         ]
         assert succeeding(server, tasks) == tasks
@@ -231,7 +232,7 @@ def test_the_network_is_open_only_when_granted(backend, server, mur):
         assert (
             succeeding(server, tasks, agent=mur.shell(network={"allow": [f"127.0.0.1:{address[1]}"]})) == []
         )
-        assert ("W-SEC-003" in server.handle["warnings"][-1]) == (backend == "landlock")
+        assert ("W-SEC-003" in str(server.handle.get("warnings"))) == (backend == "landlock")
     own = python(
         "import socket; s = socket.create_server(('127.0.0.1', 0)); socket.create_connection(s.getsockname())"
     )

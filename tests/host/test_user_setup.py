@@ -11,7 +11,7 @@ SETTINGS = {
     ".config/pip/pip.conf": "[global]\nindex-url = https://me:SECRET@pip.example/simple\n"
     "extra-index-url =\n  https://SECRET@more.example/\n",
     ".config/uv/uv.toml": '[[index]]\nurl = "https://me:SECRET@uv.example/?token=SECRET"\ndefault = true\n',
-    ".cargo/config.toml": '[registries]\nours = {index = "sparse+https://cargo.example/", token = "SECRET"}\n',
+    ".cargo/config.toml": '[registries]\na = {index = "sparse+https://cargo.example/", token = "SECRET"}\n',
     ".config/go/env": "GOPROXY=https://me:SECRET@go.example,direct\n",
     ".m2/settings.xml": '<settings xmlns="urn:m"><mirrors><mirror><url>https://maven.example</url></mirror>'
     "</mirrors><servers><server><password>SECRET</password></server></servers></settings>",

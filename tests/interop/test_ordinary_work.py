@@ -1,81 +1,88 @@
-"""Confinement does not break ordinary work under the bundled `shell`."""
+"""What works in a plain shell works as a job, on both back ends. The lane runs it as root and as a user."""
 
+import getpass
+import os
 import shlex
-import shutil
-import sys
+import socket
+import subprocess
+import threading
+from contextlib import suppress
 
 import pytest
 
+from tests.support import ordinary_work as work
+from tests.support.mur import REPOSITORY, Mur
+
 pytestmark = pytest.mark.interop
 
-PYTHON = shlex.quote(sys.executable)
-PROCESSES = """
-import multiprocessing
-if __name__ == "__main__":
-    for method in multiprocessing.get_all_start_methods():
-        context = multiprocessing.get_context(method)
-        with context.Pool(2) as pool, context.Manager() as manager:
-            assert manager.list(pool.map(abs, [-1]))[0] == 1
-    print("it works")
-"""
-LOOPBACK = """
-import http.server, threading, urllib.request
-server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
-threading.Thread(target=server.serve_forever, daemon=True).start()
-print(urllib.request.urlopen(f"http://localhost:{server.server_port}/page").read().decode())
-"""
-WASM = (
-    "new WebAssembly.Memory({initial: 1}); WebAssembly.compile(Buffer.from('0061736d01000000', "
-    "'hex')).then(() => console.log('it works'))"
-)
-JAVA = (
-    'class M { public static void main(String[] a) throws Exception { java.io.File.createTempFile("abc", '
-    'null); System.out.println("it works"); } }'
-)
-WORK = {
-    "pytest": ([], f"{PYTHON} -m pytest -s", {"test_a.py": "def test(tmp_path): print('it works')"}),
-    "venv": (["python3"], "python3 -m venv --without-pip v && v/bin/python -c 'print(\"it works\")'", {}),
-    "multiprocessing": ([], f"{PYTHON} a.py", {"a.py": PROCESSES}),
-    "loopback": ([], f"{PYTHON} a.py", {"a.py": LOOPBACK, "page": "it works"}),
-    "npm": (["npm"], "npm test", {"package.json": '{"scripts": {"test": "node a.js"}}', "a.js": WASM}),
-    "make": (
-        ["make", "gcc"],
-        "make a && ./a",
-        {"a.c": '#include <stdio.h>\nint main() { puts("it works"); }'},
-    ),
-    "java": (["javac"], "javac M.java && java M", {"M.java": JAVA}),
-    "cargo": (
-        ["cargo"],
-        "cargo init -q --name a && sed -i.bak 's/Hello, world/it works/' src/main.rs && cargo run -q",
-        {},
-    ),
-}
+NAMES = [name for name, line in work.LINES.items() if line.as_root or os.getuid()]
 
 
-@pytest.mark.parametrize("name", WORK)
-def test_a_toolchain_works_in_a_callers_folder(server, mur, name):
-    programs, command, files = WORK[name]
-    if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"{missing[0]} is not installed")
-    for file, text in files.items():
-        (mur.project / file).write_text(text)
-    job = server.job(command, cwd=mur.project)
-    assert job["state"] == "done" and "it works" in job["output"], job["output"]
+@pytest.fixture(scope="module")
+def remote(tmp_path_factory):
+    """A repository behind an ssh server on loopback, and a key that opens it."""
+    folder = tmp_path_factory.mktemp("ssh")
+    for name in ("host", "key"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
+    subprocess.run(["git", "init", "-q", "--bare", folder / "repository"], check=True)
+    options = f"HostKey={folder}/host AuthorizedKeysFile={folder}/key.pub StrictModes=no PermitRootLogin=yes"
+    sshd = ["/usr/sbin/sshd", "-i", "-f", "/dev/null", *(f"-o{option}" for option in options.split())]
+    if not os.getuid():  # root's sshd wants a /run/sshd, which it gets in a mount namespace of its own
+        sshd = [
+            "unshare",
+            "-m",
+            "sh",
+            "-c",
+            f"mount -t tmpfs none /run && mkdir /run/sshd && exec {shlex.join(sshd)}",
+        ]
+
+    def serve():
+        with suppress(OSError):
+            while True:
+                with listener.accept()[0] as client:
+                    subprocess.run(sshd, stdin=client, stdout=client)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        url = f"ssh://{getpass.getuser()}@127.0.0.1:{listener.getsockname()[1]}{folder}/repository"
+        yield url, (folder / "key").read_text()
+        listener.shutdown(socket.SHUT_RDWR)
 
 
-def test_git_commits_as_the_user_and_caches_last(mur):
-    (user := mur.folder / "user").mkdir()
-    (user / ".gitconfig").write_text(
-        '[user]\nname = "A \\"B\\" Ç"\nemail = a@example.invalid\n[github]\ntoken = hidden\n'
+def home_with_key(home, remote):
+    work.write_files(work.make_home(home), {".ssh/key": remote[1]})
+    (home / ".ssh/key").chmod(0o600)
+    return {"HOME": str(home), **work.toolchain_variables()}
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory, remote):
+    """One for each back end."""
+    mur = Mur(tmp_path_factory.mktemp("servers"))
+    env, found = home_with_key(mur.folder / "user", remote), {}
+    grant = {"shell": {"capabilities": {"filesystem": {"read": ["~/.ssh/key"]}}}}
+    with mur.stack:
+        for backend in ("namespaces", "landlock"):
+            mur.home = mur.folder / backend
+            mur.configure(host={"sandbox": backend, "allow_no_cgroup": True}, capsules=grant)
+            found[backend] = mur.serve_process(env=env | {"MUR_HOME": str(mur.home)})
+        yield found
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_works_in_a_plain_shell_and_as_a_job(name, servers, remote, tmp_path):
+    line = work.LINES[name]
+    env = home_with_key(tmp_path / "user", remote) | {"PATH": os.environ["PATH"]}
+    control = work.in_a_plain_shell(
+        work.prepared(line, REMOTE=remote[0]), work.make_project(tmp_path / "shell"), env
     )
-    mur.repository({"a": "1"})
-    server = mur.serve(env={"HOME": str(user)})
-    job = server.job(
-        "git commit -q --allow-empty -m x; git config -l; mkdir -p $npm_config_cache/kept", cwd=mur.project
-    )
-    assert (
-        mur.git("log", "-1", "--format=%an %ae") == 'A "B" Ç a@example.invalid'
-        and "hidden" not in job["output"]
-    )
-    assert server.job("ls $npm_config_cache")["output"] == "kept\n"
-    assert server.job("ls $npm_config_cache", agent="offline")["state"] == "failed"
+    assert control.returncode == 0, control.stdout + control.stderr
+    for backend, server in servers.items():
+        job = server.job(work.prepared(line, REMOTE=remote[0]), cwd=work.make_project(tmp_path / backend))
+        work.check_job(line, backend, job)
+
+
+def test_the_docs_list_what_landlock_cannot_pass():
+    listed = (REPOSITORY / "docs/security.md").read_text()
+    for words in {line.landlock_advice for line in work.LINES.values()} - {None}:
+        assert words in listed

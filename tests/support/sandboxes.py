@@ -1,4 +1,4 @@
-"""Sandboxes straight from a host, for what no tool call reaches alone: streams, views and shared loopbacks."""
+"""Sandboxes straight from a host, for what no tool call reaches alone: streams, views and loopbacks."""
 
 from contextlib import asynccontextmanager
 from itertools import count

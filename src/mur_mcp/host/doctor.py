@@ -119,7 +119,10 @@ def _confinement_findings(enforcer: Enforcer) -> list[Finding]:
     )
     socket_gaps = backend.socket_gaps(Network(allow=("*",), unix_sockets="own"))
     sockets = "a job cannot reach the systemd user manager, and still has its own sockets"
-    sockets_fix = "mend `sandbox` above, or set capabilities.network.unix_sockets: false (in `shell`, through config.yaml)"
+    sockets_fix = (
+        "mend `sandbox` above, or set capabilities.network.unix_sockets: "
+        "false (in `shell`, through config.yaml)"
+    )
     return [
         _finding(
             "files", not gaps, files, gaps, "use Linux 6.12 or newer, with landlock in the lsm= boot option"

@@ -206,12 +206,7 @@ class Host:
             _require(enforcer, enforcer.backend.private_loopback or not spec.loopback, "ports: private")
             found += self._scope_warnings(enforcer.launcher)
             if not enforcer.backend.remaps and (drive := windows_drive(str(spec.work))):
-                what = (
-                    f"{spec.work} lies on the Windows drive {drive}, where Landlock may deny what it grants"
-                )
-                found.append(
-                    warning("W-SEC-001", what, "keep the project in WSL's own file system, such as ~")
-                )
+                found.append(warning("W-SEC-001", f"{spec.work} lies on {drive}, {ON_WINDOWS}", OFF_WINDOWS))
         return enforcer, found
 
     async def _usable_enforcer(self) -> Enforcer:

@@ -65,6 +65,8 @@ _UNATTENDED = {
     "VISUAL": "false",
     "GIT_EDITOR": "false",
     "GIT_TERMINAL_PROMPT": "0",
+    # A sandbox's mounts draw boundaries within a repository that the host does not have.
+    "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",
     "PIP_NO_INPUT": "1",
     "PYTHONUNBUFFERED": "1",
     "DEBIAN_FRONTEND": "noninteractive",

@@ -42,6 +42,8 @@ def denial_hint(
         "it cannot open a terminal without namespaces; capabilities.filesystem.write: [/dev/ptmx, /dev/pts] "
         "grants that, and with it your other terminals": backend.name == "landlock"
         and bool(_TERMINAL.search(output)),
+        "without namespaces it cannot write in /tmp, list a folder above a closed one, or mount; "
+        "`mur-mcp doctor` gives the fix": denied and backend.name == "landlock",
         'its network is closed; capabilities.network.allow: ["*"] opens it': offline and closed,
         "capabilities.network.unix_sockets: true lets it reach the host's Unix sockets": offline
         and (denied or closed or "sock" in output)

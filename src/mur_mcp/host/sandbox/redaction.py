@@ -7,7 +7,7 @@ from typing import Any
 
 SECRET_NAME = re.compile(
     r"^AWS_(?!CA_BUNDLE$)|(^|[^a-z])(key(file)?|auth|pass|credentials?|cookie(file)?)([^a-z]|$)"
-    r"|api_?key|token|secret|passw(or)?d|passphrase|authident|privatekey|sslkey|(extra|http)headers?",
+    r"|(?<!by)pass$|api_?key|token|secret|passw(or)?d|passphrase|authident|privatekey|sslkey|(extra|http)headers?",
     re.IGNORECASE,
 )
 # `ssh://git@host` names an account. Before any other host, even a lone word can be a token.
