@@ -104,14 +104,15 @@ LINES = {
     # Servers and browsers
     "postgres": slow(
         f"PATH={POSTGRES}:$PATH; s=$(mktemp -d); initdb -N db && "
-        "pg_ctl -w -D db -l log -o \"-k $s -h ''\" start && psql -h $s postgres -c 'select 1' && pg_ctl -D db stop",
+        "pg_ctl -w -D db -l log -o \"-k $s -h ''\" start && psql -h $s postgres -c 'select 1' && "
+        "pg_ctl -D db stop",
         as_root=False,
     ),
     "playwright": slow(f"{PYTHON} browse.py"),
     "chromium's own sandbox": slow(
         "chromium --headless --disable-gpu --disable-background-networking --disable-component-update "
-        "--host-resolver-rules='MAP * ~NOTFOUND' --user-data-dir=$(mktemp -d) --dump-dom 'data:text/html,shown' "
-        "| grep shown",
+        "--host-resolver-rules='MAP * ~NOTFOUND' --user-data-dir=$(mktemp -d) "
+        "--dump-dom 'data:text/html,shown' | grep shown",
         landlock_advice=NO_MOUNTS,
         as_root=False,
     ),
@@ -122,7 +123,8 @@ FILES = {
     "M.java": "class M { public static void main(String[] a) throws Exception { "
     'java.io.File.createTempFile("abc", null).delete(); } }',
     "package.json": '{"name": "tiny", "version": "1.0.0", "scripts": {"test": "node a.js"}}',
-    "a.js": "new WebAssembly.Memory({initial: 1}); WebAssembly.compile(Buffer.from('0061736d01000000', 'hex'))",
+    "a.js": "new WebAssembly.Memory({initial: 1}); "
+    "WebAssembly.compile(Buffer.from('0061736d01000000', 'hex'))",
     "test_socket.py": """
 import socket
 def test_a_socket_fits_in_tmp_path(tmp_path):

@@ -21,7 +21,7 @@ from mur_mcp.host.cgroups.scopes import Scope, destroy
 from mur_mcp.host.choice import Enforcer, choose
 from mur_mcp.host.process import rlimits
 from mur_mcp.host.protection import Protection, io_warnings
-from mur_mcp.host.sandbox.backends.landlock import windows_drive
+from mur_mcp.host.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, windows_drive
 from mur_mcp.host.sandbox.environment import Environments
 from mur_mcp.host.sandbox.job_context import JobContext
 from mur_mcp.host.sandbox.own_folders import sweep_short_tmp

@@ -92,6 +92,9 @@ class Environments:
         self._maven = f"{Path.home()}/.m2/repository"
         self._programs: dict[tuple[str, str | None], str] = {}
         self._cargo_settings: dict[Path, tuple[str | None, str | None]] = {}
+        if "PYENV_ROOT" in self._values:
+            # pyenv rewrites its shims after each `pip install`, and fails the install if it cannot.
+            self._values["BASH_FUNC_pyenv-rehash%%"] = "() { :; }"
         if os.getuid() == 0:
             # Root's tar gives files to their first owners, which a job has no capability for.
             self._values["TAR_OPTIONS"] = "--no-same-owner"
