@@ -102,8 +102,6 @@ def test_where_namespaces_are_refused_landlock_confines_and_sealed_is_refused(mu
 @pytest.mark.needs("files")
 def test_doctor_gives_ubuntu_its_profile_and_warns_of_a_windows_drive(mur):
     sandbox = finding(mur, "ubuntu", "sandbox")
-    assert re.match(
-        "landlock, since .*mount: Operation not permitted.*cannot write in /tmp", sandbox["detail"]
-    )
+    assert re.match("landlock, since .*: Operation not permitted.*cannot write in /tmp", sandbox["detail"])
     assert re.search("userns,.*apparmor_parser -r .*exposes more of the kernel", sandbox["fix"])
     assert "/mnt/c is a Windows drive" in finding(mur, "wsl", "windows drive")["detail"]

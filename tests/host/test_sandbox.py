@@ -155,3 +155,27 @@ async def test_landlock_refuses_what_needs_namespaces(mur):
             with pytest.raises(MurError, match="needs namespaces"):
                 async with make.open(**fields):
                     pass
+
+
+@needs_namespaces
+async def test_a_loopback_is_shared_by_key_and_published_to_the_host(mur):
+    port, listed = free_port(), {"network": {"allow": ["listed.invalid"]}}
+    fetch = f"head -1 </dev/tcp/127.0.0.1/{port}"
+    ask_proxy = "exec 3<>/dev/tcp/127.0.0.1/{}; "
+    ask_proxy += "printf 'CONNECT other.invalid:443 HTTP/1.1\\r\\nHost: a\\r\\n\\r\\n' >&3; head -c12 <&3"
+    async with (
+        sandboxes(mur, "namespaces") as make,
+        make.open(listed, loopback="a") as service,
+        make.open({}, loopback="a") as follower,
+        make.open(loopback="b") as stranger,
+    ):
+        await run(service, serving(port))
+        assert await run(follower, fetch) == (0, "hello\n")
+        assert (await run(stranger, fetch))[0] == 1
+        url = await service.publish(port)
+        async with await anyio.connect_tcp("127.0.0.1", int(url.rpartition(":")[2])) as stream:
+            assert await stream.receive() == b"hello\n"
+        proxy_port = (await run(service, "echo -n ${http_proxy##*:}"))[1]
+        assert await run(service, ask_proxy.format(proxy_port)) == (0, "HTTP/1.1 403")
+        assert "HTTP" not in (await run(follower, ask_proxy.format(proxy_port)))[1]
+    assert service.aftermath.denied_hosts == ("other.invalid:443",)

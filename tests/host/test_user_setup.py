@@ -57,8 +57,8 @@ def test_mirrors_and_proxies_come_along_without_their_logins(backend, mur, user)
     assert server.job("echo ${HTTPS_PROXY:-none}", agent="offline")["output"] == "none\n"
 
     advice = server.job("echo npm error code E401; false")["advice"]
-    assert f"capabilities.filesystem.read: [{user.home}/.npmrc" in advice
-    assert "PIP_INDEX_URL" in advice
+    assert "capabilities.filesystem.read: [~/.npmrc]" in advice
+    assert "capabilities.env.allow: [PIP_INDEX_URL]" in server.job("echo pip: 401; false")["advice"]
     granted = mur.shell(filesystem={"read": ["~/.npmrc"]}, env={"allow": ["PIP_INDEX_URL"]})
     assert server.job("(cat ~/.npmrc; env) | grep -c SECRET", agent=granted)["output"] == "4\n"
     by_variable = mur.shell(env={"allow": ["NPM_TOKEN"]})

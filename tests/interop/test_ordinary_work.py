@@ -73,6 +73,7 @@ def servers(tmp_path_factory, remote):
 def test_it_works_in_a_plain_shell_and_as_a_job(name, servers, remote, tmp_path):
     line = work.LINES[name]
     env = home_with_key(tmp_path / "user", remote) | {"PATH": os.environ["PATH"]}
+    env["BASH_FUNC_pyenv-rehash%%"] = "() { :; }"  # or the control would write in this account's pyenv
     control = work.in_a_plain_shell(
         work.prepared(line, REMOTE=remote[0]), work.make_project(tmp_path / "shell"), env
     )

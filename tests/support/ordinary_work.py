@@ -113,7 +113,7 @@ LINES = {
         "chromium --headless --disable-gpu --disable-background-networking --disable-component-update "
         "--host-resolver-rules='MAP * ~NOTFOUND' --user-data-dir=$(mktemp -d) "
         "--dump-dom 'data:text/html,shown' | grep shown",
-        landlock_advice=NO_MOUNTS,
+        landlock_advice="[/proc]",
         as_root=False,
     ),
 }

@@ -2,10 +2,10 @@
 
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from mur_mcp.config import hosts
 from mur_mcp.config.section import Bounds, Section
 from mur_mcp.config.units import Count, Duration, Size
 from mur_mcp.errors import quoted
@@ -31,19 +31,6 @@ def _bare_name(name: str) -> str:
     if not name or "/" in name or name.split() != [name]:
         raise ValueError(f"{quoted(name)} must be a bare program name")
     return name
-
-
-def _host_and_port(entry: str) -> tuple[str, int | None]:
-    url = urlsplit(entry if "://" in entry else f"//{entry}")
-    plain = url.path in ("", "/") and not (url.query or url.username or " " in entry)
-    if not (url.hostname and plain and url.scheme in ("", "http", "https")):
-        raise ValueError(f'{quoted(entry)} must be host, host:port, an http(s) URL without a path, or "*"')
-    return url.hostname, url.port or {"http": 80, "https": 443}.get(url.scheme)
-
-
-def _network_entry(entry: str) -> str:
-    _host_and_port(entry)
-    return entry
 
 
 def _whole_folder_if_true(value: Any) -> Any:
@@ -87,7 +74,7 @@ class Allowed(Section):
 
 
 class Network(Section):
-    allow: tuple[Annotated[str, AfterValidator(_network_entry)], ...] = ()
+    allow: tuple[Annotated[str, AfterValidator(hosts.checked)], ...] = ()
     # `own` asks only for the job's own sockets, even on a kernel that then cannot keep it from the host's.
     unix_sockets: Annotated[bool | Literal["own"], Field(union_mode="left_to_right")] = False
 
@@ -97,11 +84,10 @@ class Network(Section):
 
     def within(self, outer: "Network") -> "Network":
         sockets = min(outer.unix_sockets, self.unix_sockets, key=[False, "own", True].index)
-        return Network(allow=self.allow if outer.open else (), unix_sockets=sockets)
+        return Network(allow=hosts.common(self.allow, outer.allow), unix_sockets=sockets)
 
     def permits(self, url: str) -> bool:
-        host, port = _host_and_port(urlsplit(url)._replace(path="", query="").geturl())
-        return self.open or any(_host_and_port(entry) in ((host, port), (host, None)) for entry in self.allow)
+        return hosts.permits_url(self.allow, url)
 
 
 class Filesystem(Section):

@@ -1,5 +1,8 @@
 """Choosing the back end: the first that starts here, and passes the probe."""
 
+import errno
+import os
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -9,13 +12,16 @@ from mur_mcp.host.cgroups.delegation import Launcher, start_launcher
 from mur_mcp.host.sandbox.backend import Backend
 from mur_mcp.host.sandbox.backends.landlock import Landlock
 from mur_mcp.host.sandbox.backends.namespaces import Namespaces
+from mur_mcp.host.sandbox.backends.seatbelt import Seatbelt
 
 DOCTOR = "run `mur-mcp doctor` for the fix"
+_DISK_TROUBLE = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE)]
+_RETRY_SECS = 2
 
 
 def _candidates() -> list[type[Backend]]:
     """Best first. The last is used whatever the probe says, since it confines as far as the kernel can."""
-    return [Namespaces, Landlock] if kernel.LINUX else [Landlock]
+    return [Namespaces, Landlock] if kernel.LINUX else [Seatbelt, Landlock]
 
 
 @dataclass(eq=False)
@@ -30,6 +36,15 @@ class Enforcer:
     rejected: dict[str, str] = field(default_factory=dict)
     # What the probe found wrong with this one.
     fault: str | None = None
+
+    chosen_at: float = field(default_factory=time.monotonic)
+
+    def stands(self, asked: str) -> bool:
+        """A choice that a passing lack of disk or descriptors spoiled is soon made again."""
+        reasons = [self.fault or "", *self.rejected.values()]
+        spoiled = any(words in reason for reason in reasons for words in _DISK_TROUBLE)
+        overdue = spoiled and time.monotonic() - self.chosen_at > _RETRY_SECS
+        return self.launcher.spawner.alive and asked == self.asked and not overdue
 
     def confines(self) -> bool:
         return self.backend.confines() and not self.fault

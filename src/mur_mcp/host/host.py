@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from mur_mcp.host.sandbox.environment import Environments
 from mur_mcp.host.sandbox.job_context import JobContext
 from mur_mcp.host.sandbox.own_folders import sweep_short_tmp
 from mur_mcp.host.sandbox.policy import PolicyMaker
+from mur_mcp.host.sandbox.probe import self_check
 from mur_mcp.host.sandbox.sandbox import Sandbox
 from mur_mcp.host.sandbox.spec import SandboxSpec, tmp_layer_files
 
@@ -86,21 +88,10 @@ class Host:
         """Tries granted and closed actions in a real sandbox, and says what went wrong."""
         (private := self._mur_home / "mcp").mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="probe-", dir=private, ignore_cleanup_errors=True) as scratch:
-            work, home, tmp = (Path(scratch, name) for name in ("work", "home", "tmp"))
-            for folder in (work, home, tmp):
-                folder.mkdir()
             try:
-                async with self.sandbox(
-                    SandboxSpec("probe", Capabilities(), work, home, tmp), enforcer
-                ) as sandbox:
-                    ended = await (await sandbox.spawn(["/bin/sh", "-c", ": >/tmp/x >$HOME/x || :"])).pump(
-                        len
-                    )
-            except MurError as error:
-                return error.what
+                return await self_check(partial(self.sandbox, enforcer=enforcer), Path(scratch))
             finally:
                 enforcer.backend.tidy()
-        return None if ended.code in (0, 2) else f"a shell exited with {ended.code}"
 
     async def can_remap(self) -> bool:
         """Whether a spec's `views` work."""
@@ -187,8 +178,7 @@ class Host:
             await self._enforcers.pop().launcher.close()
 
     def _has_enforcer(self) -> bool:
-        latest = self._enforcers[-1] if self._enforcers else None
-        return bool(latest and latest.launcher.spawner.alive and latest.asked == self.settings.sandbox)
+        return bool(self._enforcers) and self._enforcers[-1].stands(self.settings.sandbox)
 
     async def _protection(self, grants: Capabilities, starts_processes: bool) -> Protection:
         if starts_processes:

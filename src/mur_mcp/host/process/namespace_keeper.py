@@ -37,8 +37,9 @@ class NamespaceKeeper:
         inner_uid, inner_gid = (uid, gid) if uid else (calls.ROOT_ALIAS, calls.ROOT_ALIAS)
         maps = {"setgroups": "deny", "uid_map": f"{inner_uid} {uid} 1", "gid_map": f"{inner_gid} {gid} 1"}
         for name, text in maps.items():
-            with open(f"/proc/self/{name}", "wb", buffering=0) as file:
-                file.write(text.encode())
+            file = os.open(f"/proc/self/{name}", os.O_WRONLY)
+            calls.checked(calls.libc.write(file, text.encode(), len(text)), name)
+            os.close(file)
         calls.checked(calls.libc.mount(None, b"/", None, calls.SLAVE | _RECURSIVE, None), "mount")
         # A process can return only to a pid namespace of this user namespace, so the work goes on in a child.
         if child := os.fork():

@@ -26,6 +26,16 @@ _HOME_CREDENTIALS = (
     ".cargo/credentials.toml .gem/credentials .claude .claude.json .codex .gemini snap "
     ".config/opencode .local/share/opencode"
 )
+# macOS keeps these under names without a dot.
+_LIBRARY_CREDENTIALS = (
+    "Keychains",
+    "Cookies",
+    "Safari",
+    "Mail",
+    "Messages",
+    "Application Support/Google/Chrome",
+    "Application Support/Firefox",
+)
 _SYSTEM_CREDENTIALS = (
     "/etc/shadow* /etc/gshadow* /etc/sudoers* /etc/ssh/ssh_host_*_key /etc/ssl/private /etc/krb5.keytab "
     "/run/secrets /run/credentials"
@@ -118,6 +128,7 @@ class Defaults:
 
     def _credentials(self) -> Rules:
         private = [f"/run/user/{os.getuid()}", *(f"{self.home}/{name}" for name in _HOME_CREDENTIALS.split())]
+        private += [f"{self.home}/Library/{name}" for name in _LIBRARY_CREDENTIALS]
         private += [copy.source for copy in self.settings.copies.values() if copy.lost_secret]
         system = (path for path in real(_matching(_SYSTEM_CREDENTIALS)) if os.access(path, os.R_OK))
         return dict.fromkeys(filter(os.path.exists, real(private)), NONE) | dict.fromkeys(system, LIST)

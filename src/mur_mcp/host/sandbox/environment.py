@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.host.network.variables import java_properties, proxy_variables
 from mur_mcp.host.sandbox.backend import Confinement
 from mur_mcp.host.sandbox.defaults import CA_VARIABLES
 from mur_mcp.host.sandbox.policy import Policy
@@ -72,7 +73,7 @@ _UNATTENDED = {
     "DEBIAN_FRONTEND": "noninteractive",
 }
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
-_PROXY_VARIABLES = re.compile(r"(?i)(\w+_)?(no)?(?<!go)proxy")
+_PROXY_VARIABLES = re.compile(r"(?i)(?!go)(\w+_)?(no)?proxy")
 
 
 class Environments:
@@ -121,9 +122,7 @@ class Environments:
         # Java takes none of these from the environment.
         java = {"java.io.tmpdir": tmp, "user.home": home}
         java |= {"maven.repo.local": f"{cache}/maven", "maven.repo.local.tail": self._maven}
-        if proxy_port:
-            java |= {f"{scheme}.proxyHost": "127.0.0.1" for scheme in ("http", "https")}
-            java |= {f"{scheme}.proxyPort": str(proxy_port) for scheme in ("http", "https")}
+        java |= java_properties(proxy_port, policy.network.allow) if proxy_port else {}
         env["JAVA_TOOL_OPTIONS"] = " ".join(f'"-D{name}={value}"' for name, value in java.items())
         baseline = (
             name for pattern in shell.baseline_env for name in os.environ if fnmatchcase(name, pattern)
@@ -132,7 +131,7 @@ class Environments:
         env |= granted_variables(spec, harmless + spec.capabilities.env.allow)
         if proxy_port or not spec.capabilities.network.open:
             env = {name: value for name, value in env.items() if not _PROXY_VARIABLES.fullmatch(name)}
-            env |= _proxy_variables(proxy_port) if proxy_port else {}
+            env |= proxy_variables(proxy_port, policy.network.allow) if proxy_port else {}
         env |= {"HOME": home, "PWD": str(cwd), "TMPDIR": tmp, "TMUX_TMPDIR": tmp, **spec.env}
         for pattern in shell.strip_env:
             env = {name: value for name, value in env.items() if not fnmatchcase(name, pattern)}
@@ -146,17 +145,6 @@ def _clean(value: str) -> str:
         lambda option: "" if SECRET_NAME.search(option[1]) else option[0],
         without_logins(value),
     )
-
-
-def _proxy_variables(port: int) -> dict[str, str]:
-    """The tools' own variables are set too, since they beat a proxy in the user's settings files."""
-    url, local = f"http://127.0.0.1:{port}", "localhost,127.0.0.1,::1"
-    names = "http_proxy https_proxy HTTP_PROXY HTTPS_PROXY npm_config_proxy npm_config_https_proxy"
-    return dict.fromkeys(names.split(), url) | {
-        "no_proxy": local,
-        "NO_PROXY": local,
-        "NODE_USE_ENV_PROXY": "1",
-    }
 
 
 def granted_variables(spec: SandboxSpec, names: tuple[str, ...]) -> dict[str, str]:

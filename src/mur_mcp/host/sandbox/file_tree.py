@@ -131,9 +131,14 @@ def _run(policy: Policy, rules: Rules) -> Mount:
 
 def _tmp_folders(policy: Policy, rules: Rules, host_mounts: list[str]) -> list[Mount]:
     """An overlay of each, or else its bare layer. One with a rule of its own is left to that."""
-    # The rest of a repository whose git folder is writable must not take writes that then vanish.
-    for top in [parent_of(path) for path in rules if path.endswith("/.git")]:
-        rules.setdefault(top, access_at(rules, top))
+    # The repository around the work folder must not take writes, or commits, that then vanish.
+    for top in map(str, policy.cwd.parents):
+        if (
+            top not in TMP_FOLDERS
+            and any(inside(top, path) for path in TMP_FOLDERS)
+            and os.path.exists(f"{top}/.git")
+        ):
+            rules.setdefault(top, access_at(rules, top))
     found = []
     for path in TMP_FOLDERS:
         plain = access_at(rules, path) == (NONE if policy.sealed else READ)

@@ -75,7 +75,7 @@ class JobContext:
             while self._confinements:
                 await self._confinements.popitem()[1].close(emptied=emptied)
         used = (tree.cpu_seconds, tree.peak_memory_bytes, tree.killed_leftovers) if tree else (None, None, 0)
-        return Aftermath(*used, tuple(self.denied_hosts), wrote_tmp)
+        return Aftermath(*used, tuple(dict.fromkeys(self.denied_hosts)), wrote_tmp)
 
     def _new_tree(self) -> ProcessTree | None:
         spec = self._spec

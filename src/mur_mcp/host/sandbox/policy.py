@@ -171,7 +171,7 @@ class PolicyMaker:
                 entries[name] = source
             elif not any(inside(source, path) for path in denied):
                 files[name] = _with_variables(copy.text, grants.variables)
-                redacted += [copy.source] * copy.lost_secret
+                redacted += [copy.source.replace(f"{defaults.home}/", "~/", 1)] * copy.lost_secret
         entries = {name: path for name, path in entries.items() if readable(path) and name not in files}
         inodes = tuple(map(_inode, (*rules, *entries.values())))
         return SharedRules(rules, tuple(denied), defaults.home, entries, files, tuple(redacted), inodes)

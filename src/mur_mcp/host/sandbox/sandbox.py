@@ -21,7 +21,7 @@ from mur_mcp.host.process.rlimits import rlimits
 from mur_mcp.host.process.spawner import Launch
 from mur_mcp.host.process.streams import Streams
 from mur_mcp.host.protection import Protection
-from mur_mcp.host.sandbox import hints
+from mur_mcp.host.sandbox import hints, job_network
 from mur_mcp.host.sandbox.access import CHANGE, READ_FILES, inside
 from mur_mcp.host.sandbox.backend import Confinement
 from mur_mcp.host.sandbox.environment import Environments, granted_variables
@@ -60,7 +60,7 @@ class Sandbox:
     @property
     def denied_hosts(self) -> tuple[str, ...]:
         """Each `host:port` that the proxy has refused so far."""
-        return tuple(self._job.denied_hosts)
+        return tuple(dict.fromkeys(self._job.denied_hosts))
 
     def narrowed(self, capabilities: Capabilities, *, read: tuple[Path, ...] = ()) -> "Sandbox":
         """Has only what both it and this one are granted, and shares this one's cgroup."""
@@ -151,7 +151,8 @@ class Sandbox:
 
     async def publish(self, port: int) -> str | None:
         """A URL on the host's loopback for a port on the job's own. None if the job has the host's."""
-        return None
+        with _making():
+            return await job_network.publish(self._job, self._confinement(), port)
 
     def granted_variables(self) -> dict[str, str]:
         return granted_variables(self.spec, self.spec.capabilities.env.allow)
@@ -161,8 +162,9 @@ class Sandbox:
         if not (enforcer and enforcer.backend.confines()):
             return None
         variables = [name for name in self._environments.redacted if name not in grants.env.allow]
+        files = self._policy.shared().redacted
         return hints.denial_hint(
-            output, grants.network, enforcer.backend, self._policy.shared().redacted, variables
+            output, grants.network, enforcer.backend, files, variables, self.denied_hosts
         )
 
     def close_to_processes(self) -> None:
@@ -182,7 +184,7 @@ class Sandbox:
             self._environments.prepare_cache(self._policy)
             confinement = self._confinement()
             if not self._ready or self._ready[0] is not confinement:
-                proxy_port = None
+                proxy_port = await job_network.start_proxy(self._job, self._policy, confinement)
                 if (tree := self._job.tree) and not (tree.scope or tree.mark):
                     tree.mark = await confinement.process_mark()
                 self._ready = confinement, self._environments.variables(self._policy, confinement, proxy_port)
