@@ -28,7 +28,8 @@ def test_tools_are_small_plain_and_annotated(mur, mode):
         for tool in tools
         if not tool.name.startswith("capsule_")
     ]
-    assert len(core) == 7 and len(json.dumps(core)) <= 6000
+    assert len(core) == 8
+    assert len(json.dumps(core)) <= 7500
     for tool in tools:
         assert tool.output_schema and not re.search(r'\$ref|anyOf|"null"', json.dumps(tool.input_schema))
     assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {

@@ -51,6 +51,7 @@ for command in (
     *(setting_up.serve, demo, starting.run, starting.jobs, inspecting.status, inspecting.output, watch.watch),
     *(
         inspecting.cancel,
+        inspecting.apply,
         starting.resume,
         inspecting.approve,
         inspecting.deny,

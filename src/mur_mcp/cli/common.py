@@ -10,6 +10,7 @@ import anyio
 import typer
 
 from mur_mcp.config.home import Home
+from mur_mcp.runs.replies.types import Status
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 from mur_mcp.session.fence import inert
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Job = Annotated[int | None, typer.Option(min=0, help="One job; they count from 0.")]
+Job = Annotated[int | None, typer.Option(help="One job; they count from 0.")]
 Capsules = Annotated[
     list[Path] | None,
     typer.Option(metavar="DIR", exists=True, file_okay=False, help="Another folder of capsules and fleets."),
@@ -57,6 +58,6 @@ def tell(*lines: str) -> None:
         print(inert(line), file=sys.stderr, flush=True)
 
 
-def exit_as(status: dict[str, Any]) -> typer.Exit:
+def exit_as(status: Status) -> typer.Exit:
     trouble = status["state"] in ("failed", "stopped", "abandoned") or status["liveness"] == "dead"
     return typer.Exit(int(trouble))

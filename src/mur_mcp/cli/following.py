@@ -1,25 +1,23 @@
 """Staying with a run that this command owns, until it ends."""
 
-import asyncio
 import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 import anyio
 
 from mur_mcp.cli.common import attended, tell
 from mur_mcp.errors import MurError
-from mur_mcp.runs.store.reader import JobRecord
+from mur_mcp.runs.replies.types import Handle, Status
+from mur_mcp.runs.store import JobRecord
 from mur_mcp.runs.supervisor import Supervisor
 
-Fields = dict[str, Any]
-
 _RECHECK_SECS = 1
+_SERVING = "only services are left, and they are ready; Ctrl-C stops them"
 
 
-async def follow(supervisor: Supervisor, start: Callable[[], Awaitable[Fields]]) -> Fields:
+async def follow(supervisor: Supervisor, start: Callable[[], Awaitable[Handle]]) -> Status:
     """Returns the last status. Ctrl-C cancels the run; any other signal ends it as a server's exit."""
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         handle = await start()
@@ -53,8 +51,12 @@ async def _until_ended(supervisor: Supervisor, run_id: str, told: set[str]) -> N
             if asker.question_id not in told:
                 told.add(asker.question_id or "")
                 await _put_question(supervisor, run_id, asker)
-        if status["state"] == "blocked":
-            await anyio.sleep(0.05)
+        if "ready" in status and _SERVING not in told:
+            told.add(_SERVING)
+            tell(_SERVING, *(job["url"] for job in status["jobs"] if "url" in job))
+        # A wait on such a run returns at once.
+        if status["state"] == "blocked" or "ready" in status:
+            await anyio.sleep(0.05 if status["state"] == "blocked" else 0.25)
 
 
 async def _put_question(supervisor: Supervisor, run_id: str, asker: JobRecord) -> None:
@@ -75,7 +77,6 @@ async def _put_question(supervisor: Supervisor, run_id: str, asker: JobRecord) -
             await anyio.wait_readable(sys.stdin)
             line = sys.stdin.readline().strip()
             approved = not approval or line.lower() in ("y", "yes")
-            await asyncio.shield(
-                supervisor.answer(run_id, asker, approved=approved, text=None if approval else line)
-            )
+            with anyio.CancelScope(shield=True):
+                await supervisor.answer(run_id, asker, approved=approved, text=None if approval else line)
             return

@@ -1,6 +1,5 @@
 """Commands that look at runs, answer them or stop them, whichever process owns them."""
 
-import codecs
 import json
 from datetime import datetime
 from enum import StrEnum
@@ -11,12 +10,14 @@ import typer
 
 from mur_mcp.cli.common import Job, Json, RunId, exit_as, show, supervised, tell
 from mur_mcp.config.units import parse_duration
-from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.errors import CODES, MurError, nearest, quoted
 from mur_mcp.runs import upkeep
-from mur_mcp.runs.logs import Log
+from mur_mcp.runs.logs import AllLogs, Log, Query, open_log
 from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.types import Status
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import inert, one_line
+from mur_mcp.session.records.reading import shown_blocks
 
 
 class What(StrEnum):
@@ -44,24 +45,32 @@ def status(
 
 def print_log(log: Log) -> None:
     with log.open() as file:
-        for text in codecs.iterdecode(file, "utf-8", "replace"):
-            print(inert(text), end="" if text.endswith("\n") else "\n")
+        text = "\n"
+        for text in filter(None, shown_blocks(file)):
+            print(text, end="")
+    if not text.endswith("\n"):
+        print()
 
 
 def output(
     run_id: RunId,
     job: Job = None,
     what: What = What.output,
+    attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
     offset: Annotated[int | None, typer.Option(min=0, help="The byte to start at.")] = None,
     tail: Annotated[int | None, typer.Option(min=1, help="Only the last lines.")] = None,
     grep: Annotated[str | None, typer.Option(help="Only lines with this plain text.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print a job's output, trace or diff, or a fleet's channel."""
-    log = supervised(lambda supervisor: Log.find(supervisor.store, run_id, job, what.value))
+
+    async def find(supervisor: Supervisor) -> Log | AllLogs:
+        return open_log(supervisor.store, Query(run_id, job, what.value, attempt, offset, tail, grep))
+
+    log = supervised(find)
     if as_json:
         return show(log.page(offset, tail, grep), True, str)
-    if offset is None and tail is None and grep is None:
+    if isinstance(log, Log) and offset is None and tail is None and grep is None:
         print_log(log)
     else:
         while True:
@@ -69,7 +78,7 @@ def output(
             print(page["text"], end="")
             if (offset := page.get("next_offset")) is None:
                 break
-    return tell(*filter(None, map(log.facts.get, ("note", "settlement"))))
+    return tell(*filter(None, (log.facts.get("note"), log.facts.get("settlement"))))
 
 
 def trace_show(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
@@ -91,6 +100,11 @@ def _event_line(event: dict[str, Any]) -> str:
 def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Stop a run, or one job, with all its processes."""
     show(supervised(lambda supervisor: supervisor.cancel(run_id, job)), as_json, wording.status_text)
+
+
+def apply(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
+    """Merge an isolated job's changes, or a fleet's, into your folder."""
+    show(supervised(lambda supervisor: supervisor.apply(run_id, job)), as_json, wording.applied_text)
 
 
 async def _decide(
@@ -142,7 +156,7 @@ def deny(
 
 def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
     """The fleet's live runs, or else its latest. A run's id also names that run."""
-    runs = supervisor.store.runs("WHERE fleet = ?1 OR runs.id = ?1 ORDER BY key DESC LIMIT 200", inert(name))
+    runs = supervisor.store.fleet_runs(inert(name))
     if not runs:
         fleets = supervisor.catalog().fleet_entries()
         remedy = f"start it: mur-mcp fleet run {name}" if name in fleets else nearest(name, fleets)
@@ -164,7 +178,7 @@ def fleet_stop(
 ) -> None:
     """Stop a fleet's live runs."""
 
-    async def stop(supervisor: Supervisor) -> dict[str, Any]:
+    async def stop(supervisor: Supervisor) -> Status:
         stopped = [await supervisor.cancel(run_id) for run_id in _fleet_runs(supervisor, name)]
         return stopped[0]
 
@@ -186,6 +200,16 @@ def gc(
             )
         except ValueError as error:
             raise MurError("E-ARG-001", f"--keep: {error}") from None
-        return {"removed": await upkeep.collect(supervisor.store, supervisor.engine.machine, seconds)}
+        try:
+            removed = await upkeep.collect(supervisor.store, supervisor.machine, seconds)
+        except MurError as error:
+            if error.remedy != CODES["E-STO-004"].remedy:
+                raise
+            remedy = f"free a little space, for one by deleting logs in {supervisor.engine.home.runs}"
+            raise MurError(error.code, error.what, remedy, error.file) from None
+        for run in supervisor.store.runs_with_unsaved_work():
+            if not run.live:
+                tell(f"kept run {run.id}: its changes cannot be saved, and are only in {run.folder}")
+        return {"removed": removed}
 
     show(supervised(collect), as_json, lambda counts: f"removed {counts['removed']} runs")

@@ -140,7 +140,7 @@ def policy_setter(policy: Policy) -> Any:
         catalog = Catalog(Home.from_environment(), capsules or ())
         entry = catalog.entry(name)
         capsule, place = catalog.declared(entry), Place.of(entry, "capsules", catalog.home)
-        if policy != "deny" and tool not in capsule.granted_tools and not tool.endswith("*"):
+        if policy != "deny" and not capsule.grants_tool(tool) and not tool.endswith("*"):
             _grant(catalog, entry, place, tool)
         editing.set_tool_policy(place, capsule.manifest.entitlements.tools, tool, policy)
         done = {"name": name, "tool": tool, "policy": policy, "file": str(place.file)}

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +31,7 @@ from mur_mcp.config.checking import stale_line
 from mur_mcp.errors import MurError
 from mur_mcp.runs.logs import Log
 from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.types import Handle, Status
 from mur_mcp.runs.request import MAX_JOBS, JobRequest, checked_limits
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.admission import effective_capabilities
@@ -37,11 +39,12 @@ from mur_mcp.session.admission import effective_capabilities
 
 class Isolation(StrEnum):
     none = "none"
+    copy = "copy"
     worktree = "worktree"
 
 
 Isolated = Annotated[
-    Isolation, typer.Option(help="worktree: work on a copy of the repository; changes go to a branch.")
+    Isolation, typer.Option(help="copy: work on a copy of the folder. worktree: also make a branch.")
 ]
 NewId = Annotated[str | None, typer.Option(help="Your own id for the run.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Approve every tool call.")]
@@ -58,7 +61,7 @@ def _name_stale_flag(iterations: int | None) -> None:
 
 
 def _finish(
-    start: Callable[[Supervisor], Awaitable[dict[str, Any]]], capsules: Sequence[Path] | None, as_json: bool
+    start: Callable[[Supervisor], Awaitable[Handle]], capsules: Sequence[Path] | None, as_json: bool
 ) -> None:
     status = supervised(lambda supervisor: follow(supervisor, lambda: start(supervisor)), capsules)
     show(status, as_json, wording.status_text)
@@ -103,7 +106,7 @@ def run(
         "yes": yes,
     }
 
-    async def work(supervisor: Supervisor) -> tuple[dict[str, Any], Log]:
+    async def work(supervisor: Supervisor) -> tuple[Status, Log]:
         request = supervisor.request(manifest=file and str(file), **call)
         status = await follow(
             supervisor, lambda: supervisor.dispatch(request, [JobRequest(name, task, _absolute(cwd))], run_id)
@@ -117,7 +120,7 @@ def run(
         inspecting.print_log(log)
         job = status["jobs"][0]
         tell(
-            *filter(None, map(job.get, ("error", "advice", "branch", "diffstat"))),
+            *filter(None, (job.get("error"), job.get("advice"), job.get("branch"), job.get("diffstat"))),
             *status.get("warnings", ()),
         )
         print(status.get("settlement", ""), file=sys.stdout if status["state"] == "stopped" else sys.stderr)
@@ -220,6 +223,9 @@ def fleet_run(
 def resume(
     run_id: RunId,
     job: Job = None,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="Rerun the failed jobs, and what they skipped.")
+    ] = False,
     message: Annotated[str | None, typer.Option(help="For an agent: an answer or a new instruction.")] = None,
     deadline: Deadline = None,
     stuck: Stuck = None,
@@ -230,10 +236,9 @@ def resume(
     """Run stopped and dead jobs again, or answer a job's question."""
     limits = checked_limits(deadline, stuck, cost_usd)
 
-    async def work(supervisor: Supervisor) -> dict[str, Any]:
-        if supervisor.store.run(run_id).live:
-            return await supervisor.resume(run_id, job, message, limits)
-        return await follow(supervisor, lambda: supervisor.resume(run_id, job, message, limits))
+    async def work(supervisor: Supervisor) -> Handle | Status:
+        start = partial(supervisor.resume, run_id, job, message, limits, failed=failed)
+        return await (start() if supervisor.store.run(run_id).live else follow(supervisor, start))
 
     outcome = supervised(work, capsules)
     show(outcome, as_json, wording.handle_text if "follow" in outcome else wording.status_text)

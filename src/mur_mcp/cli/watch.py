@@ -72,7 +72,8 @@ async def _snapshot(supervisor: Supervisor, run_id: str | None) -> list[Fields]:
     )
     statuses = []
     for name in [run_id] if run_id else [run["run_id"] for run in recent[:_MOST_RUNS]]:
-        status, run = await supervisor.status(name), supervisor.store.run(name)
+        status: Fields = {**await supervisor.status(name)}
+        run = supervisor.store.run(name)
         if run.live:
             ends = supervisor.store.deadlines(run.key)
             for job in status["jobs"]:

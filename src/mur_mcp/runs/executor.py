@@ -1,28 +1,65 @@
 """Where jobs run."""
 
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from mur_mcp.config.capsule import Capsule
-from mur_mcp.session.admission import admit
+from mur_mcp.config.units import format_size
+from mur_mcp.errors import Refusal, warning
+from mur_mcp.runs.request import JobRequest, RunRequest
+from mur_mcp.session.admission import admit, effective_capabilities
 from mur_mcp.session.job import run_job
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.seam import JobHost, JobSpec
 
 
 class Executor(Protocol):
+    """A place to run jobs."""
+
     async def admit(self, capsule: Capsule) -> list[str]:
         """Raises if the capsule cannot start; else returns the warnings for its handle."""
+
+    async def admit_call(
+        self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
+    ) -> list[str]:
+        """The same for what a call asks beyond its capsules."""
 
     async def run(self, spec: JobSpec, host: JobHost) -> None:
         """Emits the job's events to `host`, a Settlement last, and leaves its records in `spec.folder`."""
 
 
 class InProcess:
+    """Runs jobs on this machine."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
     async def admit(self, capsule: Capsule) -> list[str]:
         return await admit(self._machine, capsule)
 
+    async def admit_call(
+        self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
+    ) -> list[str]:
+        warnings = await admit_memory(self._machine, request.memory) if request.memory else []
+        for capsule in capsules if request.ports == "private" else ():
+            warnings += await admit_private_ports(self._machine, capsule)
+        return warnings
+
     async def run(self, spec: JobSpec, host: JobHost) -> None:
         await run_job(spec, host, self._machine)
+
+
+async def admit_memory(machine: Machine, size: int) -> list[str]:
+    ceiling = await machine.host.memory_ceiling()
+    if ceiling is None:
+        return [warning("W-SEC-010", "`memory` is not enforced, since no cgroup bounds this host's jobs")]
+    if size > ceiling:
+        what = f"memory {format_size(size)} is above the ceiling of {format_size(ceiling)} for all jobs"
+        raise Refusal(what, "ask for less; the operator can raise host.memory_ceiling_bytes")
+    return []
+
+
+async def admit_private_ports(machine: Machine, capsule: Capsule) -> list[str]:
+    return await machine.host.admit(
+        effective_capabilities(capsule), starts_processes=capsule.starts_processes, private_loopback=True
+    )

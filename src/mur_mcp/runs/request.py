@@ -6,29 +6,60 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from mur_mcp.config.limits import Limits
-from mur_mcp.config.units import problem_text
+from mur_mcp.config.units import Size, problem_text
 from mur_mcp.errors import MurError, quoted
 
 MAX_JOBS = 10_000
 # Linux passes at most 128 KiB in one argument, and a command's task is one.
 MAX_TASK_BYTES = 120 * 1024
 MAX_REQUEST_BYTES = 16 << 20
+MAX_RETRIES = 20
+_LEAST_MEMORY = 1 << 20
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
+
 Via = Literal["mcp", "cli"]
+Isolation = Literal["none", "worktree", "copy"]
+Ports = Literal["shared", "private"]
+
+_SINCE_VERSION_2 = ("fail_fast", "retries", "memory", "ports")
 
 
 class JobRequest(NamedTuple):
+    """One job of a call."""
+
     agent: str
     task: str
     cwd: str | None
+    name: str | None = None
+    # The names of the jobs that it follows.
+    after: tuple[str, ...] = ()
+    # Makes it a service: `port:N` or `output:TEXT`.
+    ready: str | None = None
+    terminal: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.name or self.after or self.ready or self.terminal)
+
+
+class Caller(BaseModel):
+    """Who asks for something. An attempt has the authority of its caller, and no more."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    via: Via = "mcp"
+    attended: bool = False
+    capsule_folders: tuple[str, ...] = ()
 
 
 class RunRequest(BaseModel):
+    """The arguments of a call that hold for all its jobs, and who made it."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     # A model's call is held to the operator's allowlists and caps; a person at the command line is the
@@ -36,7 +67,7 @@ class RunRequest(BaseModel):
     via: Via
     attended: bool = False
     limits: Limits = Field(default_factory=Limits)
-    isolation: Literal["none", "worktree"] = "none"
+    isolation: Isolation = "none"
     max_concurrency: int = 8
     yes: bool = False
     capsule_folders: tuple[str, ...] = ()
@@ -45,11 +76,36 @@ class RunRequest(BaseModel):
     goal: str | None = None
     loop: bool | None = None
     cwd: str | None = None
+    fail_fast: bool = False
+    retries: int = 0
+    # Each job's bound, in bytes.
+    memory: int | None = None
+    ports: Ports = "shared"
 
     def digest(self, jobs: Sequence[JobRequest]) -> str:
         """Equal for the same call, through whichever server it came."""
-        call = self.model_dump_json(exclude={"via", "attended", "capsule_folders"})
-        return hashlib.sha256(json.dumps([call, jobs]).encode()).hexdigest()
+        call = self.model_dump_json(exclude={"via", "attended", "capsule_folders", *self._unused_additions()})
+        listed = [job[:3] if job.is_plain else job for job in jobs]
+        return hashlib.sha256(json.dumps([call, listed]).encode()).hexdigest()
+
+    def suits_version_1(self, jobs: Sequence[JobRequest]) -> bool:
+        """Whether a server of the store's first version would run this rightly."""
+        plain = self.isolation == "none" and all(job.is_plain for job in jobs)
+        return plain and len(self._unused_additions()) == len(_SINCE_VERSION_2)
+
+    def _unused_additions(self) -> list[str]:
+        fields = RunRequest.model_fields
+        return [name for name in _SINCE_VERSION_2 if getattr(self, name) == fields[name].default]
+
+    def resumed_by(self, caller: Caller, limits: Limits, *, models_may_approve: bool) -> "RunRequest":
+        """A person's --yes does not pass to a model that resumes the run."""
+        changes = {
+            "via": caller.via,
+            "attended": caller.attended,
+            "yes": self.yes and (caller.via == "cli" or models_may_approve),
+            "capsule_folders": tuple(dict.fromkeys((*self.capsule_folders, *caller.capsule_folders))),
+        }
+        return self.with_limits(limits).model_copy(update=changes)
 
     def with_limits(self, limits: Limits) -> "RunRequest":
         return self.model_copy(
@@ -95,3 +151,15 @@ def checked_limits(deadline: str | None, stuck: str | None, cost_usd: float | No
         return Limits.model_validate({"deadline": deadline, "stuck": stuck, "cost_usd": cost_usd})
     except ValidationError as error:
         raise MurError("E-ARG-001", f"bad {error.errors()[0]['loc'][0]}: {problem_text(error)}") from None
+
+
+def checked_memory(memory: str | None) -> int | None:
+    try:
+        size = None if memory is None else TypeAdapter(Size).validate_python(memory)
+    except ValidationError as error:
+        raise MurError("E-ARG-001", f"bad memory: {problem_text(error)}") from None
+    if size is not None and size < _LEAST_MEMORY:
+        raise MurError(
+            "E-ARG-001", f"bad memory: no process starts in {size} bytes", "add a unit, as in 8GiB"
+        )
+    return size

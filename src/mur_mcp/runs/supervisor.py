@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
@@ -14,37 +14,50 @@ from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError
 from mur_mcp.host import sweep_dead_servers
-from mur_mcp.runs import upkeep
-from mur_mcp.runs.ownership import owners
-from mur_mcp.runs.ownership.commands import Command
-from mur_mcp.runs.planning import access
+from mur_mcp.runs import job_files, upkeep
+from mur_mcp.runs.engine import Engine
+from mur_mcp.runs.ownership.commands import Answerer, Command
+from mur_mcp.runs.ownership.reaching import OnChange
+from mur_mcp.runs.planning.graph import JobGraph
 from mur_mcp.runs.planning.scopes import resume_call
 from mur_mcp.runs.replies import handles
-from mur_mcp.runs.replies.status import StatusReader, is_blocked
-from mur_mcp.runs.request import JobRequest, RunRequest, Via, check_jobs, check_run_id, check_text
-from mur_mcp.runs.scheduling.engine import Engine, requests_of
-from mur_mcp.runs.store.reader import UNFINISHED, JobRecord, RunRecord, Store
-from mur_mcp.runs.store.writer import Ledger
+from mur_mcp.runs.replies.status import StatusReader, standstill
+from mur_mcp.runs.replies.types import AppliedChanges, Handle, RecentRuns, RunSummary, Show, Status
+from mur_mcp.runs.request import Caller, JobRequest, RunRequest, Via, check_jobs, check_run_id, check_text
+from mur_mcp.runs.resuming import Resume
+from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, RunWriter, Store
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.machine import open_machine
 from mur_mcp.session.settlement import Settlement, Stop
 
 Reply = dict[str, Any]
+Until = Literal["end", "failure"]
 
 _CANCEL_SECS = 15
 _EXIT_GRACE_SECS = 0.15
 
 
 class Supervisor:
+    """One caller's view of all runs. A job is named by its number or its name."""
+
     def __init__(self, engine: Engine, via: Via, capsule_folders: Sequence[Path], attended: bool) -> None:
-        self.engine, self.via, self._attended = engine, via, attended
+        self.engine, self.machine, self.via, self._attended = engine, engine.machine, via, attended
         self._folders = tuple(folder.resolve() for folder in capsule_folders)
-        # For each run, how many of its questions this caller has been shown.
-        self._questions_shown: dict[int, int] = {}
+        # For each run's folder, how many of its questions this caller has been shown.
+        self._questions_shown: dict[Path, int] = {}
 
     @property
     def store(self) -> Store:
         return self.engine.store
+
+    @property
+    def busy(self) -> bool:
+        """Whether this process owns a run that has not ended."""
+        return self.engine.busy
+
+    def acting_as(self, via: Via) -> "Supervisor":
+        """The same runs, with another caller's authority."""
+        return Supervisor(self.engine, via, self._folders, attended=False)
 
     def catalog(self) -> Catalog:
         return Catalog(self.engine.home, self._folders)
@@ -59,7 +72,7 @@ class Supervisor:
 
     async def dispatch(
         self, request: RunRequest, jobs: Sequence[JobRequest] = (), run_id: str | None = None
-    ) -> Reply:
+    ) -> Handle:
         if request.fleet is None:
             check_jobs(jobs)
         elif request.goal is not None:
@@ -69,8 +82,8 @@ class Supervisor:
         else:
             check_run_id(run_id)
         if not self.store.find(run_id):
-            plan = await self.engine.plan(run_id, request, jobs)
-            if await self.engine.start(plan, jobs):
+            graph, plan = JobGraph(jobs), await self.engine.plan(run_id, request, jobs)
+            if await self.engine.start(plan, graph):
                 return handles.dispatched(plan, jobs)
         return handles.existing(self.store.run(run_id), request, jobs)
 
@@ -79,149 +92,113 @@ class Supervisor:
         run_id: str,
         wait: float = 0,
         cursor: str | None = None,
-        on_change: owners.OnChange | None = None,
-    ) -> Reply:
-        await self.store.db.catch_up()
-        run = self.store.run(run_id)
+        on_change: OnChange | None = None,
+        *,
+        until: Until = "end",
+        show: Show = "all",
+    ) -> Status:
+        run = await self._run(run_id)
         if wait:
-            run = await owners.wait_until(self.engine, run, wait, self._needs_caller, on_change)
-        if not run.live:
-            await upkeep.rescue_worktrees(self.store, self.engine.machine, run)
-        with self.store.db.snapshot():
-            run = self.store.run(run_id)
+            run = await self.engine.owners.wait_until(
+                run, wait, lambda run: self._needs_caller(run, until), on_change
+            )
+        store = self.store
+        if run.liveness() != "alive" and run.owner.liveness() == "dead":
+            await upkeep.save_left_work(store, self.machine, run)
+        with store.db.snapshot():
+            run = store.run(run_id)
             if run.asked:
-                self._questions_shown[run.key] = run.asked
-            return self._reader().status(run, cursor)
+                self._questions_shown[run.folder] = run.asked
+            return self._reader().status(run, cursor, show)
 
-    async def recent(self, cursor: str | None = None) -> Reply:
+    async def recent(self, cursor: str | None = None) -> RecentRuns:
         await self.store.db.catch_up()
         return self._reader().recent(cursor)
 
-    async def cancel(self, run_id: str, job: int | None = None) -> Reply:
-        await self.store.db.catch_up()
-        run = self.store.run(run_id)
-        if job is not None:
-            self.store.job(run, job)
+    def summary(self, run: RunRecord) -> RunSummary:
+        return self._reader().listed(run)
+
+    async def cancel(self, run_id: str, job: int | str | None = None) -> Status:
+        run, store, owners = await self._run(run_id), self.store, self.engine.owners
+        number = None if job is None else store.job(run, job).job
 
         def ended(run: RunRecord) -> bool:
-            return not run.live or (job is not None and self.store.job(run, job).state not in UNFINISHED)
+            return not run.live or (number is not None and store.job(run, number).state not in UNFINISHED)
 
+        patience = _CANCEL_SECS + self.settings_or_defaults().runs.stop_grace
         if run.live:
-            await owners.send(self.engine, run, Command(verb="cancel", job=job))
-            run = await owners.wait_until(self.engine, run, _CANCEL_SECS, ended)
+            await owners.send(run, Command(verb="cancel", job=number))
+            run = await owners.wait_until(run, patience, ended)
         if run.liveness() == "dead":
-            await self._cancel_dead(run, job)
+            await self._cancel_dead(run, number)
         elif not ended(run):
             raise MurError(
-                "E-ARG-006", f"run {run.id} was told to stop, and has not ended after {_CANCEL_SECS}s"
+                "E-ARG-006", f"run {run.id} was told to stop, and has not ended after {patience:g}s"
             )
         return await self.status(run_id)
 
-    async def resume(self, run_id: str, job: int | None, message: str | None, limits: Limits) -> Reply:
+    async def resume(
+        self, run_id: str, job: int | str | None, message: str | None, limits: Limits, *, failed: bool = False
+    ) -> Handle:
+        run = await self._run(run_id)
+        named = None if job is None else self.store.job(run, job)
         if message is not None:
-            check_text(message, "message")
-        await self.store.db.catch_up()
-        run = self.store.run(run_id)
-        named = [] if job is None else [self.store.job(run, job)]
-        if run.live:
-            return await self._resume_live(run, named, message, limits)
-        jobs = named or self._resumable(run, message)
-        plan = await self.engine.plan(run.id, self._resumed_request(run, limits), requests_of(jobs))
-        await sweep_dead_servers()
-        await upkeep.rescue_worktrees(self.store, self.engine.machine, run)
-        await self.engine.take_over(run, plan, named if run.fleet else jobs, message)
-        await self.store.db.catch_up()
-        return handles.dispatched(plan, requests_of(jobs), resumed=True)
+            # An empty line is worth typing.
+            check_text(message + "." * bool(named and named.terminal), "message")
+        caller = Caller(via=self.via, attended=self._attended, capsule_folders=tuple(map(str, self._folders)))
+        return await Resume(self.engine, caller, run, named, message, limits, failed).carry_out()
 
-    def questions(self, run_id: str, job: int | None = None) -> list[JobRecord]:
+    async def apply(self, run_id: str, job: int | str | None = None) -> AppliedChanges:
+        """Merges an isolated job's changes, or a fleet's, into the folder that they were copied from."""
+        run = await self._run(run_id)
+        return await job_files.apply_changes(self.store, self.machine, self.catalog(), run, job)
+
+    def questions(self, run_id: str, job: int | str | None = None) -> list[JobRecord]:
         run = self.store.run(run_id)
         blocked = self.store.jobs_in(run.key, ["blocked"]) if run.live else []
-        return [record for record in blocked if job in (None, record.job)]
+        return [record for record in blocked if job is None or job in (record.job, record.name)]
 
-    async def answer(self, run_id: str, asker: JobRecord, *, approved: bool, text: str | None = None) -> None:
+    async def answer(
+        self,
+        run_id: str,
+        asker: JobRecord,
+        *,
+        approved: bool,
+        text: str | None = None,
+        by: Answerer = "person",
+    ) -> None:
         """Answers the question that `asker` had when it was read, and no later one."""
+        question_id = asker.question_id or ""
         command = Command(
-            verb="answer", job=asker.job, question_id=asker.question_id or "", approved=approved, text=text
+            verb="answer", job=asker.job, question_id=question_id, approved=approved, text=text, by=by
         )
-        await owners.send(self.engine, self.store.run(run_id), command)
+        await self.engine.owners.send(self.store.run(run_id), command)
+
+    async def _run(self, run_id: str) -> RunRecord:
+        await self.store.db.catch_up()
+        return self.store.run(run_id)
 
     def _reader(self) -> StatusReader:
         return StatusReader(self.store, self.settings_or_defaults().runs.abandon_after, self.via)
 
-    def _needs_caller(self, run: RunRecord) -> bool:
-        if not run.live:
+    def _needs_caller(self, run: RunRecord, until: Until) -> bool:
+        if not run.live or run.standstill:
             return True
-        if not run.asked:
+        if not run.asked and until == "end":
             return False
         counts = self.store.counts(run.key)
-        unseen = run.asked > self._questions_shown.get(run.key, 0)
-        return is_blocked(run, counts) or (unseen and "blocked" in counts)
+        unseen = run.asked > self._questions_shown.get(run.folder, 0) and "blocked" in counts
+        return unseen or bool(standstill(run, counts)) or (until == "failure" and "failed" in counts)
 
     async def _cancel_dead(self, run: RunRecord, job: int | None) -> None:
         await sweep_dead_servers()
-        ledger = Ledger.of(self.store.db, run)
+        store = self.store
+        writer = RunWriter.of(store.db, run)
         stop = Stop("cancelled", f"resume it: {resume_call(self.via, run.id, job)}")
-        ledger.stop_jobs(stop, UNFINISHED, job)
-        await self.store.db.flush()
-        if job is None or not self.store.jobs_in(run.key, UNFINISHED):
-            ledger.settle_run(Settlement.stopped(stop, run.round or 0) if run.fleet else None)
-
-    def _resumable(self, run: RunRecord, message: str | None) -> list[JobRecord]:
-        jobs = self.store.interrupted(run.key, UNFINISHED)
-        if message and not jobs and len(only := self.store.jobs(run.key, "LIMIT 2")) == 1:
-            return only
-        if jobs or run.state == "running" or (run.fleet and (run.state != "done" or message)):
-            return jobs
-        remedy = "pass a message to send it round again" if run.fleet else "name a job to run it again"
-        raise MurError(
-            "E-ARG-006", f"run {run.id} is {run.state}, with no stopped or dead job to resume", remedy
-        )
-
-    def _resumed_request(self, run: RunRecord, limits: Limits) -> RunRequest:
-        request = self.store.request(run).with_limits(limits)
-        # A person's --yes does not pass to a model that resumes the run.
-        yes = request.yes and (self.via == "cli" or self.catalog().settings.parallel_jobs.allow_yes)
-        folders = tuple(dict.fromkeys((*request.capsule_folders, *map(str, self._folders))))
-        changes = {"via": self.via, "attended": self._attended, "yes": yes, "capsule_folders": folders}
-        return request.model_copy(update=changes)
-
-    async def _resume_live(
-        self, run: RunRecord, named: list[JobRecord], message: str | None, limits: Limits
-    ) -> Reply:
-        askers = self.questions(run.id, named[0].job if named else None)
-        if askers and (message or named or not self.store.interrupted(run.key)):
-            await self._answer_by_resume(run, askers, message)
-            return handles.answered(run, self.via)
-        jobs = [job for job in named or self.store.interrupted(run.key) if job.state not in UNFINISHED]
-        if run.fleet or not jobs:
-            raise MurError("E-ARG-006", f"run {run.id} is still running", "wait for it, or cancel it first")
-        # Checked as this caller's own call; the owner then acts on its word.
-        plan = await self.engine.plan(run.id, self._resumed_request(run, limits), requests_of(jobs))
-        await owners.send(
-            self.engine,
-            run,
-            Command(verb="requeue", job=named[0].job if named else None, text=message, limits=limits),
-        )
-        return handles.dispatched(plan, requests_of(jobs), resumed=True)
-
-    async def _answer_by_resume(self, run: RunRecord, askers: list[JobRecord], message: str | None) -> None:
-        if len(askers) > 1:
-            numbers = ", ".join(str(asker.job) for asker in askers[:20])
-            raise MurError(
-                "E-ARG-001", f"{len(askers)} jobs are waiting for an answer", f"name one as job: {numbers}"
-            )
-        if askers[0].question_kind == "input":
-            if message is None:
-                raise MurError("E-ARG-001", f"job {askers[0].job} waits for an answer", "pass it as message")
-            return await self.answer(run.id, askers[0], approved=True, text=message)
-        if self.via == "mcp":
-            access.require_yes(self.catalog())
-        verdict = (message or "").strip().lower().rstrip(".")
-        if verdict not in ("approve", "approved", "yes", "deny", "no"):
-            raise MurError(
-                "E-ARG-001", f"job {askers[0].job} waits for approval", "pass message 'approve' or 'deny'"
-            )
-        return await self.answer(run.id, askers[0], approved=verdict not in ("deny", "no"))
+        writer.stop_jobs(stop, None if job is None else [job], at=run.owner.beat_wall)
+        await store.db.flush()
+        if job is None or not store.jobs_in(run.key, UNFINISHED):
+            writer.settle_run(Settlement.stopped(stop, run.round or 0) if run.fleet else None)
 
 
 def _settings_or_defaults(catalog: Catalog) -> Settings:
@@ -250,9 +227,8 @@ async def open_supervisor(
         try:
             yield Supervisor(engine, via, capsule_folders, attended)
         finally:
-            await engine.leave(_EXIT_GRACE_SECS)
-            tasks.cancel_scope.cancel()
-            if "store" in vars(engine):
-                with anyio.move_on_after(0.1, shield=True):
-                    await engine.store.db.catch_up()
-                engine.store.db.close()
+            try:
+                await engine.leave(_EXIT_GRACE_SECS)
+            finally:
+                tasks.cancel_scope.cancel()
+                await engine.close()

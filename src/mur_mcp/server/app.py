@@ -11,7 +11,7 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS, Resource, ResourceTemplate, Tool
 
 from mur_mcp import __version__
-from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.errors import MurError, nearest, quoted, storage_error
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server import arguments as argument_models
 from mur_mcp.server import capsule_tools, resources
@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class MurServer(MCPServer[Any]):
+    """The tools and resources of one supervisor."""
+
     def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+        self.supervisor = supervisor
         self._dismissed: set[str] = set()
         tasks, notifier = Tasks(supervisor, self._dismissed), Notifier(supervisor)
         super().__init__(
@@ -41,7 +43,7 @@ class MurServer(MCPServer[Any]):
     async def list_tools(self) -> list[Tool]:
         return [
             *(tool.listed for tool in CORE_TOOLS.values()),
-            *capsule_tools.listed(self._supervisor.catalog()),
+            *capsule_tools.listed(self.supervisor.catalog()),
         ]
 
     async def call_tool(
@@ -49,19 +51,19 @@ class MurServer(MCPServer[Any]):
     ) -> Result:
         assert context
         try:
-            return await self._call(Call(self._supervisor, context, self._dismissed), name, arguments)
+            return await self._call(Call(self.supervisor, context, self._dismissed), name, arguments)
         except MurError as error:
             return failure(error)
         except OSError as error:
-            return failure(MurError("E-STO-004", str(error), "check that path, and the disk's free space"))
+            return failure(storage_error(error))
         except Exception as error:
             log.exception("%s failed", quoted(name))
-            return failure(MurError("E-RUN-099", quoted(error, 300), "report it with the server's log"))
+            return failure(MurError("E-RUN-099", quoted(error, 300)))
 
     async def _call(self, call: Call, name: str, arguments: dict[str, Any]) -> Result:
         if tool := CORE_TOOLS.get(name):
             return await tool.run(call, argument_models.parse(tool.arguments, arguments))
-        catalog = self._supervisor.catalog()
+        catalog = self.supervisor.catalog()
         entries = capsule_tools.entries(catalog)
         if name not in entries:
             raise MurError(
@@ -71,7 +73,7 @@ class MurServer(MCPServer[Any]):
 
     async def list_resources(self) -> list[Resource]:
         try:
-            return await resources.listed(self._supervisor)
+            return await resources.listed(self.supervisor)
         except MurError as error:
             raise MCPError(INTERNAL_ERROR, str(error)) from None
 
@@ -82,6 +84,6 @@ class MurServer(MCPServer[Any]):
         self, uri: Any, context: Context[Any, Any] | None = None
     ) -> Iterable[ReadResourceContents]:
         try:
-            return [await resources.read(self._supervisor, str(uri))]
+            return [await resources.read(self.supervisor, str(uri))]
         except MurError as error:
             raise MCPError(INVALID_PARAMS, str(error), {"uri": str(uri)[:300]}) from None

@@ -1,6 +1,7 @@
 """The tools' arguments, and what a caller is told when they are wrong."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WithJsonSchema,
     model_validator,
 )
 from pydantic_core import from_json
@@ -17,7 +19,17 @@ from mur_mcp.config.limits import Limits
 from mur_mcp.config.units import problem_text
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.runs.logs import What
-from mur_mcp.runs.request import MAX_JOBS, checked_limits
+from mur_mcp.runs.replies.types import Show
+from mur_mcp.runs.request import (
+    MAX_JOBS,
+    MAX_RETRIES,
+    Isolation,
+    JobRequest,
+    Ports,
+    checked_limits,
+    checked_memory,
+)
+from mur_mcp.runs.supervisor import Until
 
 LONGEST_WAIT = 45
 
@@ -32,21 +44,27 @@ def _job_list(value: object) -> object:
     return jobs
 
 
+def _name_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _number_or_name(value: object) -> object:
+    return int(value) if isinstance(value, str) and re.fullmatch("-?[0-9]{1,9}", value) else value
+
+
 Wait = Annotated[
-    float,
-    Field(
-        ge=0, allow_inf_nan=False, description=f"Wait up to this long for the end (at most {LONGEST_WAIT})"
-    ),
-    AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT)),
+    float, Field(ge=0, allow_inf_nan=False), AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT))
 ]
+WaitForEnd = Annotated[Wait, Field(description=f"Wait up to this long for the end (at most {LONGEST_WAIT})")]
 Cwd = Annotated[
     str | None, Field(description="Absolute path of the folder to work in. Default: a new, empty one")
 ]
-Isolation = Annotated[
-    Literal["none", "worktree"],
-    Field(description="worktree: work on a copy of the git repository; changes go to a branch"),
+Isolated = Annotated[
+    Isolation,
+    Field(description="copy: work on a copy of cwd, then mur_job_apply. worktree: also make a git branch"),
 ]
-Number = Annotated[int, Field(ge=0)]
+# A name works too, but a schema with two types is not flat.
+JobChoice = Annotated[int | str | None, BeforeValidator(_number_or_name), WithJsonSchema({"type": "integer"})]
 
 
 class Arguments(BaseModel):
@@ -82,6 +100,15 @@ class Job(Arguments):
     description: str = Field(description="The task: a command line, or an agent's prompt")
     agent: str | None = None
     cwd: str | None = None
+    name: str | None = None
+    after: Annotated[tuple[str, ...] | None, BeforeValidator(_name_list)] = Field(
+        default=None, description="Names of jobs that must be done, or ready, first"
+    )
+    ready: str | None = Field(
+        default=None,
+        description="port:5432 or output:TEXT. Makes it a service, stopped when the jobs after it have ended",
+    )
+    terminal: bool | None = Field(default=None, description="Give it a pty; mur_job_resume types into it")
 
 
 class ParallelJobs(Bounded):
@@ -89,9 +116,37 @@ class ParallelJobs(Bounded):
     agent: str = Field(default="shell", description="The capsule, for jobs that name none")
     cwd: Cwd = None
     max_concurrency: int = Field(default=8, ge=1, le=MAX_JOBS)
-    isolation: Isolation = "none"
+    isolation: Isolated = "none"
+    ports: Ports = Field(default="shared", description="private: each job has its own localhost")
+    fail_fast: bool = Field(default=False, description="The first failure stops the rest")
+    retries: int = Field(default=0, ge=0, le=MAX_RETRIES, description="Reruns of a failed command")
+    memory: str | None = Field(default=None, description="Each job's bound, such as 8GiB")
+    wait_seconds: WaitForEnd = 0
     yes: bool = Field(default=False, description="Approve every tool call, if the operator allows that")
     run_id: str | None = Field(default=None, description="Your own id, which makes the call safe to retry")
+
+    @property
+    def batch(self) -> list[JobRequest]:
+        return [
+            JobRequest(
+                job.agent or self.agent,
+                job.description,
+                job.cwd or self.cwd,
+                job.name,
+                job.after or (),
+                job.ready,
+                bool(job.terminal),
+            )
+            for job in self.jobs
+        ]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The fields of its RunRequest."""
+        given = self.model_dump(
+            include={"max_concurrency", "isolation", "ports", "fail_fast", "retries", "yes"}
+        )
+        return given | {"limits": self.limits, "memory": checked_memory(self.memory)}
 
 
 class FleetRun(Bounded):
@@ -102,33 +157,45 @@ class FleetRun(Bounded):
         default=None, description="Repeat rounds until done. Default with a goal: one round"
     )
     isolation: Isolation = "none"
+    ports: Ports = "shared"
+    wait_seconds: Wait = 0
     run_id: str | None = None
 
 
 class Status(Arguments):
     run_id: str | None = Field(default=None, description="Absent: list recent runs")
-    wait_seconds: Wait = 0
+    wait_seconds: WaitForEnd = 0
+    until: Until = Field(default="end", description="failure: the wait also ends when a job has failed")
+    show: Show = Field(default="all", description="problems: leave out jobs that passed, group like failures")
     cursor: str | None = Field(default=None, description="next_cursor, for more jobs")
 
 
 class Output(Arguments):
     run_id: str
-    job: Number | None = None
-    offset: Number | None = Field(default=None, description="Byte to start at")
+    job: JobChoice = None
+    offset: int | None = Field(default=None, ge=0, description="Byte to start at")
     tail: int | None = Field(default=None, ge=1, description="Only the last lines")
-    grep: str | None = Field(default=None, max_length=1000, description="Only lines with this plain text")
+    grep: str | None = Field(
+        default=None, max_length=1000, description="Only lines with this plain text. With no job: of all jobs"
+    )
     what: What = "output"
+    attempt: int | None = Field(default=None, description="From 1. Default: the latest")
+    file: str | None = Field(default=None, description="A file or image that the job made")
+    wait_seconds: Wait = Field(default=0, description="Wait for grep to match, or for new output")
 
 
-class Cancel(Arguments):
+class RunOrJob(Arguments):
     run_id: str
-    job: Number | None = None
+    job: JobChoice = None
 
 
 class Resume(Bounded):
     run_id: str
-    job: Number | None = None
-    message: str | None = Field(default=None, description="For an agent: an answer or a new instruction")
+    job: JobChoice = None
+    failed: bool = Field(default=False, description="Rerun the failed jobs, and what they skipped")
+    message: str | None = Field(
+        default=None, description="For an agent: an answer or a new instruction. For a terminal: a line"
+    )
 
 
 class CatalogQuery(Arguments):
@@ -138,7 +205,7 @@ class CatalogQuery(Arguments):
 
 class CapsuleOptions(Arguments):
     cwd: Cwd = None
-    wait_seconds: Wait = 0
+    wait_seconds: WaitForEnd = 0
 
 
 class CapsuleTask(CapsuleOptions):

@@ -1,6 +1,6 @@
 """One tool call, and the two forms of its reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +17,17 @@ MODERN = "2026-07-28"
 
 @dataclass(frozen=True)
 class Call:
+    """What a tool has to work with."""
+
     supervisor: Supervisor
     context: Context[Any, Any]
     # Questions that a person has dismissed; they are not put again.
     dismissed: set[str]
 
 
-def reply(fields: dict[str, Any], as_text: Callable[[dict[str, Any]], str]) -> CallToolResult:
-    return CallToolResult(content=[TextContent(type="text", text=as_text(fields))], structured_content=fields)
+def reply(fields: Mapping[str, Any], as_text: Callable[[Mapping[str, Any]], str]) -> CallToolResult:
+    text = TextContent(type="text", text=as_text(fields))
+    return CallToolResult(content=[text], structured_content=dict(fields))
 
 
 def failure(error: MurError) -> CallToolResult:

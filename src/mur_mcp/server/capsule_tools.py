@@ -12,13 +12,12 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.runs.planning import access
-from mur_mcp.runs.replies import wording
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.server import schemas
 from mur_mcp.server.arguments import CapsuleOptions, CapsuleTask, parse
-from mur_mcp.server.call import Call, reply
+from mur_mcp.server.call import Call
 from mur_mcp.server.tools import STARTS_WORK, Result
-from mur_mcp.server.waiting import continued_run, wait_for_status
+from mur_mcp.server.waiting import dispatch_and_wait
 from mur_mcp.session.fence import one_line
 
 _TASKS = {
@@ -106,13 +105,5 @@ def _check_against(schema: schemas.Schema, arguments: dict[str, Any], ours: set[
 async def run(call: Call, catalog: Catalog, entry: Entry, arguments: dict[str, Any]) -> Result:
     access.require_target(catalog, entry)
     task, options = _task(catalog.declared(entry), arguments)
-    if earlier := continued_run(call):
-        return await wait_for_status(call, earlier, options.wait_seconds)
-    handle = await call.supervisor.dispatch(
-        call.supervisor.request(), [JobRequest(entry.name, task, options.cwd)]
-    )
-    if options.wait_seconds:
-        result = await wait_for_status(call, handle["run_id"], options.wait_seconds)
-        if (getattr(result, "structured_content", None) or {}).get("state") != "running":
-            return result
-    return reply(handle, wording.handle_text)
+    jobs = [JobRequest(entry.name, task, options.cwd)]
+    return await dispatch_and_wait(call, call.supervisor.request(), jobs, None, options.wait_seconds)

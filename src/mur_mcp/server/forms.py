@@ -6,7 +6,8 @@ from contextlib import suppress
 from mcp.types import ClientCapabilities, ElicitRequest, ElicitRequestFormParams, ElicitResult
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.store.reader import JobRecord
+from mur_mcp.runs.ownership.commands import Answerer
+from mur_mcp.runs.store import JobRecord
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import inert
 
@@ -50,11 +51,10 @@ async def deliver(
             continue
         content = response.content or {}
         approved = response.action == "accept" and content.get("approve", True) is True
-        text = (
-            str(content.get("answer", "The person declined to answer."))
-            if asker.question_kind == "input"
-            else None
-        )
+        # A client with nobody to ask declines by itself.
+        by: Answerer = "person" if response.action == "accept" else "client"
+        answer = content.get("answer", "No answer was given: the question was declined.")
+        text = str(answer) if asker.question_kind == "input" else None
         # Somebody may have answered from the command line meanwhile.
         with suppress(MurError):
-            await supervisor.answer(run_id, asker, approved=approved, text=text)
+            await supervisor.answer(run_id, asker, approved=approved, text=text, by=by)

@@ -10,11 +10,11 @@ from mcp.types import Resource, ResourceTemplate
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.runs.logs import Log
 from mur_mcp.runs.supervisor import Supervisor
-from mur_mcp.session.fence import inert
+from mur_mcp.session.records.reading import shown
 
 _LOG_BYTES = 256 * 1024
 _JSON, _TEXT = "application/json", "text/plain"
-_URI = re.compile(r"mur://runs(?:/([^/]+)(?:/(?:jobs/([0-9]{1,9})/)?(output|trace|diff|channel))?)?")
+_URI = re.compile(r"mur://runs(?:/([^/]+)(?:/(?:jobs/(-?[0-9]{1,9})/)?(output|trace|diff|channel))?)?")
 
 TEMPLATES = [
     ResourceTemplate(
@@ -24,7 +24,7 @@ TEMPLATES = [
         ("", "run", "A run's status", _JSON),
         ("/jobs/{job}/output", "output", "A job's output", _TEXT),
         ("/jobs/{job}/trace", "trace", "A job's trace, one JSON event on each line", _TEXT),
-        ("/jobs/{job}/diff", "diff", "What a job changed in its worktree", _TEXT),
+        ("/jobs/{job}/diff", "diff", "What a job changed in its copy", _TEXT),
         ("/channel", "channel", "A fleet's delegations, messages and results", _TEXT),
     )
 ]
@@ -51,7 +51,7 @@ async def read(supervisor: Supervisor, uri: str) -> ReadResourceContents:
     log = await Log.find(supervisor.store, run_id, int(job) if job else None, what)  # type: ignore[arg-type]
     with log.open() as file:
         skipped = file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-        text = inert(file.read(_LOG_BYTES).decode(errors="replace"))
+        text = shown(file.read(_LOG_BYTES))
     if skipped:
         text = f"[mur-mcp: {skipped} earlier bytes left out; mur_job_output reads them]\n{text}"
     if what == "output" and "settlement" in log.facts:

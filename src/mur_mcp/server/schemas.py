@@ -1,6 +1,8 @@
 """JSON schemas that every client accepts: no $ref, no anyOf and no null."""
 
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
+
+from mur_mcp.runs.replies import types
 
 Schema = dict[str, Any]
 
@@ -38,52 +40,43 @@ def _flatten(part: Any, root: Schema, depth: int) -> Schema:
     return flat
 
 
-def _object(
-    required: str, *, string: str = "", integer: str = "", number: str = "", **others: Schema
-) -> Schema:
-    kinds = {"string": string, "integer": integer, "number": number}
-    leaves = {name: {"type": kind} for kind, names in kinds.items() for name in names.split()}
-    return {"type": "object", "properties": leaves | others, "required": required.split()}
+def _of_type(kind: Any) -> Schema:
+    if is_typeddict(kind):
+        fields = {name: _of_type(each) for name, each in get_type_hints(kind).items()}
+        return {"type": "object", "properties": fields, "required": sorted(kind.__required_keys__)}
+    if get_origin(kind) is list:
+        return {"type": "array", "items": _of_type(get_args(kind)[0])}
+    if get_origin(kind) is dict:
+        return {"type": "object", "additionalProperties": _of_type(get_args(kind)[1])}
+    return {"type": {str: "string", int: "integer", float: "number", bool: "boolean"}[kind]}
 
 
-def _array(items: Schema) -> Schema:
-    return {"type": "array", "items": items}
+_STRINGS, _STRING = _of_type(list[str]), _of_type(str)
 
+# Without a run_id the same tool lists runs.
+STATUS: Schema = _of_type(types.Status) | {"required": []}
+STATUS["properties"]["runs"] = {"type": "array", "items": {"type": "object"}}
 
-_STRINGS = _array({"type": "string"})
-_JOB = _object(
-    "job agent state output output_bytes",
-    string="agent state description output stop_reason settlement resource_limit advice error question "
-    "answer_with folder branch diffstat",
-    integer="job output_bytes output_omitted_bytes exit_code",
-    number="cost_usd",
-)
-STATUS = _object(
-    "",
-    string=(
-        "run_id state liveness started stop_reason settlement "
-        "next_cursor fleet activity result branch diffstat"
-    ),
-    integer="round jobs_left",
-    number="cost_usd",
-    counts={"type": "object", "additionalProperties": {"type": "integer"}},
-    warnings=_STRINGS,
-    jobs=_array(_JOB),
-    runs=_array({"type": "object"}),
-)
-HANDLE = _object("run_id", string="run_id status follow fleet note state", warnings=_STRINGS) | {
+HANDLE: Schema = _of_type(types.Handle) | {
+    "required": ["run_id"],
     "description": (
         "A handle, whose `jobs` is a count. A call that waited, or ran as a task, ends in the status instead."
-    )
+    ),
 }
-PAGE = _object(
-    "text total_bytes",
-    string="run_id text state stop_reason settlement note",
-    integer="job total_bytes next_offset dropped_bytes omitted_bytes",
-)
-_ENTRY = _object(
-    "name kind", string="name kind description cannot_start", tools=_STRINGS, limits={"type": "object"}
-)
-CATALOG = _object(
-    "capsules fleets", string="next_cursor", capsules=_array(_ENTRY), fleets=_array(_ENTRY), warnings=_STRINGS
-)
+del HANDLE["properties"]["jobs"]
+
+PAGE = _of_type(types.LogPage)
+APPLIED = _of_type(types.AppliedChanges)
+
+_ENTRY = {
+    "type": "object",
+    "properties": dict.fromkeys(("name", "kind", "description", "cannot_start"), _STRING)
+    | {"tools": _STRINGS, "limits": {"type": "object"}},
+    "required": ["name", "kind"],
+}
+_ENTRIES = {"type": "array", "items": _ENTRY}
+CATALOG: Schema = {
+    "type": "object",
+    "properties": {"capsules": _ENTRIES, "fleets": _ENTRIES, "next_cursor": _STRING, "warnings": _STRINGS},
+    "required": ["capsules", "fleets"],
+}

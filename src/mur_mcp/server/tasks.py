@@ -12,7 +12,7 @@ from pydantic import Field
 from mur_mcp.errors import MurError
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.sizing import timestamp
-from mur_mcp.runs.store.reader import RunRecord
+from mur_mcp.runs.store import RunRecord
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server import forms
 from mur_mcp.server.call import MODERN, reply
@@ -46,6 +46,8 @@ def _task_id(run: RunRecord) -> str:
 
 
 class Tasks(Extension):
+    """Turns a handle into a task for the clients that declare the extension."""
+
     identifier = TASKS
 
     def __init__(self, supervisor: Supervisor, dismissed: set[str]) -> None:
@@ -99,11 +101,11 @@ class Tasks(Extension):
         if askers and forms.can_show_forms(request.session.client_capabilities):
             asked = {key: _wire(form) for key, form in forms.requests(run.id, askers).items()}
             return self._task(run, "input_required", summary) | {"inputRequests": asked}
-        if status["state"] == "running" and status["liveness"] != "dead":
+        if status["state"] == "running" and status["liveness"] != "dead" and "ready" not in status:
             return self._task(run, "working", summary)
         if (status["state"], status.get("stop_reason")) == ("stopped", "cancelled"):
             return self._task(run, "cancelled", summary)
-        # Also when it is blocked or its server is gone: only the result wakes the model, who can act on that.
+        # Also when it is blocked, only serves, or has lost its server: only the result wakes the model.
         return self._task(run, "completed", summary) | {"result": _wire(reply(status, wording.status_text))}
 
     async def _update(self, request: Request, params: UpdateParams) -> dict[str, Any]:

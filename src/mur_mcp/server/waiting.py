@@ -1,30 +1,52 @@
 """A call that waits on a run: it reports progress, and puts approvals to the person if the client can."""
 
 import time
-from typing import Any
+from collections.abc import Sequence
 
 import anyio
 from mcp.shared.exceptions import MCPError
 from mcp.types import CallToolResult, InputRequiredResult
 
 from mur_mcp.runs.replies import wording
-from mur_mcp.runs.store.reader import JobRecord, RunRecord
+from mur_mcp.runs.replies.status import FEW_JOBS
+from mur_mcp.runs.replies.types import Show, Status
+from mur_mcp.runs.request import JobRequest, RunRequest
+from mur_mcp.runs.store import JobRecord, RunRecord
+from mur_mcp.runs.supervisor import Until
 from mur_mcp.server import forms
 from mur_mcp.server.arguments import LONGEST_WAIT
 from mur_mcp.server.call import MODERN, Call, reply
+from mur_mcp.server.project_folder import empty_folder_hint
 
 # Clients give up on a call that keeps coming back with more forms.
 _MOST_ROUNDS = 5
 _MOST_FORMS = 8
 
 
-def continued_run(call: Call) -> str | None:
-    """The run that this call began, if the client is repeating it with a person's answers."""
-    return (call.context.request_state or "").partition(" ")[0] or None
+async def dispatch_and_wait(
+    call: Call, request: RunRequest, jobs: Sequence[JobRequest], run_id: str | None, seconds: float
+) -> CallToolResult | InputRequiredResult:
+    """The status if the run ends or needs its caller in time, and else the handle."""
+    show: Show = "problems" if len(jobs) > FEW_JOBS else "all"
+    # A client repeats a call to bring a person's answers, and that must start nothing.
+    if begun := (call.context.request_state or "").partition(" ")[0]:
+        return await wait_for_status(call, begun, seconds, show=show)
+    handle = await call.supervisor.dispatch(request, jobs, run_id)
+    if seconds:
+        result = await wait_for_status(call, handle["run_id"], seconds, show=show)
+        status = result.structured_content if isinstance(result, CallToolResult) else None
+        if not status or status["state"] != "running" or "ready" in status or "blocked" in status["counts"]:
+            return result
+    return reply(handle, wording.handle_text)
 
 
 async def wait_for_status(
-    call: Call, run_id: str, seconds: float, cursor: str | None = None
+    call: Call,
+    run_id: str,
+    seconds: float,
+    cursor: str | None = None,
+    until: Until = "end",
+    show: Show = "all",
 ) -> CallToolResult | InputRequiredResult:
     supervisor, context, started = call.supervisor, call.context, time.monotonic()
 
@@ -37,7 +59,8 @@ async def wait_for_status(
     if context.input_responses:
         await forms.deliver(supervisor, run_id, context.input_responses, call.dismissed)
     while True:
-        status = await supervisor.status(run_id, max(0, started + seconds - time.monotonic()), cursor, report)
+        left = max(0, started + seconds - time.monotonic())
+        status = await supervisor.status(run_id, left, cursor, report, until=until, show=show)
         askers = _awaiting_approval(call, status)
         if askers and context.protocol_version == MODERN:
             rounds = int((context.request_state or "0").rpartition(" ")[2])
@@ -46,10 +69,12 @@ async def wait_for_status(
                 return InputRequiredResult(input_requests={**asked}, request_state=f"{run_id} {rounds + 1}")
         elif askers and await _ask_now(call, run_id, askers[0], started + LONGEST_WAIT - time.monotonic()):
             continue
+        if hint := await empty_folder_hint(call, status):
+            status["hint"] = hint
         return reply(status, wording.status_text)
 
 
-def _awaiting_approval(call: Call, status: dict[str, Any]) -> list[JobRecord]:
+def _awaiting_approval(call: Call, status: Status) -> list[JobRecord]:
     if "blocked" not in status["counts"] or not forms.can_show_forms(call.context.client_capabilities):
         return []
     askers = call.supervisor.questions(status["run_id"])

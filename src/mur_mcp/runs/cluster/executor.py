@@ -1,10 +1,9 @@
 """The Executor for a Ray cluster. Ray is imported only here, and in a thread, since that takes a second."""
 
-import asyncio
 import logging
 import os
 import threading
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -15,6 +14,7 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.errors import MurError
+from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.session.admission import admit_models
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.seam import JobHost, JobSpec
@@ -27,9 +27,12 @@ _PROBE_SECS, _CONNECT_SECS = 0.8, 60
 
 
 class RayExecutor:
+    """Runs each job on a node that Ray picks."""
+
     def __init__(self, address: str, settings: RunSettings, machine: Machine, tasks: TaskGroup) -> None:
         self._address, self._settings, self._machine, self._tasks = address, settings, machine, tasks
-        self._connection: Future[None] | None = None
+        self._joined, self._joining = False, threading.Lock()
+        self._one_thread = anyio.CapacityLimiter(1)
         self._links: dict[str, Link] = {}
 
     async def admit(self, capsule: Capsule) -> list[str]:
@@ -48,6 +51,18 @@ class RayExecutor:
             raise MurError("E-RAY-001", f"no Ray cluster answers at {self._address}", remedy) from None
         return await admit_models(capsule) if capsule.models and not capsule.agent_cli else []
 
+    async def admit_call(
+        self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
+    ) -> list[str]:
+        """A node checks `memory` and `ports` against itself."""
+        if any(job.ready for job in jobs):
+            what = "`ready` is refused on Ray, where a service and its followers may be on different nodes"
+            raise MurError("E-RAY-001", what, "start the service in the job that uses it")
+        if request.isolation != "none" and any(job.after for job in jobs):
+            what = "`after` with isolation is refused on Ray, where each job's copy is on its own node"
+            raise MurError("E-RAY-001", what, "leave `isolation` out, or join the steps in one job")
+        return []
+
     async def run(self, spec: JobSpec, host: JobHost) -> None:
         try:
             await self._machine.in_thread(_import_ray)
@@ -62,14 +77,9 @@ class RayExecutor:
     async def _link(self) -> "Link":
         from mur_mcp.runs.cluster.link import Link, place
 
-        if not self._connection or (self._connection.done() and self._connection.exception()):
-            self._connection = Future()
-            threading.Thread(
-                target=self._connect, args=[self._connection], name="mur-ray", daemon=True
-            ).start()
         with anyio.move_on_after(_CONNECT_SECS):
-            if not self._connection.done():
-                await asyncio.shield(asyncio.wrap_future(self._connection))
+            if not self._joined:
+                await anyio.to_thread.run_sync(self._join, abandon_on_cancel=True, limiter=self._one_thread)
             node = await place()
             if node not in self._links or self._links[node].lost:
                 self._links[node] = Link(node, self._machine, self._settings)
@@ -78,18 +88,20 @@ class RayExecutor:
             return self._links[node]
         raise MurError("E-RAY-001", f"no node of {self._address} took the job within {_CONNECT_SECS}s")
 
-    def _connect(self, connection: Future[None]) -> None:
+    def _join(self) -> None:
         import ray
 
         try:
-            ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
+            # A thread whose job gave up may still be joining.
+            with self._joining:
+                if not self._joined:
+                    ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR)
+                    self._joined = True
         except Exception as error:
             what = f"cannot join the cluster at {self._address}: {' '.join(str(error).split())[:300]}"
-            connection.set_exception(
-                MurError("E-RAY-001", what, "check its token, and that it has this Ray and Python")
-            )
-        else:
-            connection.set_result(None)
+            raise MurError(
+                "E-RAY-001", what, "check its token, and that it has this Ray and Python"
+            ) from None
 
 
 def _import_ray() -> None:

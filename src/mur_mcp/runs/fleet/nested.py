@@ -1,73 +1,80 @@
-"""A fleet that an agent starts with its own `fleet_run` tool."""
+"""A fleet that an agent starts with its own `fleet_run` tool, in its folder and on its budget."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
 
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import Refusal
 from mur_mcp.runs.planning import access
-from mur_mcp.runs.request import check_text
-from mur_mcp.runs.scheduling.seat import Seat
+from mur_mcp.runs.request import RunRequest, check_text
+from mur_mcp.runs.scheduling.driver import RunDriver
+from mur_mcp.runs.scheduling.running_job import RunningJob
+from mur_mcp.runs.store import RunRecord
 from mur_mcp.session.fence import fenced
 
-if TYPE_CHECKING:
-    from mur_mcp.runs.scheduling.engine import Engine
-
 MAX_DEPTH = 3
+_STOPPING_SECS = 5
 
 
-def _lineage(seat: Seat) -> list[Seat]:
-    return [seat, *(_lineage(seat.run.launcher) if seat.run.launcher else ())]
+def _lineage(job: RunningJob) -> list[RunningJob]:
+    return [job, *(_lineage(job.run.launcher) if job.run.launcher else ())]
 
 
-def _require_allowed(launcher: Seat, name: str) -> None:
-    catalog, lineage = launcher.run.plan.catalog, _lineage(launcher)
+def _require_allowed(launcher: RunningJob, name: str) -> None:
+    catalog, lineage = launcher.queued.plan.catalog, _lineage(launcher)
     fleet = catalog.fleet(name)
     access.require_fleet(catalog, fleet)
     if len(lineage) > MAX_DEPTH:
         raise Refusal(f"fleets may nest at most {MAX_DEPTH} deep", "do this work yourself")
-    for seat in lineage:
-        if seat.run.plan.request.fleet == name or seat.spec.capsule.name in (
-            *fleet.spec.members,
-            fleet.spec.router,
-        ):
-            raise Refusal(
-                f"fleet '{name}' would form a cycle: {seat.spec.capsule.name} is part of it", "pick another"
-            )
+    for job in lineage:
+        agent = job.spec.capsule.name
+        if job.queued.plan.request.fleet == name or agent in (*fleet.spec.members, fleet.spec.router):
+            raise Refusal(f"fleet '{name}' would form a cycle: {agent} is part of it", "pick another")
 
 
-async def run_nested(engine: "Engine", launcher: Seat, fleet: str, goal: str | None, cwd: Path) -> str:
-    """It works in the launcher's folder, spends from its purse, and ends when the launcher does."""
+def _callers_path(launcher: RunningJob, cwd: Path) -> Path:
+    """A spec names a folder of a copy by its path in the original."""
+    if not (launcher.worktree and launcher.spec.cwd):
+        return cwd
+    copy = launcher.worktree.counterpart(launcher.spec.cwd)
+    return launcher.spec.cwd / cwd.relative_to(copy) if cwd.is_relative_to(copy) else cwd
+
+
+def child_call(launcher: RunningJob, fleet: str, goal: str | None, cwd: Path) -> tuple[str, RunRequest]:
+    """The child's id and request. It has the authority of its launcher's attempt."""
     _require_allowed(launcher, fleet)
     if goal:
         check_text(goal, "goal")
-    call = {
-        "fleet": fleet,
-        "goal": goal,
-        "cwd": str(cwd),
-        "loop": None,
-        "isolation": "none",
-        "manifest": None,
-    }
-    request = launcher.run.plan.request.model_copy(update=call | {"limits": Limits(), "max_concurrency": 32})
-    plan = await engine.plan(f"fleet-{os.urandom(5).hex()}", request, (), nested=True)
-    child = await engine.start(plan, (), launcher)
-    assert child
+    inherited = {"via", "attended", "yes", "capsule_folders", "memory", "ports"}
+    request = RunRequest(
+        **launcher.queued.plan.request.model_dump(include=inherited),
+        fleet=fleet,
+        goal=goal,
+        cwd=str(_callers_path(launcher, cwd)),
+        limits=Limits(),
+        max_concurrency=32,
+    )
+    return f"fleet-{os.urandom(5).hex()}", request
+
+
+async def wait_for(child: RunDriver, launcher: RunningJob, server_is_leaving: Callable[[], bool]) -> None:
+    """The child ends when its launcher does."""
     try:
         await child.ended.wait()
     finally:
         if not child.closed:
-            deadline = launcher.spec.deadline
-            child.halt(launcher.stop or (deadline[1] if deadline else child.stop_for("cancelled")))
-            with anyio.move_on_after(0 if engine.leaving else 5, shield=True):
+            deadline = launcher.deadline
+            child.halt(launcher.stop or (deadline[1] if deadline else child.reporter.stop_for("cancelled")))
+            with anyio.move_on_after(0 if server_is_leaving() else _STOPPING_SECS, shield=True):
                 await child.ended.wait()
-    record = engine.store.run(child.id)
-    if record.state != "done":
-        launcher.run.warn(
-            f"fleet {fleet}, started by {launcher.spec.capsule.name} as run {record.id}: {record.settlement}"
-        )
-    lines = (f"run {record.id} — state: {record.state}", record.settlement, *record.warnings)
-    return "\n".join([*filter(None, lines), fenced((record.result or "")[-12_000:])])
+
+
+def report(child: RunRecord, launcher: RunningJob) -> str:
+    if child.state != "done":
+        started = f"started by {launcher.spec.capsule.name} as run {child.id}"
+        launcher.run.reporter.warn(f"fleet {child.fleet}, {started}: {child.settlement}")
+    lines = (f"run {child.id} — state: {child.state}", child.settlement, *child.warnings)
+    return "\n".join([*filter(None, lines), fenced((child.result or "")[-12_000:])])

@@ -1,48 +1,52 @@
 """The folder that a fleet's members share."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from pathlib import Path
 
-import anyio
-
-from mur_mcp.errors import MurError
-from mur_mcp.runs import upkeep
-from mur_mcp.runs.scheduling.live_run import LiveRun
-from mur_mcp.runs.store.reader import Store
+from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.scheduling.reporter import RunReporter
+from mur_mcp.runs.scheduling.running_job import RunningJob
+from mur_mcp.runs.store import Store, shared_tmp
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.folder import JobFolder
-from mur_mcp.session.workspace.worktree import Snapshot, Worktree
+from mur_mcp.session.workspace import Worktree, WorktreePlan, open_workspace, plan_workspace, save_workspace
 
 
-@asynccontextmanager
-async def workspace(
-    run: LiveRun, store: Store, machine: Machine
-) -> AsyncIterator[tuple[Path, Worktree | None]]:
-    request, folder = run.plan.request, JobFolder(run.folder)
-    folder.create()
-    if run.launcher:
-        assert request.cwd
-        yield Path(request.cwd), run.launcher.worktree
-        return
-    cwd = run.plan.cwds[request.cwd] if request.cwd else folder.work
-    if request.isolation == "none":
-        yield cwd, None
-        return
-    if earlier := upkeep.worktrees(store, run.ledger.key):
-        worktree = earlier[0][1]
-    else:
-        worktree = Worktree(
-            await machine.in_thread(Snapshot.take, cwd, run.folder), run.branch("fleet"), run.folder
-        )
-    run.ledger.worktree_opened(None, worktree)
-    await store.db.flush()
-    await machine.in_thread(worktree.open, cwd)
-    try:
-        yield worktree.counterpart(cwd), worktree
-    finally:
-        await anyio.lowlevel.checkpoint()  # a server that is leaving has no time; the next one saves it
-        try:
-            run.ledger.worktree_saved(None, await machine.in_thread(worktree.save))
-        except MurError as error:
-            run.warn(f"{error} (the changes are still in {worktree.root})")
+class SharedFolder:
+    """Where a fleet works: the caller's folder, a copy of it, an empty one, or its launcher's."""
+
+    def __init__(self, plan: Plan, reporter: RunReporter, launcher: RunningJob | None) -> None:
+        request, self._reporter = plan.request, reporter
+        self._isolation, self._opened = request.isolation, False
+        self.is_callers = bool(plan.cwds) and request.isolation == "none"
+        self.cwd = plan.cwds[request.cwd] if plan.cwds and request.cwd else JobFolder(reporter.folder).work
+        self.worktree: Worktree | None = None
+        self.tmp: Path | None = shared_tmp(reporter.folder)
+        self.git_folders = plan.git_folders.get(self.cwd, ())
+        if launcher and request.cwd:
+            self.git_folders = launcher.spec.git_folders
+            self.cwd, self.worktree, self.tmp = Path(request.cwd), launcher.worktree, launcher.spec.shared_tmp
+
+    @property
+    def on_host(self) -> Path:
+        """Where the server finds its files."""
+        return self.worktree.root if self.worktree else self.cwd
+
+    async def open(self, store: Store, machine: Machine) -> None:
+        reporter = self._reporter
+        JobFolder(reporter.folder).create()
+        if self._isolation != "none":
+            earlier = store.workspace(reporter.writer.key, None)
+            branch = reporter.branch("fleet") if self._isolation == "worktree" else None
+            plan = WorktreePlan(reporter.folder.name, branch, earlier.worktree.base if earlier else None)
+            self.worktree = await plan_workspace(machine, plan, self.cwd, reporter.folder)
+            reporter.writer.workspace_opened(None, self.worktree)
+            self._opened = True
+            await store.db.flush()
+            await open_workspace(machine, self.worktree, self.cwd)
+
+    async def save(self, machine: Machine) -> None:
+        if self._opened and self.worktree:
+            changes = await save_workspace(machine, self.worktree)
+            self._reporter.writer.workspace_saved(None, changes)
+            for text in changes.warnings:
+                self._reporter.warn(text)

@@ -21,17 +21,19 @@ _ELSEWHERE = "mur-bell-"
 _GONE = (OSError, anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
-class Ear:
-    def __init__(self) -> None:
-        self._rung = anyio.Event()
+class Listener:
+    """One waiter's end of a run's notifications."""
 
-    def ring(self) -> None:
-        self._rung.set()
+    def __init__(self) -> None:
+        self._woken = anyio.Event()
+
+    def wake(self) -> None:
+        self._woken.set()
 
     async def wait(self) -> None:
-        """Returns at once if it has rung since the last wait."""
-        await self._rung.wait()
-        self._rung = anyio.Event()
+        """Returns at once if it was woken since the last wait."""
+        await self._woken.wait()
+        self._woken = anyio.Event()
 
 
 def remove_socket(path: Path) -> None:
@@ -41,43 +43,45 @@ def remove_socket(path: Path) -> None:
             path.parent.rmdir()
 
 
-class Doorbell:
-    def __init__(self) -> None:
-        self._ears: dict[int, set[Ear]] = {}
+class Notifier:
+    """Wakes the listeners of a run, which it names by its key."""
 
-    def ring(self, key: int) -> None:
-        for ear in self._ears.get(key, ()):
-            ear.ring()
+    def __init__(self) -> None:
+        self._listeners: dict[int, set[Listener]] = {}
+
+    def notify(self, key: int) -> None:
+        for listener in self._listeners.get(key, ()):
+            listener.wake()
 
     @contextmanager
-    def ear(self, key: int) -> Iterator[Ear]:
-        self._ears.setdefault(key, set()).add(ear := Ear())
+    def _listener(self, key: int) -> Iterator[Listener]:
+        self._listeners.setdefault(key, set()).add(listener := Listener())
         try:
-            yield ear
+            yield listener
         finally:
-            self._ears[key].remove(ear)
-            if not self._ears[key]:
-                del self._ears[key]
+            self._listeners[key].remove(listener)
+            if not self._listeners[key]:
+                del self._listeners[key]
 
     @asynccontextmanager
-    async def listen(self, key: int, owners_bell: str | None) -> AsyncIterator[Ear]:
-        """Another process's bell also rings when that process dies, since its connection closes."""
+    async def listen(self, key: int, owners_socket: str | None) -> AsyncIterator[Listener]:
+        """A listener is also woken when the owner dies, since its connection closes."""
 
         async def relay(path: str) -> None:
             with suppress(*_GONE):
                 async with await anyio.connect_unix(path) as stream:
                     await stream.send(b"%d" % key)
                     async for _ in stream:
-                        ear.ring()
-            ear.ring()
+                        listener.wake()
+            listener.wake()
 
         failure: Exception | None = None
-        with self.ear(key) as ear:
+        with self._listener(key) as listener:
             async with anyio.create_task_group() as group:
-                if owners_bell:
-                    group.start_soon(relay, owners_bell)
+                if owners_socket:
+                    group.start_soon(relay, owners_socket)
                 try:
-                    yield ear
+                    yield listener
                 except Exception as error:
                     failure = error
                 group.cancel_scope.cancel()
@@ -86,14 +90,14 @@ class Doorbell:
             raise failure
 
     async def serve(
-        self, home: Home, name: str, on_call: Callable[[], None], *, task_status: TaskStatus[Path]
+        self, home: Home, name: str, on_call: Callable[[], object], *, task_status: TaskStatus[Path]
     ) -> None:
         async def answer(stream: SocketStream) -> None:
             async with stream, anyio.create_task_group() as group:
                 with suppress(ValueError, *_GONE):
                     key = int(await stream.receive(32))
                     on_call()
-                    group.start_soon(self._chime, stream, key)
+                    group.start_soon(self._relay_to, stream, key)
                     await stream.receive(1)
                 group.cancel_scope.cancel()
 
@@ -101,15 +105,15 @@ class Doorbell:
         if len(os.fsencode(path)) > _PATH_BYTES:
             path = Path(tempfile.mkdtemp(prefix=_ELSEWHERE, dir="/tmp"), "sock")
         try:
-            async with await anyio.create_unix_listener(path, mode=0o600) as listener:
+            async with await anyio.create_unix_listener(path, mode=0o600) as server:
                 task_status.started(path)
-                await listener.serve(answer)
+                await server.serve(answer)
         finally:
             remove_socket(path)
 
-    async def _chime(self, stream: SocketStream, key: int) -> None:
-        with self.ear(key) as ear, suppress(*_GONE):
+    async def _relay_to(self, stream: SocketStream, key: int) -> None:
+        with self._listener(key) as listener, suppress(*_GONE):
             while True:
                 # The first byte covers whatever happened while the caller was connecting.
                 await stream.send(b"!")
-                await ear.wait()
+                await listener.wait()

@@ -1,7 +1,7 @@
 """Keeping replies within what every client will show."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from mur_mcp.session.fence import one_line
@@ -41,3 +41,21 @@ def fitting_warnings(warnings: Sequence[str], size: int) -> list[str]:
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def short_line(text: str | None, chars: int, size: int | None = None) -> str | None:
+    return text and head_within(one_line(text, chars), size or chars)
+
+
+def fitting_items(items: Sequence[str], size: int) -> list[str]:
+    shown: list[str] = []
+    for item in items:
+        line = short_line(item, 200) or ""
+        if json_size([*shown, line]) > size:
+            return [*shown, f"… and {len(items) - len(shown)} more"]
+        shown.append(line)
+    return shown
+
+
+def without_blanks(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -3,46 +3,52 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import cast
 
 from mur_mcp.config.units import format_duration
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.runs.logs import read_tail
 from mur_mcp.runs.planning.scopes import resume_call
 from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.job_status import TROUBLE, brief_task, describe_job, with_alike
 from mur_mcp.runs.replies.sizing import (
     REPLY_BYTES,
     fitting_warnings,
-    head_within,
     json_size,
+    short_line,
     tail_within,
     timestamp,
+    without_blanks,
 )
+from mur_mcp.runs.replies.types import JobStatus, RecentRuns, RunSummary, Show, Status
 from mur_mcp.runs.request import Via
-from mur_mcp.runs.store.reader import UNFINISHED, JobRecord, RunRecord, Store, job_folder
-from mur_mcp.session.fence import inert, one_line
-from mur_mcp.session.records.output_log import bytes_written
+from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.runs.store.reader import LISTED_FIRST
+from mur_mcp.runs.store.records import Standstill
+from mur_mcp.session.fence import inert
 
-_FIRST = ("blocked", "failed", "stopped", "running")
-_TROUBLE = _FIRST[:3]
+# In a run of up to this many, every job is shown in detail.
+FEW_JOBS = 20
 _MOST_JOBS = 80
-_FEW_JOBS = 20
+_MOST_RUNS = 20
 _LEAST_OUTPUT = 100
-_PAGING_BYTES = 250
+# With show=problems: for a failure that stands for several or a job that is running, and for any other.
+_GLIMPSE_BYTES, _PROBLEM_BYTES = 240, 1200
+# Paging, and the hint that a server adds.
+_RESERVED_BYTES = 550
 _TROUBLES_PER_PAGE = 8
 # About what a job takes besides its output.
-_FIELD_BYTES = 480
+_FIELD_BYTES = 560
 
 
-def is_blocked(run: RunRecord, counts: dict[str, int]) -> bool:
-    """Whether nothing in the run can move until somebody answers."""
+def standstill(run: RunRecord, counts: dict[str, int]) -> Standstill | None:
+    """Why nothing in the run can move until its caller acts."""
+    if not run.owner.is_version_1:
+        return run.standstill
     blocked = counts.get("blocked", 0)
-    return (
-        bool(blocked)
-        and "running" not in counts
-        and ("queued" not in counts or blocked >= run.max_concurrency)
-    )
+    stuck = "running" not in counts and ("queued" not in counts or blocked >= run.max_concurrency)
+    return "blocked" if blocked and stuck else None
 
 
 @dataclass(frozen=True)
@@ -50,18 +56,19 @@ class _Cursor:
     """Jobs are grouped by their state at `as_of`, so one that changes between pages is still listed."""
 
     as_of: int
+    only_problems: bool = False
     group: int = 0
     after: int = -1
     listed: int = 0
 
     def __str__(self) -> str:
-        return f"{self.as_of}.{self.group}.{self.after}.{self.listed}"
+        return f"{self.as_of}.{self.group}.{self.after}.{self.listed}{'p' * self.only_problems}"
 
     @classmethod
     def parse(cls, text: str) -> "_Cursor":
-        if not (match := re.fullmatch(r"([0-8]?[0-9]{1,18})\.([0-4])\.([0-9]{1,9})\.([0-9]{1,9})", text)):
+        if not (match := re.fullmatch(r"([0-8]?[0-9]{1,18})\.([0-4])\.([0-9]{1,9})\.([0-9]{1,9})(p?)", text)):
             raise _bad_cursor(text)
-        return cls(*map(int, match.groups()))
+        return cls(int(match[1]), bool(match[5]), int(match[2]), int(match[3]), int(match[4]))
 
 
 def _bad_cursor(text: str) -> MurError:
@@ -70,53 +77,71 @@ def _bad_cursor(text: str) -> MurError:
     )
 
 
-def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
 class StatusReader:
+    """Makes replies from the store, for one kind of caller."""
+
     def __init__(self, store: Store, abandon_after: float, via: Via) -> None:
         self._store, self._abandon_after, self._via = store, abandon_after, via
 
-    def status(self, run: RunRecord, cursor: str | None) -> dict[str, Any]:
-        status = self._summary(run) | self._details(run)
-        total = sum(status["counts"].values())
-        position = _Cursor.parse(cursor) if cursor else _Cursor(self._last_change(run))
-        rows = list(islice(self._listing(run, position), _MOST_JOBS + 1))
+    def status(self, run: RunRecord, cursor: str | None, show: Show = "all") -> Status:
+        status = cast(Status, {**self._summary(run), **self._details(run), "jobs": []})
+        at = (
+            _Cursor.parse(cursor) if cursor else _Cursor(self._store.last_change(run.key), show == "problems")
+        )
+        counts, jobs = status["counts"], status["jobs"]
+        rows = list(islice(self._listing(run, at), _MOST_JOBS + 1))
         # Both forms are charged for whichever is larger.
-        room = REPLY_BYTES - _PAGING_BYTES - max(json_size(status), len(wording.run_lines(status).encode()))
-        jobs: list[dict[str, Any]] = []
+        room = REPLY_BYTES - _RESERVED_BYTES - max(json_size(status), len(wording.run_lines(status).encode()))
+        describe = partial(
+            describe_job, run, summary=status, via=self._via, detailed=sum(counts.values()) <= FEW_JOBS
+        )
         for group, job in rows[:_MOST_JOBS]:
-            size = _output_share([job for _, job in rows[len(jobs) :]], room, len(jobs))
-            shown = self._job(run, job, status, size, total)
+            size, alike = _output_share([job for _, job in rows[len(jobs) :]], room, len(jobs)), []
+            if at.only_problems:
+                alike = self._store.jobs_like(run.key, job, at.as_of) if group < len(LISTED_FIRST) else []
+                size = min(size, _GLIMPSE_BYTES if alike or job.state == "running" else _PROBLEM_BYTES)
+            shown = with_alike(describe(job=job, output_size=size), alike)
             while not jobs and size > _LEAST_OUTPUT and _cost(shown) > room:
-                shown = self._job(run, job, status, size := max(_LEAST_OUTPUT, size // 2), total)
+                size = max(_LEAST_OUTPUT, size // 2)
+                shown = with_alike(describe(job=job, output_size=size), alike)
             if (cost := _cost(shown)) > room and jobs:
                 break
             jobs.append(shown)
             room -= cost
-            position = replace(position, group=group, after=job.job, listed=position.listed + 1)
-        status["jobs"] = jobs
+            at = replace(at, group=group, after=job.job, listed=at.listed + 1 + len(alike))
         if len(jobs) < len(rows):
-            status |= {"jobs_left": max(1, total - position.listed), "next_cursor": str(position)}
+            hidden = ("done", "queued") if at.only_problems else ()
+            total = sum(count for state, count in counts.items() if state not in hidden)
+            status["jobs_left"], status["next_cursor"] = max(1, total - at.listed), str(at)
         return status
 
-    def recent(self, cursor: str | None) -> dict[str, Any]:
+    def recent(self, cursor: str | None) -> RecentRuns:
         if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
             raise _bad_cursor(cursor)
-        clause = "WHERE key < ? ORDER BY key DESC LIMIT 21"
-        records = self._store.runs(clause, int(cursor or 2**62))
-        runs: list[dict[str, Any]] = []
-        for record in records[:20]:
-            summary = self._summary(record)
+        records = self._store.recent_runs(_MOST_RUNS + 1, int(cursor or 0))
+        recent: RecentRuns = {"runs": []}
+        runs = recent["runs"]
+        for summary in map(self.listed, records[:_MOST_RUNS]):
             if runs and json_size([*runs, summary]) > REPLY_BYTES - 1000:
                 break
             runs.append(summary)
-        more = {"next_cursor": str(records[len(runs) - 1].key)} if len(runs) < len(records) else {}
-        return {"runs": runs, **more}
+        if len(runs) < len(records):
+            recent["next_cursor"] = str(records[len(runs) - 1].key)
+        return recent
 
-    def _summary(self, run: RunRecord) -> dict[str, Any]:
+    def listed(self, run: RunRecord) -> RunSummary:
+        """With what ran, and where: a fleet's goal, or a batch's first job."""
+        if run.fleet:
+            request = self._store.request(run)
+            task, cwd = request.goal, request.cwd
+        else:
+            task, cwd = next(((job.task, job.cwd) for job in self._store.jobs(run.key, 1)), (None, None))
+        about = without_blanks({"description": task and brief_task(task), "cwd": short_line(cwd, 300)})
+        return cast(RunSummary, {**self._summary(run), **about})
+
+    def _summary(self, run: RunRecord) -> RunSummary:
         counts, liveness, state, card = self._store.counts(run.key), run.liveness(), run.state, run.settlement
+        waiting = standstill(run, counts) if liveness in ("alive", "stalled") else None
         if liveness == "dead":
             resume = f"resume it: {resume_call(self._via, run.id)}"
             card = f"⚠ its server is gone — output may be incomplete · {resume}"
@@ -128,119 +153,59 @@ class StatusReader:
                 )
                 if lost := sum(counts.pop(name, 0) for name in UNFINISHED):
                     counts["abandoned"] = lost
-        elif state == "running" and is_blocked(run, counts):
-            state = "blocked"
         summary = {
             "run_id": run.id,
-            "state": state,
+            "state": "blocked" if waiting == "blocked" else state,
             "liveness": liveness,
             "counts": counts,
             "started": timestamp(run.started_at),
+            "ready": waiting == "serving" or None,
             "cost_usd": None if run.cost_usd is None else round(run.cost_usd, 8),
             "stop_reason": run.stop_reason,
-            "settlement": card and head_within(one_line(card, 700), 1000),
+            "settlement": short_line(card, 700, 1000),
             "fleet": run.fleet,
             "round": run.round,
         }
-        return _without_blanks(summary)
+        return cast(RunSummary, without_blanks(summary))
 
-    def _details(self, run: RunRecord) -> dict[str, Any]:
+    def _details(self, run: RunRecord) -> dict[str, object]:
         warnings = run.warnings
         if problem := self._store.db.problem:
             warnings = [f"this status may be out of date: {problem}", *warnings]
+        lowest = self._store.jobs(run.key, 1) if run.fleet else []
         details = {
             "activity": run.activity,
             "result": run.result and tail_within(inert(run.result), 1800),
             "branch": run.branch,
             "diffstat": run.diffstat,
+            "check": next((job.job for job in lowest if job.job < 0), None),
+            "flaky_jobs": self._store.flaky_jobs(run.key)[:50] or None,
             "warnings": fitting_warnings(warnings, 1500) or None,
         }
-        return _without_blanks(details)
-
-    def _last_change(self, run: RunRecord) -> int:
-        rows = self._store.db.rows(
-            "SELECT max(changed) FROM jobs WHERE run = ? AND state IN (?, ?, ?, ?)", run.key, *_FIRST
-        )
-        return int(rows[0][0] or 0)
+        return without_blanks(details)
 
     def _listing(self, run: RunRecord, start: _Cursor) -> Iterator[tuple[int, JobRecord]]:
-        page = f"AND job > ? ORDER BY job LIMIT {_MOST_JOBS + 1}"
-        for group in range(start.group, len(_FIRST) + 1):
+        store, problems, limit = self._store, start.only_problems, _MOST_JOBS + 1
+        for group in range(start.group, len(LISTED_FIRST) + 1):
             after = start.after if group == start.group else -1
-            if group < len(_FIRST):
-                jobs = self._store.jobs(
-                    run.key, f"AND state = ? AND changed <= ? {page}", _FIRST[group], start.as_of, after
+            if group < len(LISTED_FIRST):
+                state = LISTED_FIRST[group]
+                jobs = store.jobs_that_were(
+                    run.key, state, start.as_of, after, limit, one_of_each_kind=problems
                 )
             else:
-                rest = f"AND NOT (+state IN (?, ?, ?, ?) AND changed <= ?) {page}"
-                jobs = self._store.jobs(run.key, rest, *_FIRST, start.as_of, after)
+                jobs = store.remaining_jobs(run.key, start.as_of, after, limit, only_problems=problems)
             yield from ((group, job) for job in jobs)
 
-    def _job(
-        self, run: RunRecord, job: JobRecord, status: dict[str, Any], size: int, total: int
-    ) -> dict[str, Any]:
-        folder, started = job_folder(run.folder, job.job), job.state != "queued"
-        abandoned = status["state"] == "abandoned" and job.state in UNFINISHED
-        written = (
-            job.output_bytes
-            if job.output_bytes is not None
-            else bytes_written(folder.result)
-            if started
-            else 0
-        )
-        output, used = read_tail(folder.result, size) if written else ("", 0)
-        detailed = job.state in _TROUBLE or total <= _FEW_JOBS
-        shown = {
-            "job": job.job,
-            "agent": job.agent,
-            "state": "abandoned" if abandoned else job.state,
-            "description": head_within(one_line(job.task.strip().partition("\n\n")[0], 80), 160)
-            if detailed or job.state == "running"
-            else None,
-            "output": output,
-            "output_bytes": written,
-            "output_omitted_bytes": written - used if written > used else None,
-            "exit_code": job.exit_code,
-            "stop_reason": job.stop_reason,
-            "settlement": status["settlement"]
-            if abandoned
-            else _short(job.settlement if detailed else None, 700),
-            "resource_limit": job.resource_limit,
-            "advice": job.advice and head_within(inert(job.advice), 700),
-            "error": _short(job.error, 700),
-            "folder": str(folder.root) if detailed and started else None,
-            "branch": job.branch,
-            "diffstat": job.diffstat,
-            "cost_usd": round(job.cost_usd, 8) or None,
-        }
-        if job.question and status["liveness"] != "dead":
-            shown |= {
-                "question": head_within(inert(job.question), 1200),
-                "answer_with": self._answer_with(run, job),
-            }
-        return _without_blanks(shown)
 
-    def _answer_with(self, run: RunRecord, job: JobRecord) -> str:
-        if job.question_kind == "approval":
-            return f"a person runs: mur-mcp approve {run.id} --job {job.job} (or deny)"
-        return (
-            f"{resume_call(self._via, run.id, job.job)} "
-            f"{'message=' if self._via == 'mcp' else '--message '}<answer>"
-        )
-
-
-def _cost(job: dict[str, Any]) -> int:
+def _cost(job: JobStatus) -> int:
     return 2 + max(json_size(job), len(wording.job_lines(job).encode()))
 
 
 def _output_share(coming: list[JobRecord], room: int, already_shown: int) -> int:
     """How much output the next job may show. One in trouble gets a fourfold share."""
-    if coming[0].state in _TROUBLE:
+    if coming[0].state in TROUBLE:
         coming = coming[: max(1, _TROUBLES_PER_PAGE - already_shown)]
-    weights = [4 if job.state in _TROUBLE else 1 for job in coming]
+    weights = [4 if job.state in TROUBLE and job.started else 1 for job in coming]
     spare = room - _FIELD_BYTES * len(coming)
     return max(_LEAST_OUTPUT * weights[0], spare * weights[0] // sum(weights))
-
-
-def _short(text: str | None, size: int) -> str | None:
-    return text and head_within(one_line(text, size), size)

@@ -1,14 +1,30 @@
 """Replies as text. Some clients show the model only this form, so it says all that the other does."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mur_mcp.session.fence import fenced
 
-Fields = dict[str, Any]
+Fields = Mapping[str, Any]
+
+_JOB_FACTS = (
+    *("exit_code", "stop_reason", "ready", "attempts", "flaky", "seconds", "cpu_seconds"),
+    *("peak_memory_bytes", "killed_leftovers", "cost_usd", "output_bytes"),
+)
+_JOB_NOTES = (
+    *("answer_with", "note", "activity", "url", "denied_hosts", "refused_calls", "tmp_writes"),
+    *("branch", "diffstat", "ignored", "folder"),
+)
 
 
 def _labelled(fields: Fields, *names: str) -> list[str]:
-    return [f"{name}: {fields[name]}" for name in names if name in fields]
+    return [f"{name}: {_shown(fields[name])}" for name in names if name in fields]
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _heading(run: Fields) -> str:
@@ -22,23 +38,29 @@ def counts_text(counts: dict[str, int]) -> str:
 def _facts(run: Fields) -> str:
     counts = counts_text(run["counts"])
     return " · ".join(
-        [f"jobs: {counts}", *_labelled(run, "fleet", "round", "cost_usd", "stop_reason", "started")]
+        [f"jobs: {counts}", *_labelled(run, "ready", "fleet", "round", "cost_usd", "stop_reason", "started")]
     )
 
 
 def run_lines(run: Fields) -> str:
     lines = [_heading(run), _facts(run), *filter(None, [run.get("settlement")]), *run.get("warnings", ())]
-    lines += _labelled(run, "activity", "branch", "diffstat")
+    lines += _labelled(run, "description", "cwd", "activity", "branch", "diffstat", "flaky_jobs", "hint")
+    if "check" in run:
+        lines.append(f"check: its output is job {run['check']}")
     if "result" in run:
         lines += ["result:", fenced(run["result"])]
     return "\n".join(lines)
 
 
 def job_lines(job: Fields) -> str:
-    facts = [job["state"], *_labelled(job, "exit_code", "stop_reason", "cost_usd", "output_bytes")]
-    lines = [f"job {job['job']} ({job['agent']}) — {', '.join(facts)}", *_labelled(job, "description")]
+    facts = [job["state"], *_labelled(job, *_JOB_FACTS)]
+    lines = [f"job {job['job']} ({job['agent']}) — {', '.join(facts)}"]
+    lines += _labelled(job, "name", "description", "alike", "alike_count")
     if job["state"] != "done":
         lines += filter(None, [job.get("settlement"), job.get("error")])
+    if "first_errors" in job:
+        errors = (f"{error['offset']}: {error['line']}" for error in job["first_errors"])
+        lines += ["first_errors, each after its offset:", fenced("\n".join(errors))]
     if "output_omitted_bytes" in job:
         lines.append(f"the end of its output ({job['output_omitted_bytes']} earlier bytes left out):")
     if job["output"]:
@@ -46,7 +68,7 @@ def job_lines(job: Fields) -> str:
     lines += [job["advice"]] if "advice" in job else _labelled(job, "resource_limit")
     if "question" in job:
         lines += ["question:", fenced(job["question"])]
-    return "\n".join([*lines, *_labelled(job, "answer_with", "branch", "diffstat", "folder")])
+    return "\n".join([*lines, *_labelled(job, *_JOB_NOTES)])
 
 
 def status_text(status: Fields) -> str:
@@ -78,6 +100,8 @@ def handle_text(handle: Fields) -> str:
 def page_text(page: Fields) -> str:
     names = (
         "job",
+        "attempt",
+        "file",
         "state",
         "stop_reason",
         "total_bytes",
@@ -88,6 +112,13 @@ def page_text(page: Fields) -> str:
     )
     heading = " · ".join([f"run {page['run_id']}", *_labelled(page, *names)])
     return "\n".join([heading, fenced(page["text"]), *filter(None, [page.get("settlement")])])
+
+
+def applied_text(applied: Fields) -> str:
+    facts = _labelled(applied, "job", "cwd", "files_count", "already_applied")
+    lines = [" · ".join([f"run {applied['run_id']} — applied", *facts])]
+    lines += [fenced("\n".join(applied["files"]))] if applied["files"] else []
+    return "\n".join([*lines, *applied.get("warnings", ())])
 
 
 def _entry_lines(entry: Fields) -> str:

@@ -8,10 +8,10 @@ from mur_mcp.session.seam import Acted
 from mur_mcp.session.settlement import Stop, Stopped
 
 
-class Purse:
-    """What a job or a run has spent. It also draws on its launcher's purse, so no cap is ever fresh."""
+class Budget:
+    """What a job or a run has spent. It also draws on its launcher's budget, so no cap is ever fresh."""
 
-    def __init__(self, bound: Bound | None, spent: float, launcher: "Purse | None") -> None:
+    def __init__(self, bound: Bound | None, spent: float, launcher: "Budget | None") -> None:
         self.bound, self.spent, self._launcher = bound, spent, launcher
 
     def _caps(self) -> Iterator[tuple[float, Bound]]:
@@ -29,6 +29,8 @@ class Purse:
 
 
 class ProgressWatch:
+    """Stops an agent, or a fleet, that has made no progress for its `stuck` bound."""
+
     def __init__(self, bound: Bound, clock: Clock, warn: Callable[[str], None]) -> None:
         self._bound, self._clock, self._warn = bound, clock, warn
         # Starts with the first look, so that setting a job up is not held against it.

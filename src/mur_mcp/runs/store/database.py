@@ -1,20 +1,20 @@
-"""SQLite for the store: reads on the event loop, writes batched in one thread."""
+"""SQLite for the store: reads on the event loop, writes batched in a worker thread."""
 
-import asyncio
 import fcntl
+import logging
 import os
-import queue
 import sqlite3
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import anyio
+from anyio.abc import TaskGroup
+
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
+from mur_mcp.runs.store import faults
 from mur_mcp.runs.store.schema import MIGRATIONS, VERSION
 
 T = TypeVar("T")
@@ -25,33 +25,44 @@ _LINGER_SECS = 0.02
 _RETRY_SECS = 0.25
 _RESERVE_BYTES = 512 * 1024
 
+log = logging.getLogger(__name__)
 
-@dataclass
+
+@dataclass(slots=True)
 class _Write:
     apply: Callable[[sqlite3.Connection], Any]
-    # Set when somebody awaits the write. Other writes are retried until they land.
-    outcome: Future[Any] | None = None
     then: Callable[[], object] | None = None
+    # A write that nobody awaits is tried again until the store takes it.
+    awaited: bool = False
+    result: Any = None
+    error: Exception | None = None
 
 
 class Database:
-    def __init__(self, home: Home) -> None:
+    """The store's file. Writes land in order, and those made with no await between them land together."""
+
+    def __init__(self, home: Home, tasks: TaskGroup) -> None:
         self._path, self._reserve = home.store, home.private / "reserve"
-        self._loop = asyncio.get_running_loop()
-        self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
-        self._urgent = threading.Event()
-        self._submitted = self._landed = 0
+        self._pending: list[_Write] = []
+        self._committing = False
+        self._any_pending, self._urgent = anyio.Event(), anyio.Event()
+        self._thread = anyio.CapacityLimiter(1)
+        # It outlasts the other tasks, whose last writes must land.
+        self._writing = anyio.CancelScope(shield=True)
         # Why state changes are waiting to be written, if they are.
         self.problem: MurError | None = None
         with self._explained():
             home.create_private()
             self._migrate()
-            self._reader = self._connect()
-            writer = self._connect()
-        self._thread = threading.Thread(
-            target=self._write_forever, args=(writer,), name="mur-store", daemon=True
-        )
-        self._thread.start()
+            self._reader, self._writer = self._connect(), self._connect()
+            self._file = os.stat(self._path)
+        tasks.start_soon(self._write_forever)
+
+    def was_removed(self) -> bool:
+        try:
+            return not os.path.samestat(self._file, os.stat(self._path))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
 
     def keep_reserve(self) -> None:
         """A file that is given up when the disk fills, so that the store can still record that it did."""
@@ -59,7 +70,7 @@ class Database:
             with self._explained():
                 self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
-    def rows(self, sql: str, *parameters: object) -> list[sqlite3.Row]:
+    def rows(self, sql: str, *parameters: object) -> list[Any]:
         with self._explained():
             return self._reader.execute(sql, parameters).fetchall()
 
@@ -72,55 +83,59 @@ class Database:
         finally:
             self._reader.rollback()
 
-    def post(self, sql: str, parameters: Sequence[object], then: Callable[[], object] | None = None) -> None:
-        self.post_function(lambda connection: connection.execute(sql, parameters), then)
+    def post(self, sql: str, parameters: Sequence[object]) -> None:
+        """Writes in the background."""
+        self._submit(_Write(lambda connection: connection.execute(sql, parameters)))
 
-    def post_function(
-        self, apply: Callable[[sqlite3.Connection], object], then: Callable[[], object] | None = None
-    ) -> None:
-        """Writes in the background; `then` runs on the event loop after the commit."""
-        self._submit(_Write(apply, then=then))
+    def post_function(self, apply: Callable[[sqlite3.Connection], object]) -> None:
+        self._submit(_Write(apply))
+
+    def after_commit(self, then: Callable[[], object]) -> None:
+        """Calls `then` once the writes so far have landed, however long the store refuses them."""
+        self._submit(_Write(lambda _: None, then))
 
     async def write(self, apply: Callable[[sqlite3.Connection], T]) -> T:
         """Returns once `apply`, and every earlier write, is committed."""
-        outcome: Future[T] = Future()
-        self._submit(_Write(apply, outcome))
-        return await asyncio.shield(asyncio.wrap_future(outcome))
+        ended = anyio.Event()
+        self._submit(write := _Write(apply, ended.set, awaited=True))
+        await ended.wait()
+        if write.error:
+            raise write.error
+        result: T = write.result
+        return result
 
     async def flush(self) -> None:
         await self.write(lambda _: None)
 
     async def catch_up(self) -> None:
         """Lets a reader see this process's own writes, unless the store is refusing them."""
-        if self._landed != self._submitted and not self.problem:
+        if (self._pending or self._committing) and not self.problem:
             with suppress(MurError):
                 await self.flush()
 
     def close(self) -> None:
-        self._queue.put(None)
-        self._urgent.set()
-        self._thread.join(0.05)
+        self._writing.cancel()
         self._reader.close()
+        if not self._committing:
+            self._writer.close()
 
     def _submit(self, write: _Write) -> None:
-        self._submitted += 1
-        self._queue.put(write)
-        if write.outcome or write.then:
+        self._pending.append(write)
+        self._any_pending.set()
+        if write.then:
             self._urgent.set()
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
             self._path, timeout=_BUSY_SECS, isolation_level=None, check_same_thread=False
         )
-        connection.row_factory = sqlite3.Row
         # NORMAL survives any crash of ours; a power cut can lose the last moments, but not the store.
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute("PRAGMA foreign_keys = ON")
         return connection
 
     def _migrate(self) -> None:
-        connection = self._connect()
-        try:
+        with closing(self._connect()) as connection:
             if self._version(connection) == VERSION:
                 return
             # Two servers that switch one file to WAL at once fail without waiting.
@@ -133,8 +148,6 @@ class Database:
                         connection.execute(statement)
                 connection.execute(f"PRAGMA user_version = {VERSION}")
                 connection.commit()
-        finally:
-            connection.close()
 
     def _version(self, connection: sqlite3.Connection) -> int:
         version: int = connection.execute("PRAGMA user_version").fetchone()[0]
@@ -147,69 +160,59 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise MurError(
-                "E-STO-004", f"cannot be written: {error.strerror}", file=str(self._path)
-            ) from None
-        except sqlite3.DatabaseError as error:
-            match getattr(error, "sqlite_errorcode", 0) & 0xFF:
-                case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
-                    code, what = "E-STO-002", "the store is locked by another program"
-                case (
-                    sqlite3.SQLITE_FULL
-                    | sqlite3.SQLITE_IOERR
-                    | sqlite3.SQLITE_READONLY
-                    | sqlite3.SQLITE_CANTOPEN
-                ):
-                    code, what = "E-STO-004", "the disk is full or cannot be written"
-                    with suppress(OSError):
-                        self._reserve.unlink()
-                case _:
-                    code, what = "E-STO-003", "the store is damaged"
-            raise MurError(code, f"{what} ({error})", file=str(self._path)) from None
+        except (OSError, sqlite3.Error) as error:
+            fault = faults.explain(error, self._path)
+            if fault.code == "E-STO-004":
+                with suppress(OSError):
+                    self._reserve.unlink()
+            raise fault from None
 
-    def _write_forever(self, connection: sqlite3.Connection) -> None:
-        batch: list[_Write | None] = []
-        while None not in batch:
-            if not batch:
-                batch.append(self._queue.get())
-            self._urgent.wait(_RETRY_SECS if self.problem else _LINGER_SECS)
-            self._urgent.clear()
-            while not self._queue.empty():
-                batch.append(self._queue.get())
-            kept = self._commit(connection, [write for write in batch if write])
-            batch = [None] if None in batch else [*kept]
-        connection.close()
+    async def _write_forever(self) -> None:
+        with self._writing:
+            while True:
+                if not self._pending:
+                    await self._any_pending.wait()
+                if not self._urgent.is_set():
+                    with anyio.move_on_after(_RETRY_SECS if self.problem else _LINGER_SECS):
+                        await self._urgent.wait()
+                batch, self._pending, self._committing = self._pending, [], True
+                self._any_pending, self._urgent = anyio.Event(), anyio.Event()
+                await anyio.to_thread.run_sync(
+                    self._commit, batch, limiter=self._thread, abandon_on_cancel=True
+                )
+                self._committing = False
+                self._conclude(batch)
 
-    def _commit(self, connection: sqlite3.Connection, writes: list[_Write]) -> list[_Write]:
-        """Returns the writes to try again."""
+    def _commit(self, writes: list[_Write]) -> None:
+        """Leaves a result or an error in each."""
         try:
-            with self._explained(), connection:
+            with self._explained(), self._writer as connection:
                 connection.execute("BEGIN IMMEDIATE")
-                results = [write.apply(connection) for write in writes]
+                for write in writes:
+                    write.result, write.error = write.apply(connection), None
         except Exception as error:
-            kept = [write for write in writes if not write.outcome and isinstance(error, MurError)]
-            self.problem = error if kept and isinstance(error, MurError) else None
-            self._landed += len(writes) - len(kept)
-            for write in writes:
-                if write.outcome:
-                    write.outcome.set_exception(error)
-            return kept
-        self.problem = None
-        self._landed += len(writes)
-        for write, result in zip(writes, results, strict=True):
-            if write.outcome:
-                write.outcome.set_result(result)
-            elif write.then:
-                with suppress(RuntimeError):  # the loop has closed
-                    self._loop.call_soon_threadsafe(write.then)
-        return []
+            if len(writes) > 1 and not _passes(error):
+                # Halving finds the statement at fault, and lands the others.
+                self._commit(writes[: len(writes) // 2])
+                self._commit(writes[len(writes) // 2 :])
+            else:
+                for write in writes:
+                    write.error = error
+
+    def _conclude(self, batch: list[_Write]) -> None:
+        kept, self.problem = [], None
+        for write in batch:
+            if write.error and not write.awaited:
+                if isinstance(write.error, MurError) and _passes(write.error):
+                    kept.append(write)
+                    self.problem = write.error
+                    continue
+                log.error("a write to the store was dropped: %s", write.error)
+            if write.then:
+                write.then()
+        self._pending[:0] = kept
 
 
-def storable(value: object) -> object:
-    """SQLite refuses the lone surrogates that a file name or a model's text can hold."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
-
-
-def stamp() -> int:
-    return time.time_ns()
+def _passes(error: Exception) -> bool:
+    """Whether the store is at fault and not the statement, so that a later try may work."""
+    return isinstance(error, MurError) and error.code.startswith("E-STO")

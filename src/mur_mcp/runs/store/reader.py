@@ -1,110 +1,56 @@
-"""Runs and jobs as the store holds them, and the reads that any process makes."""
+"""The reads that any process makes."""
 
 import json
-import sqlite3
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import fields
+from typing import Any
+
+from anyio.abc import TaskGroup
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.runs.ownership.liveness import Liveness, Owner
 from mur_mcp.runs.request import RunRequest
+from mur_mcp.runs.store.codecs import STARTED, request_from, storable, worktree_codec
+from mur_mcp.runs.store.command_queue import CommandQueue
 from mur_mcp.runs.store.database import Database
-from mur_mcp.session.records.folder import JobFolder
-from mur_mcp.session.settlement import StopReason
+from mur_mcp.runs.store.records import (
+    AttemptRecord,
+    ChannelEvent,
+    JobRecord,
+    Owner,
+    RunRecord,
+    WorkspaceRecord,
+)
 
-UNFINISHED = ("queued", "running", "blocked")
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    key: int
-    id: str
-    folder: Path
-    # Counts resumes. An owner's writes are dropped once somebody else has resumed the run.
-    attempt: int
-    state: str
-    started_at: float
-    ended_at: float | None
-    fleet: str | None
-    max_concurrency: int
-    cost_usd: float | None
-    cost_cap: float | None
-    # How many questions its jobs have asked.
-    asked: int
-    stop_reason: str | None
-    settlement: str | None
-    round: int | None
-    activity: str | None
-    result: str | None
-    branch: str | None
-    diffstat: str | None
-    warnings: list[str]
-    digest: str
-    owner: Owner
-
-    def liveness(self) -> Liveness:
-        return self.owner.liveness() if self.state == "running" else "n/a"
-
-    @property
-    def live(self) -> bool:
-        return self.liveness() in ("alive", "stalled")
-
-
-@dataclass(frozen=True)
-class JobRecord:
-    job: int
-    agent: str
-    state: str
-    exit_code: int | None
-    stop_reason: StopReason | None
-    settlement: str | None
-    resource_limit: str | None
-    error: str | None
-    advice: str | None
-    question: str | None
-    question_kind: str | None
-    question_id: str | None
-    output_bytes: int | None
-    cost_usd: float
-    iterations: int
-    branch: str | None
-    diffstat: str | None
-    cwd: str | None
-    task: str
-
-
-@dataclass(frozen=True)
-class ChannelEvent:
-    at: float
-    kind: str
-    sender: str
-    text: str
-
-
-def job_folder(run_folder: Path, job: int) -> JobFolder:
-    return JobFolder(run_folder / (str(job) if job >= 0 else f"check{job}"))
-
+# Status lists jobs in these states first, in this order.
+LISTED_FIRST = ("blocked", "failed", "stopped", "running")
 
 _RUN_FIELDS = [field.name for field in fields(RunRecord)][:-1]
+_ATTEMPT_FIELDS = [field.name for field in fields(AttemptRecord)]
+_JOB_FIELDS = [field.name for field in fields(JobRecord)]
+_FACTS, _AFTER = _JOB_FIELDS.index("facts"), _JOB_FIELDS.index("after")
 _RUNS = (
     f"SELECT {', '.join(f'runs.{name}' for name in _RUN_FIELDS)}, servers.* "
     "FROM runs JOIN servers ON servers.id = runs.server"
 )
-_JOBS = f"SELECT {', '.join(field.name for field in fields(JobRecord))} FROM jobs WHERE run = ?"
+_JOBS = f"SELECT {', '.join(STARTED if n == 'started' else n for n in _JOB_FIELDS)} FROM jobs WHERE run = ?"
+_AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 class Store:
-    def __init__(self, home: Home) -> None:
-        self.home = home
-        self.db = Database(home)
+    """Every server's runs. A run is named by its `key` here; `RunWriter` changes one."""
 
-    def runs(self, clause: str, *parameters: object) -> list[RunRecord]:
-        return [self._run(row) for row in self.db.rows(f"{_RUNS} {clause}", *parameters)]
+    def __init__(self, home: Home, tasks: TaskGroup) -> None:
+        self.home = home
+        self.db = Database(home, tasks)
+        self.commands = CommandQueue(self.db)
+
+    def version_of_data(self) -> int:
+        """Differs from the last answer if any process has written since."""
+        return int(self.db.rows("PRAGMA data_version")[0][0])
 
     def find(self, run_id: str) -> RunRecord | None:
-        return next(iter(self.runs("WHERE runs.id = ?", run_id)), None)
+        return next(iter(self._runs("WHERE runs.id = ?", run_id)), None)
 
     def run(self, run_id: str) -> RunRecord:
         if found := run_id.isascii() and self.find(run_id):
@@ -113,52 +59,155 @@ class Store:
         remedy = f"{nearest(run_id, recent)} (status without a run_id lists recent runs)"
         raise MurError("E-ARG-002", f"no run recorded with id {quoted(run_id)}", remedy)
 
-    def request(self, run: RunRecord) -> RunRequest:
-        return RunRequest.model_validate_json(
-            self.db.rows("SELECT request FROM runs WHERE key = ?", run.key)[0][0]
-        )
+    def recent_runs(self, limit: int, before_key: int | None = None) -> list[RunRecord]:
+        return self._runs("WHERE key < ? ORDER BY key DESC LIMIT ?", before_key or 2**62, limit)
 
-    def checkpoint(self, run: RunRecord) -> str | None:
-        checkpoint: str | None = self.db.rows("SELECT checkpoint FROM runs WHERE key = ?", run.key)[0][0]
+    def unended_runs(self) -> list[RunRecord]:
+        return self._runs("WHERE ended_at IS NULL ORDER BY key DESC")
+
+    def runs_starting_with(self, prefix: str, limit: int) -> list[RunRecord]:
+        clause = "WHERE substr(runs.id, 1, length(?1)) = ?1 ORDER BY key DESC LIMIT ?2"
+        return self._runs(clause, storable(prefix), limit)
+
+    def fleet_runs(self, fleet_or_id: str) -> list[RunRecord]:
+        return self._runs("WHERE fleet = ?1 OR runs.id = ?1 ORDER BY key DESC LIMIT 200", fleet_or_id)
+
+    def runs_quiet_since(self, cutoff: float) -> list[RunRecord]:
+        """Those that ended, or whose owner last beat, before `cutoff`."""
+        return self._runs("WHERE ended_at < ?1 OR (ended_at IS NULL AND beat_wall < ?1)", cutoff)
+
+    def runs_with_unsaved_work(self) -> list[RunRecord]:
+        return self._runs("WHERE key IN (SELECT run FROM all_workspaces WHERE open)")
+
+    def run_folders(self) -> set[str]:
+        return {row[0] for row in self.db.rows("SELECT folder FROM runs")}
+
+    def owners(self) -> list[Owner]:
+        return [Owner(*row) for row in self.db.rows("SELECT * FROM servers")]
+
+    def request(self, run: RunRecord) -> RunRequest:
+        return request_from(self.db.rows("SELECT request FROM runs WHERE key = ?", run.key)[0][0])
+
+    def checkpoint(self, key: int) -> str | None:
+        checkpoint: str | None = self.db.rows("SELECT checkpoint FROM runs WHERE key = ?", key)[0][0]
         return checkpoint
 
     def counts(self, key: int) -> dict[str, int]:
-        rows = self.db.rows("SELECT state, count(*) FROM jobs WHERE run = ? AND job >= 0 GROUP BY state", key)
-        return dict(map(tuple, rows))
+        sql = "SELECT state, count(*) FROM jobs WHERE run = ? AND job >= 0 GROUP BY state"
+        return dict(self.db.rows(sql, key))
 
     def deadlines(self, key: int) -> dict[int, float]:
         """When each job under way must end, in monotonic time."""
         sql = "SELECT job, ends_monotonic FROM jobs WHERE run = ? AND state IN ('running', 'blocked')"
         return {job: end for job, end in self.db.rows(sql, key) if end is not None}
 
-    def jobs(self, key: int, clause: str = "ORDER BY job", *parameters: object) -> list[JobRecord]:
-        return [JobRecord(*row) for row in self.db.rows(f"{_JOBS} {clause}", key, *parameters)]
+    def jobs(self, key: int, limit: int = -1) -> list[JobRecord]:
+        """A fleet's checks come first."""
+        return self._jobs(key, "ORDER BY job LIMIT ?", limit)
 
     def jobs_in(self, key: int, states: Sequence[str]) -> list[JobRecord]:
-        return self.jobs(
-            key, "AND state IN (SELECT value FROM json_each(?)) ORDER BY job", json.dumps(states)
+        return self._jobs(key, f"AND state {_AMONG} ORDER BY job", json.dumps(states))
+
+    def jobs_numbered(self, key: int, numbers: Sequence[int]) -> list[JobRecord]:
+        return self._jobs(key, f"AND job {_AMONG} ORDER BY job", json.dumps(numbers))
+
+    def jobs_changed_since(self, key: int, changed: int) -> list[JobRecord]:
+        """With those under way, whose facts change while their state does not."""
+        return self._jobs(key, "AND (changed > ? OR state IN ('running', 'blocked')) ORDER BY job", changed)
+
+    def job(self, run: RunRecord, job: int | str) -> JobRecord:
+        """By its number or its name."""
+        if isinstance(job, str):
+            if found := self._jobs(run.key, "AND name = ? ORDER BY changed DESC", storable(job)):
+                return found[0]
+            names = self.db.rows("SELECT name FROM jobs WHERE run = ? AND name NOT NULL LIMIT 500", run.key)
+            remedy = nearest(job, [row[0] for row in names]) if names else "its jobs have only numbers"
+        else:
+            if abs(job) < 2**31 and (found := self._jobs(run.key, "AND job = ?", job)):
+                return found[0]
+            total = sum(self.counts(run.key).values())
+            remedy = f"its jobs are 0 to {total - 1}" if total else "it has no jobs yet"
+        raise MurError("E-ARG-002", f"run {run.id} has no job {quoted(job)}", remedy)
+
+    def earlier_attempts(self, key: int, job: int | None = None) -> list[AttemptRecord]:
+        """Every attempt but each job's latest, which its JobRecord holds."""
+        sql = (
+            f"SELECT {', '.join(_ATTEMPT_FIELDS)} FROM earlier_attempts "
+            "WHERE run = ? AND job = coalesce(?, job) ORDER BY job, attempt"
         )
+        return [AttemptRecord(*_decoded(row)) for row in self.db.rows(sql, key, job)]
 
-    def interrupted(self, key: int, also: Sequence[str] = ()) -> list[JobRecord]:
-        """Jobs that were stopped, or lost with their node or fork server, or are in a state in `also`."""
-        lost = "substr(error, 7, 9) IN ('E-RAY-001', 'E-RUN-014')"
-        clause = f"AND (state IN (SELECT value FROM json_each(?)) OR {lost}) ORDER BY job"
-        return self.jobs(key, clause, json.dumps(["stopped", *also]))
+    def last_change(self, key: int) -> int:
+        sql = "SELECT max(changed) FROM jobs WHERE run = ? AND state IN (?, ?, ?, ?)"
+        return int(self.db.rows(sql, key, *LISTED_FIRST)[0][0] or 0)
 
-    def job(self, run: RunRecord, number: int) -> JobRecord:
-        if found := abs(number) < 2**31 and self.jobs(run.key, "AND job = ?", number):
-            return found[0]
-        total = sum(self.counts(run.key).values())
-        remedy = f"its jobs are 0 to {total - 1}" if total else "it has no jobs yet"
-        raise MurError("E-ARG-002", f"run {run.id} has no job {quoted(number)}", remedy)
+    def jobs_that_were(
+        self, key: int, state: str, as_of: int, after: int, limit: int, *, one_of_each_kind: bool
+    ) -> list[JobRecord]:
+        """Those past the number `after` that have been in `state` since `as_of`."""
+        chosen = "state = ?2 AND changed <= ?3"
+        if one_of_each_kind:
+            among = f"FROM jobs WHERE run = ?1 AND job >= 0 AND {chosen}"
+            chosen = f"job IN (SELECT min(job) {among} GROUP BY coalesce(likeness, job))"
+        return self._jobs(key, f"AND {chosen} AND job > ?4 ORDER BY job LIMIT ?5", state, as_of, after, limit)
+
+    def remaining_jobs(
+        self, key: int, as_of: int, after: int, limit: int, *, only_problems: bool
+    ) -> list[JobRecord]:
+        """Those that `jobs_that_were` gives for none of LISTED_FIRST."""
+        listed = "+state IN (?, ?, ?, ?)"
+        chosen = f"{listed} AND changed > ?" if only_problems else f"NOT ({listed} AND changed <= ?)"
+        clause = f"AND {chosen} AND job > ? ORDER BY job LIMIT ?"
+        return self._jobs(key, clause, *LISTED_FIRST, as_of, after, limit)
+
+    def jobs_like(self, key: int, job: JobRecord, as_of: int) -> list[int]:
+        """The later jobs that ended as this one did."""
+        sql = (
+            "SELECT job FROM jobs WHERE run = ?1 AND state = ?2 AND job > ?3 AND changed <= ?4 AND "
+            "likeness = (SELECT likeness FROM jobs WHERE run = ?1 AND job = ?3) ORDER BY job"
+        )
+        return [row[0] for row in self.db.rows(sql, key, job.state, job.job, as_of)]
+
+    def flaky_jobs(self, key: int) -> list[int]:
+        sql = (
+            "SELECT job FROM jobs WHERE run = ?1 AND json_extract(facts, '$.flaky') "
+            "AND job IN (SELECT job FROM earlier_attempts WHERE run = ?1) ORDER BY job"
+        )
+        return [row[0] for row in self.db.rows(sql, key)]
+
+    def workspaces(self, key: int, *, only_unsaved: bool = False) -> list[WorkspaceRecord]:
+        return self._workspaces("run = ? AND open >= ?", key, only_unsaved)
+
+    def workspace(self, key: int, job: int | None) -> WorkspaceRecord | None:
+        return next(iter(self._workspaces("run = ? AND job IS ?", key, job)), None)
 
     def channel(self, key: int, last: int = -1) -> list[ChannelEvent]:
-        rows = self.db.rows(
-            "SELECT at, kind, sender, text FROM channel WHERE run = ? ORDER BY seq DESC LIMIT ?", key, last
-        )
-        return [ChannelEvent(*row) for row in reversed(rows)]
+        sql = "SELECT at, kind, sender, text FROM channel WHERE run = ? ORDER BY seq DESC LIMIT ?"
+        return [ChannelEvent(*row) for row in reversed(self.db.rows(sql, key, last))]
 
-    def _run(self, row: sqlite3.Row) -> RunRecord:
-        values = dict(zip(_RUN_FIELDS, row, strict=False))
-        values.update(folder=self.home.runs / values["folder"], warnings=json.loads(values["warnings"]))
-        return RunRecord(**values, owner=Owner(*row[len(_RUN_FIELDS) :]))
+    def _runs(self, clause: str, *parameters: object) -> list[RunRecord]:
+        records = []
+        for row in self.db.rows(f"{_RUNS} {clause}", *parameters):
+            values = dict(zip(_RUN_FIELDS, row, strict=False))
+            values.update(folder=self.home.runs / values["folder"], warnings=json.loads(values["warnings"]))
+            records.append(RunRecord(**values, owner=Owner(*row[len(_RUN_FIELDS) :])))
+        return records
+
+    def _jobs(self, key: int, clause: str, *parameters: object) -> list[JobRecord]:
+        return [JobRecord(*_decoded(row)) for row in self.db.rows(f"{_JOBS} {clause}", key, *parameters)]
+
+    def _workspaces(self, condition: str, *parameters: object) -> list[WorkspaceRecord]:
+        rows = self.db.rows(
+            f"SELECT job, NOT open, record FROM all_workspaces WHERE {condition}", *parameters
+        )
+        return [
+            WorkspaceRecord(job, saved, worktree_codec().validate_json(text)) for job, saved, text in rows
+        ]
+
+
+def _decoded(row: Sequence[Any]) -> list[Any]:
+    values = list(row)
+    values[_FACTS] = json.loads(row[_FACTS]) if row[_FACTS] else {}
+    if len(row) > _AFTER:
+        values[_AFTER] = tuple(json.loads(row[_AFTER])) if row[_AFTER] else ()
+    return values

@@ -17,7 +17,7 @@ MIGRATIONS = (
             request TEXT NOT NULL, checkpoint TEXT
         )""",
         "CREATE INDEX runs_by_end ON runs (ended_at)",
-        # Negative job numbers are a fleet's own checks, which status does not list.
+        # Negative job numbers are a fleet's own checks, which status does not list among its jobs.
         """CREATE TABLE jobs (
             run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE, job INTEGER NOT NULL,
             agent TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'queued',
@@ -44,6 +44,40 @@ MIGRATIONS = (
             id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
             server TEXT NOT NULL, command TEXT NOT NULL, reply TEXT
         )""",
+    ),
+    # A server of version 1 may still be running on the store, so this step only adds. That server writes
+    # `servers` and `worktrees` by position, and saves whatever it finds in `worktrees`.
+    (
+        # Why nothing in a live run can move: 'blocked' or 'serving'.
+        "ALTER TABLE runs ADD COLUMN standstill TEXT",
+        "ALTER TABLE jobs ADD COLUMN name TEXT",
+        "ALTER TABLE jobs ADD COLUMN after TEXT",
+        "ALTER TABLE jobs ADD COLUMN ready TEXT",
+        "ALTER TABLE jobs ADD COLUMN terminal INTEGER",
+        # A job's row holds its latest attempt.
+        "ALTER TABLE jobs ADD COLUMN attempt INTEGER NOT NULL DEFAULT 1",
+        "ALTER TABLE jobs ADD COLUMN asked_by TEXT",
+        "ALTER TABLE jobs ADD COLUMN auto_approve INTEGER",
+        "ALTER TABLE jobs ADD COLUMN started_at REAL",
+        "ALTER TABLE jobs ADD COLUMN ready_at REAL",
+        "ALTER TABLE jobs ADD COLUMN ended_at REAL",
+        "ALTER TABLE jobs ADD COLUMN facts TEXT",
+        # Equal for jobs that ended alike.
+        "ALTER TABLE jobs ADD COLUMN likeness TEXT",
+        """CREATE TABLE earlier_attempts (
+            run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE, job INTEGER NOT NULL,
+            attempt INTEGER NOT NULL, state TEXT NOT NULL, asked_by TEXT, auto_approve INTEGER,
+            started_at REAL, ready_at REAL, ended_at REAL, exit_code INTEGER, stop_reason TEXT,
+            settlement TEXT, output_bytes INTEGER, cost_usd REAL NOT NULL, facts TEXT,
+            PRIMARY KEY (run, job, attempt)
+        )""",
+        """CREATE TABLE workspaces (
+            run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE, owner TEXT NOT NULL PRIMARY KEY,
+            job INTEGER, open INTEGER NOT NULL, record TEXT NOT NULL
+        )""",
+        "CREATE INDEX workspaces_by_run ON workspaces (run, job)",
+        "CREATE INDEX open_workspaces ON workspaces (run) WHERE open",
+        "CREATE VIEW all_workspaces AS SELECT * FROM workspaces UNION ALL SELECT * FROM worktrees",
     ),
 )
 

@@ -1,0 +1,267 @@
+"""The runs that this process owns: starting them, taking them over, and obeying commands for them."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+from anyio.abc import TaskGroup
+
+from mur_mcp.config.catalog import Catalog
+from mur_mcp.config.home import Home
+from mur_mcp.config.limits import Limits
+from mur_mcp.errors import MurError
+from mur_mcp.runs.executor import Executor, InProcess
+from mur_mcp.runs.ownership.commands import Command
+from mur_mcp.runs.ownership.notifier import Notifier
+from mur_mcp.runs.ownership.presence import Presence
+from mur_mcp.runs.ownership.reaching import Owners
+from mur_mcp.runs.planning import scopes
+from mur_mcp.runs.planning.graph import JobGraph
+from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.planning.planner import Planner
+from mur_mcp.runs.planning.reruns import jobs_to_rerun
+from mur_mcp.runs.request import Caller, JobRequest, RunRequest
+from mur_mcp.runs.scheduling.batch import Batch
+from mur_mcp.runs.scheduling.budget import Budget
+from mur_mcp.runs.scheduling.driver import RunDriver, Workload
+from mur_mcp.runs.scheduling.reporter import RunReporter
+from mur_mcp.runs.scheduling.running_job import RunningJob
+from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
+from mur_mcp.runs.store.run_rows import NewRun, claim_run, insert_run
+from mur_mcp.session.machine import Machine
+from mur_mcp.session.records.trace import uuid7_hex
+from mur_mcp.session.seam import Answer, Typed
+
+
+class _Owned(NamedTuple):
+    driver: RunDriver
+    workload: Workload
+
+
+class _Connection(NamedTuple):
+    store: Store
+    presence: Presence
+    owners: Owners
+
+
+class Engine:
+    """Gives each run of this process a driver, and shares the server's slots among them."""
+
+    def __init__(self, home: Home, machine: Machine, tasks: TaskGroup) -> None:
+        self.home, self.machine, self.tasks = home, machine, tasks
+        self._owned: dict[int, _Owned] = {}
+        self._leaving = False
+        self._notifier = Notifier()
+        self._slots = anyio.CapacityLimiter(1)
+        self._executors: dict[str | None, Executor] = {None: InProcess(machine)}
+        # The last is in use. The others were to stores that have been deleted.
+        self._connections: list[_Connection] = []
+
+    @property
+    def store(self) -> Store:
+        return self._connection().store
+
+    @property
+    def owners(self) -> Owners:
+        return self._connection().owners
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._owned)
+
+    def executor(self, catalog: Catalog) -> Executor:
+        address = catalog.settings.executor.ray
+        if address not in self._executors:
+            from mur_mcp.runs.cluster.executor import RayExecutor
+
+            assert address
+            self._executors[address] = RayExecutor(address, catalog.settings.runs, self.machine, self.tasks)
+        return self._executors[address]
+
+    async def plan(
+        self, run_id: str, request: RunRequest, jobs: Sequence[JobRequest], nested: bool = False
+    ) -> Plan:
+        catalog = Catalog(self.store.home, [Path(folder) for folder in request.capsule_folders])
+        self.machine.reconfigure(catalog.settings.host)
+        planner = Planner(run_id, request, catalog, self.machine)
+        return await planner.plan(self.executor(catalog), jobs, nested=nested)
+
+    async def plan_resume(
+        self, run: RunRecord, caller: Caller, limits: Limits, jobs: Sequence[JobRecord]
+    ) -> Plan:
+        """Checks the run's request as `caller`'s own call."""
+        allowed = Catalog(self.home).settings.parallel_jobs.allow_yes
+        request = self.store.request(run).resumed_by(caller, limits, models_may_approve=allowed)
+        return await self.plan(run.id, request, [job.request for job in jobs])
+
+    async def start(
+        self, plan: Plan, graph: JobGraph, launcher: RunningJob | None = None
+    ) -> RunDriver | None:
+        """Returns None if the run's id is taken."""
+        jobs, store = graph.jobs, self.store
+        new = NewRun(plan.run_id, uuid7_hex(), plan.request, jobs, plan.warnings, plan.billable)
+        # Shielded: a stored run that nobody drives would read as alive for ever.
+        with anyio.CancelScope(shield=True):
+            if (key := await insert_run(store.db, new, await self._owner(plan))) is None:
+                return None
+            driver = self._driver(plan, RunWriter(store.db, key, 0), self.home.runs / new.folder, 0, launcher)
+            if plan.fleet:
+                self._drive(driver, self._fleet(driver, plan, (), None))
+            else:
+                (batch := Batch(driver, graph, store, self.machine.clock)).start(plan)
+                self._drive(driver, batch)
+        return driver
+
+    async def take_over(
+        self, run: RunRecord, plan: Plan, again: Sequence[JobRecord], message: str | None
+    ) -> None:
+        store = self.store
+        jobs = [] if run.fleet else store.jobs(run.key)
+        requests = [job.request for job in jobs]
+        with anyio.CancelScope(shield=True):
+            if not await claim_run(store.db, run, await self._owner(plan)):
+                raise MurError("E-ARG-006", f"run {run.id} has just been resumed by another call")
+            writer = RunWriter(store.db, run.key, run.attempt + 1)
+            writer.set_request(plan.request, requests)
+            writer.set_run(warnings=json.dumps(plan.warnings))
+            driver = self._driver(plan, writer, run.folder, run.cost_usd or 0, None)
+            # What a dead owner left unfinished; those that are to run again are queued below.
+            writer.stop_jobs(driver.reporter.stop_for("server_exit"), at=run.owner.beat_wall)
+            if plan.fleet:
+                self._drive(driver, self._fleet(driver, plan, [job.job for job in again], message))
+            else:
+                batch = Batch(driver, JobGraph(requests), store, self.machine.clock)
+                batch.rerun(again, plan, message, jobs)
+                self._drive(driver, batch)
+
+    async def leave(self, grace: float) -> None:
+        """Settles every run as `server_exit`, then gives their jobs `grace` seconds to end in order."""
+        self._leaving = True
+        self.machine.host.hurry()
+        drivers = [driver for driver, _ in self._owned.values()]
+        for driver in drivers:
+            if not driver.closed:
+                driver.abandon()
+        with anyio.move_on_after(grace, shield=True):
+            for driver in drivers:
+                await driver.ended.wait()
+
+    async def close(self) -> None:
+        for store, _, _ in self._connections:
+            with anyio.move_on_after(0.1, shield=True):
+                await store.db.catch_up()
+            store.db.close()
+
+    def _connection(self) -> _Connection:
+        """Made on first use, so that a faulty store fails each call with its cause, and not the start."""
+        if self._connections and not self._connections[-1].store.db.was_removed():
+            return self._connections[-1]
+        # Nobody could see or stop a run whose record is gone.
+        for driver, _ in self._owned.values():
+            driver.halt(driver.reporter.stop_for("cancelled"))
+        self._owned.clear()
+        for earlier in self._connections:
+            earlier.presence.close()
+        store = Store(self.home, self.tasks)
+        presence = Presence(store, self._notifier, self._obey, lambda: self.busy)
+        owners = Owners(store, self._notifier, presence.id, self._obey)
+        self._connections.append(_Connection(store, presence, owners))
+        return self._connections[-1]
+
+    async def _owner(self, plan: Plan) -> Owner:
+        settings = plan.catalog.settings
+        here = settings.runs.max_concurrent_jobs if settings.executor.ray else self.machine.host.most_jobs()
+        self._slots.total_tokens = min(settings.runs.max_concurrent_jobs, here)
+        return await self._connection().presence.owner(settings.runs, self.tasks)
+
+    def _driver(
+        self, plan: Plan, writer: RunWriter, folder: Path, spent: float, launcher: RunningJob | None
+    ) -> RunDriver:
+        clock = self.machine.clock
+        budget = Budget(None, spent, launcher.budget) if launcher else Budget(plan.run_cost, spent, None)
+        if plan.billable:
+            writer.set_run(cost_cap=budget.bound and budget.bound.value)
+        reporter = RunReporter(plan, folder, writer, clock, partial(self._notifier.notify, writer.key))
+        return RunDriver(plan, reporter, budget, clock, self._slots, self._run_nested, launcher)
+
+    def _fleet(self, driver: RunDriver, plan: Plan, again: Sequence[int], message: str | None) -> Workload:
+        from mur_mcp.runs.fleet.loop import FleetLoop
+
+        return FleetLoop(driver, plan, self.store, self.machine, again, message)
+
+    def _drive(self, driver: RunDriver, workload: Workload) -> None:
+        key, owned = driver.reporter.writer.key, _Owned(driver, workload)
+
+        async def drive() -> None:
+            await driver.drive(workload)
+            await driver.ended.wait()
+            if self._owned.get(key) is owned:
+                del self._owned[key]
+
+        self._owned[key] = owned
+        if self._leaving:
+            driver.abandon()
+        self.tasks.start_soon(drive)
+
+    async def _run_nested(self, launcher: RunningJob, fleet: str, goal: str | None, cwd: Path) -> str:
+        from mur_mcp.runs.fleet import nested
+
+        plan = await self.plan(*nested.child_call(launcher, fleet, goal, cwd), (), nested=True)
+        child = await self.start(plan, JobGraph(()), launcher)
+        assert child
+        await nested.wait_for(child, launcher, lambda: self._leaving)
+        return nested.report(self.store.run(plan.run_id), launcher)
+
+    def _open_run(self, key: int) -> _Owned:
+        if key not in self._owned or self._owned[key].driver.closed:
+            raise MurError("E-ARG-006", "the run has just ended", "call again")
+        return self._owned[key]
+
+    async def _obey(self, key: int, command: Command) -> None:
+        if command.verb == "cancel" and (key not in self._owned or self._owned[key].driver.closed):
+            return
+        driver, workload = self._open_run(key)
+        job = driver.running.get(command.job or 0)
+        match command.verb:
+            case "cancel" if command.job is not None:
+                driver.cancel_job(command.job)
+            case "cancel":
+                driver.halt(driver.reporter.stop_for("cancelled"))
+            case "answer":
+                answer = Answer(command.approved, command.text or "", command.by)
+                if not (job and job.answer(command.question_id, answer)):
+                    raise MurError("E-ARG-006", "that question is no longer open")
+            case "type":
+                if not (job and job.spec.terminal):
+                    raise MurError("E-ARG-006", f"job {command.job} has no terminal open")
+                job.steer(Typed(command.text or ""))
+            case "extend":
+                call = scopes.call_scope(command.caller.via, driver.reporter.run_id, command.limits)
+                workload.extend(scopes.globally(Catalog(self.home), call).deadline, command.job)
+            case "requeue":
+                await self._requeue(key, command)
+
+    async def _requeue(self, key: int, command: Command) -> None:
+        """Runs ended jobs of a batch again, on the sender's authority, while the rest of it goes on."""
+        store = self.store
+        run = store.run(self._open_run(key).driver.reporter.run_id)
+        select = partial(jobs_to_rerun, named=command.job, failed=command.failed, live=True)
+        await store.db.catch_up()
+        plan = await self.plan_resume(run, command.caller, command.limits, select(store.jobs(key)))
+        await store.db.catch_up()
+        driver, batch = self._open_run(key)
+        if driver.halted or not isinstance(batch, Batch):
+            raise MurError("E-ARG-006", "the run has just ended", "call again")
+        jobs = store.jobs(key)
+        # The plan took a moment, in which other jobs may have ended.
+        again = [job for job in select(jobs) if driver.has_ended(job.job) and plan.covers(job.request)]
+        if command.limits.cost_usd:
+            driver.budget.bound = plan.run_cost
+            driver.reporter.writer.set_run(cost_cap=plan.run_cost.value)
+        if command.limits != Limits():
+            request = store.request(run).with_limits(command.limits)
+            driver.reporter.writer.set_request(request, [job.request for job in jobs])
+        batch.rerun(again, plan, command.text)

@@ -1,0 +1,130 @@
+"""The fields of each reply. The tools' output schemas are made from these."""
+
+from typing import Literal, NotRequired, Required, TypedDict
+
+from mur_mcp.runs.store.records import Facts
+
+Show = Literal["all", "problems"]
+
+
+class Handle(TypedDict):
+    """The reply to a dispatch or a resume."""
+
+    run_id: str
+    status: str
+    follow: str
+    jobs: NotRequired[int]
+    fleet: NotRequired[str]
+    note: NotRequired[str]
+    warnings: NotRequired[list[str]]
+
+
+class JobStatus(Facts, total=False):
+    """One job in a status."""
+
+    job: Required[int]
+    name: str
+    agent: Required[str]
+    state: Required[str]
+    description: str
+    # With show=problems: the other jobs that ended alike, and how many there are if not all are listed.
+    alike: list[int]
+    alike_count: int
+    ready: bool
+    attempts: int
+    seconds: float
+    output: Required[str]
+    output_bytes: Required[int]
+    output_omitted_bytes: int
+    exit_code: int
+    stop_reason: str
+    settlement: str
+    resource_limit: str
+    advice: str
+    error: str
+    question: str
+    answer_with: str
+    folder: str
+    branch: str
+    diffstat: str
+    cost_usd: float
+
+
+class RunSummary(TypedDict):
+    """A run without its jobs."""
+
+    run_id: str
+    state: str
+    liveness: str
+    counts: dict[str, int]
+    started: str
+    # Nothing is left in it but services that are ready.
+    ready: NotRequired[bool]
+    cost_usd: NotRequired[float]
+    stop_reason: NotRequired[str]
+    settlement: NotRequired[str]
+    fleet: NotRequired[str]
+    round: NotRequired[int]
+    # In the list of runs: what ran, and where.
+    description: NotRequired[str]
+    cwd: NotRequired[str]
+
+
+class Status(RunSummary, total=False):
+    """A run, with as many of its jobs as fit."""
+
+    jobs: Required[list[JobStatus]]
+    jobs_left: int
+    next_cursor: str
+    activity: str
+    result: str
+    branch: str
+    diffstat: str
+    # The job number of a fleet's latest check.
+    check: int
+    flaky_jobs: list[int]
+    hint: str
+    warnings: list[str]
+
+
+class RecentRuns(TypedDict):
+    """The latest runs, newest first."""
+
+    runs: list[RunSummary]
+    next_cursor: NotRequired[str]
+
+
+class LogFacts(TypedDict, total=False):
+    """What any reply that shows a log must also say."""
+
+    run_id: str
+    job: int
+    attempt: int
+    file: str
+    state: str
+    stop_reason: str
+    settlement: str
+    dropped_bytes: int
+    note: str
+
+
+class LogPage(LogFacts, total=False):
+    """A part of a log or of a file."""
+
+    text: Required[str]
+    total_bytes: Required[int]
+    next_offset: int
+    omitted_bytes: int
+
+
+class AppliedChanges(TypedDict):
+    """What an apply did to the user's folder."""
+
+    run_id: str
+    job: NotRequired[int]
+    cwd: str
+    # The files that were written or removed, and how many there are if not all are listed.
+    files: list[str]
+    files_count: int
+    already_applied: int
+    warnings: NotRequired[list[str]]

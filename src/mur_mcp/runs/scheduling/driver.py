@@ -1,0 +1,259 @@
+"""Carries out the state machine's instructions for one run, and feeds it what happens."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+import anyio
+from anyio.abc import TaskGroup
+
+from mur_mcp.config.limits import Bound
+from mur_mcp.errors import MurError, storage_error
+from mur_mcp.runs.attempt_files import keep_attempt
+from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.scheduling import endings
+from mur_mcp.runs.scheduling import messages as m
+from mur_mcp.runs.scheduling.budget import Budget
+from mur_mcp.runs.scheduling.queued_job import QueuedJob
+from mur_mcp.runs.scheduling.reporter import RunReporter
+from mur_mcp.runs.scheduling.running_job import Assignment, RunLinks, RunningJob
+from mur_mcp.runs.scheduling.state_machine import StateMachine
+from mur_mcp.runs.scheduling.states import ENDED, State
+from mur_mcp.runs.scheduling.waiting import Signal, Slot
+from mur_mcp.runs.store.records import Standstill
+from mur_mcp.session.clock import Clock
+from mur_mcp.session.records.folder import JobFolder
+from mur_mcp.session.seam import Dismissed
+from mur_mcp.session.settlement import Settlement, Stop, StopReason
+
+# Starting a job costs more than answering a call. So calls get a turn before a run's first job, which lets
+# its handle out, and before each job that joins a crowd.
+_CALLERS_FIRST_SECS, _CROWD = 0.002, 32
+
+log = logging.getLogger(__name__)
+
+
+class Workload(Protocol):
+    """What submits a run's jobs: a batch or a fleet."""
+
+    async def run(self) -> Settlement | None:
+        """Returns when the run is over: with its ending, or None if it ends as its jobs did."""
+
+    def assign(self, job: QueuedJob) -> Assignment:
+        """Called as an attempt starts. The store already holds the endings of the jobs that it follows."""
+
+    def ended(self, job: QueuedJob, ending: Settlement) -> None: ...
+
+    def extend(self, deadline: Bound, job: int | None) -> None:
+        """Gives one job, or all that are unfinished, at least that long from now."""
+
+
+class RunDriver:
+    """A run that this process owns."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        reporter: RunReporter,
+        budget: Budget,
+        clock: Clock,
+        slots: anyio.CapacityLimiter,
+        run_fleet: Callable[[RunningJob, str, str | None, Path], Awaitable[str]],
+        launcher: RunningJob | None,
+    ) -> None:
+        self.reporter, self.budget, self.launcher = reporter, budget, launcher
+        self.running: dict[int, RunningJob] = {}
+        # Set when it takes no more jobs, and once its ending is in the store.
+        self.closed, self.ended = False, anyio.Event()
+        self._machine = StateMachine(
+            plan.request.max_concurrency,
+            self._explain,
+            fail_fast=plan.request.fail_fast,
+            needs_success=not plan.fleet,
+        )
+        self._links = RunLinks(reporter, budget, clock, self.handle, run_fleet, launcher)
+        # The server's own cap. A run queues for one slot at a time, so runs take turns.
+        self._slots, self._granted = slots, Slot(slots)
+        self._is_fleet, self._writer = bool(plan.fleet), reporter.writer
+        self._queued: dict[int, QueuedJob] = {}
+        self._changed = Signal()
+        self._standstill: Standstill | None = None
+        self._leader_unrecorded = self._failure_told = False
+        self._workload: Workload
+        self._attempts: TaskGroup
+
+    @property
+    def halted(self) -> Stop | None:
+        return self._machine.halted
+
+    def has_ended(self, job: int) -> bool:
+        return self._machine.state(job) in (*ENDED, None)
+
+    def submit(self, jobs: Sequence[QueuedJob], ended: Sequence[tuple[m.Submission, State]] = ()) -> None:
+        self._queued.update((job.number, job) for job in jobs)
+        self._failure_told = False
+        self.handle(m.Submitted([job.submission for job in jobs], ended))
+
+    def halt(self, stop: Stop) -> None:
+        self.handle(m.Halted(stop))
+
+    def cancel_job(self, job: int) -> None:
+        self.handle(m.Cancelled(job, self.reporter.stop_for("cancelled", job)))
+        self.reporter.notify()
+
+    def abandon(self) -> None:
+        """Records a server's exit at once, since there may be no time to hear from each job."""
+        self.halt(self.reporter.stop_for("server_exit"))
+        assert self.halted
+        self._writer.stop_jobs(self.halted)
+        self._writer.settle_run(Settlement.stopped(self.halted) if self._is_fleet else None)
+        self.reporter.notify()
+
+    async def until_finished(self) -> None:
+        while not self._machine.finished:
+            await self._changed.wait()
+
+    async def until_halted(self) -> Stop:
+        while not self.halted:
+            await self._changed.wait()
+        return self.halted
+
+    async def drive(self, workload: Workload) -> None:
+        """Runs jobs while the workload lasts, and settles the run."""
+        self._workload = workload
+        try:
+            async with anyio.create_task_group() as self._attempts:
+                self._attempts.start_soon(self._grant_slots)
+                ending = await workload.run()
+                self.closed = True
+                self._attempts.cancel_scope.cancel()
+        except Exception as error:
+            self.closed = True
+            ending = self._failure(error)
+            self._writer.stop_jobs(self.reporter.stop_for("cancelled"))
+        self._writer.settle_run(ending)
+        self._writer.db.after_commit(self.ended.set)
+        self.reporter.notify()
+
+    def handle(self, event: m.Event) -> None:
+        """All that one event changes lands in one commit, so a crash leaves no half of it."""
+        dropped: dict[Stop, list[int]] = {}
+        for instruction in self._machine.handle(event):
+            if isinstance(instruction, m.Drop):
+                del self._queued[instruction.job]
+                dropped.setdefault(instruction.stop, []).append(instruction.job)
+            else:
+                self._carry_out(instruction)
+        for stop, numbers in dropped.items():
+            self._writer.stop_jobs(stop, numbers)
+        if self._standstill != (standstill := self._machine.standstill):
+            self._standstill = standstill
+            self._writer.set_run(standstill=standstill)
+            self.reporter.notify()
+        self._changed.set()
+
+    def _carry_out(self, instruction: m.Instruction) -> None:
+        match instruction:
+            case m.Start(job):
+                self._start(self._queued.pop(job))
+            case m.RecordEnd(job):
+                self._record_end(self.running.pop(job))
+            case m.Retry(job):
+                self._retry(self.running.pop(job))
+            case m.StopJob(job, stop):
+                self.running[job].request_stop(stop)
+            case m.Dismiss(job):
+                self.running[job].steer(Dismissed())
+            case m.RecordReady(job):
+                self.running[job].slot.release()
+                self._writer.set_job(job, ready_at=time.time())
+                self._leader_unrecorded = True
+            case m.RecordQuestion(job) if asked := self.running[job].question:
+                self._writer.block_job(job, asked.question.kind, asked.question.text, asked.id)
+                self.reporter.notify()
+            case m.ClearQuestion(job):
+                self._writer.unblock_job(job)
+
+    async def _grant_slots(self) -> None:
+        await anyio.sleep(_CALLERS_FIRST_SECS)
+        while True:
+            while not self._machine.wants_slot:
+                await self._changed.wait()
+            if self._slots.borrowed_tokens >= _CROWD:
+                await anyio.sleep(_CALLERS_FIRST_SECS)
+            await self._granted.take()
+            try:
+                # No follower starts before its leader's ending would survive a crash.
+                while self._leader_unrecorded:
+                    self._leader_unrecorded = False
+                    self._writer.db.after_commit((recorded := anyio.Event()).set)
+                    await recorded.wait()
+                self.handle(m.SlotGranted())
+            finally:
+                self._granted.release()
+
+    def _start(self, queued: QueuedJob) -> None:
+        assignment = self._workload.assign(queued)
+        job = self.running[queued.number] = RunningJob(queued, assignment, self._granted, self._links)
+        self._granted = Slot(self._slots)
+        self._writer.start_job(job.number, queued.plan.request, job.deadline[0] if job.deadline else None)
+        self._attempts.start_soon(self._attempt, job)
+
+    async def _attempt(self, job: RunningJob) -> None:
+        queued = job.queued
+        try:
+            if queued.attempt > 1:
+                keep_attempt(JobFolder(job.spec.folder), queued.attempt - 1)
+            await queued.plan.executor.run(job.spec, job)
+        except Exception as error:
+            job.settlement = self._failure(error)
+        finally:
+            job.slot.release()
+        ending = job.settlement
+        assert ending
+        retryable = job.spec.capsule.kind == "command" and ending.exit_code is not None and not ending.error
+        self.handle(m.Ended(job.number, ending.state, retryable))
+
+    def _retry(self, job: RunningJob) -> None:
+        self._record_end(job)
+        self._writer.requeue([job.number])
+        failed = bool(job.settlement and job.settlement.state == "failed")
+        self._queued[job.number] = replace(job.queued, attempt=job.queued.attempt + 1, is_retry=failed)
+
+    def _record_end(self, job: RunningJob) -> None:
+        ending, queued, facts, likeness = job.settlement, job.queued, job.facts, None
+        assert ending
+        facts.pop("activity", None)
+        facts.pop("url", None)
+        if ending.state != "done":
+            output = JobFolder(job.spec.folder).result
+            errors = endings.errors_in(output) if ending.state == "failed" and ending.output_bytes else []
+            facts |= {"first_errors": errors} if errors else {}
+            likeness = endings.likeness(ending, output, errors)
+        elif queued.is_retry:
+            facts["flaky"] = True
+            ending = replace(ending, card=f"✓ done, but flaky: it passed on attempt {queued.attempt}")
+        self._writer.settle_job(job.number, ending, facts, likeness)
+        self._leader_unrecorded |= self._machine.has_followers(job.number)
+        self._workload.ended(queued, ending)
+        first_failure = self._machine.state(job.number) is State.FAILED and not self._failure_told
+        self._failure_told |= first_failure
+        # Only a wait for a failure, or for this job's cancel, cares about a single job.
+        if first_failure or (job.stop and not self.halted):
+            self.reporter.notify()
+
+    def _explain(self, reason: StopReason, job: int) -> Stop:
+        return self.reporter.stop_because_of(reason, job, failed=self._machine.state(job) is State.FAILED)
+
+    def _failure(self, error: BaseException) -> Settlement:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, OSError):
+            error = storage_error(error)
+        if not isinstance(error, MurError):
+            log.error("run %s failed", self.reporter.run_id, exc_info=error)
+            error = MurError("E-RUN-099", repr(error))
+        return Settlement.failed(error)

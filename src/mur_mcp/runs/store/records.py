@@ -1,0 +1,204 @@
+"""Runs, jobs and their owners, as the store holds them. Times are seconds of wall time."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from mur_mcp.host import process_identity
+from mur_mcp.runs.request import JobRequest, Via
+from mur_mcp.session.records.folder import JobFolder
+from mur_mcp.session.settlement import StopReason
+from mur_mcp.session.workspace import Worktree
+
+Liveness = Literal["alive", "stalled", "dead", "n/a"]
+Standstill = Literal["blocked", "serving"]
+
+UNFINISHED = ("queued", "running", "blocked")
+# Marks a server's id, since `servers` cannot gain a column.
+_VERSION_2 = "2-"
+
+
+def new_server_id() -> str:
+    return _VERSION_2 + os.urandom(5).hex()
+
+
+def job_folder(run_folder: Path, job: int) -> JobFolder:
+    return JobFolder(run_folder / (str(job) if job >= 0 else f"check{job}"))
+
+
+def shared_tmp(run_folder: Path) -> Path:
+    """Takes what a run's jobs write to /tmp, unless they are isolated."""
+    return run_folder / "tmp-layer"
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The process that drives a run."""
+
+    id: str
+    pid: int
+    identity: str
+    socket: str
+    beat_wall: float
+    # Monotonic time is shared by the processes of one boot and skips a laptop's sleep, so waking is no stall.
+    beat_monotonic: float
+    stale_after: float
+
+    def liveness(self) -> Liveness:
+        if process_identity(self.pid) != self.identity:
+            return "dead"
+        return "stalled" if time.monotonic() - self.beat_monotonic > self.stale_after else "alive"
+
+    @property
+    def silent_for(self) -> float:
+        return time.time() - self.beat_wall
+
+    @property
+    def is_version_1(self) -> bool:
+        """Such a server dies on a command that it does not know."""
+        return not self.id.startswith(_VERSION_2)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """One run."""
+
+    key: int
+    id: str
+    folder: Path
+    # Counts take-overs. An owner's writes are dropped once somebody else has resumed the run.
+    attempt: int
+    state: str
+    standstill: Standstill | None
+    started_at: float
+    ended_at: float | None
+    fleet: str | None
+    max_concurrency: int
+    cost_usd: float | None
+    cost_cap: float | None
+    # How many questions its jobs have asked.
+    asked: int
+    stop_reason: str | None
+    settlement: str | None
+    round: int | None
+    activity: str | None
+    result: str | None
+    branch: str | None
+    diffstat: str | None
+    warnings: list[str]
+    digest: str
+    owner: Owner
+
+    def liveness(self) -> Liveness:
+        return self.owner.liveness() if self.state == "running" else "n/a"
+
+    @property
+    def live(self) -> bool:
+        return self.liveness() in ("alive", "stalled")
+
+
+class ErrorLine(TypedDict):
+    """A line of a log that reports an error, and the byte at which it starts."""
+
+    offset: int
+    line: str
+
+
+class Facts(TypedDict, total=False):
+    """What an attempt noted (see session.seam.Noted), and what its end showed."""
+
+    cpu_seconds: float
+    peak_memory_bytes: int
+    killed_leftovers: int
+    denied_hosts: list[str]
+    tmp_writes: str
+    url: str
+    activity: str
+    refused_calls: list[str]
+    note: str
+    first_errors: list[ErrorLine]
+    flaky: bool
+    ignored: str
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    """One try at a job. They count from 1."""
+
+    job: int
+    attempt: int
+    state: str
+    asked_by: Via | None
+    auto_approve: bool | None
+    started_at: float | None
+    ready_at: float | None
+    ended_at: float | None
+    exit_code: int | None
+    stop_reason: StopReason | None
+    settlement: str | None
+    output_bytes: int | None
+    # Of the job, up to and including this attempt.
+    cost_usd: float
+    facts: Facts
+
+
+@dataclass(frozen=True)
+class JobRecord(AttemptRecord):
+    """A job, with its latest attempt. Negative numbers are a fleet's checks."""
+
+    after: tuple[str, ...]
+    # Whether that attempt has begun.
+    started: bool
+    agent: str
+    task: str
+    cwd: str | None
+    name: str | None
+    ready: str | None
+    terminal: bool | None
+    resource_limit: str | None
+    error: str | None
+    advice: str | None
+    question: str | None
+    question_kind: str | None
+    question_id: str | None
+    iterations: int
+    branch: str | None
+    diffstat: str | None
+    # When it last changed state, in nanoseconds.
+    changed: int
+
+    @property
+    def request(self) -> JobRequest:
+        return JobRequest(
+            self.agent, self.task, self.cwd, self.name, self.after, self.ready, bool(self.terminal)
+        )
+
+    @property
+    def label(self) -> str:
+        return f"job {self.job} ({self.name})" if self.name else f"job {self.job}"
+
+    @property
+    def was_lost(self) -> bool:
+        """Whether it failed only because its node or its fork server did."""
+        return (self.error or "").startswith(("error[E-RAY-001]", "error[E-RUN-014]"))
+
+
+@dataclass(frozen=True)
+class WorkspaceRecord:
+    """The copy that an isolated job works on. A fleet's has no job."""
+
+    job: int | None
+    saved: bool
+    worktree: Worktree
+
+
+@dataclass(frozen=True)
+class ChannelEvent:
+    """One line of a fleet's channel."""
+
+    at: float
+    kind: str
+    sender: str
+    text: str
