@@ -49,7 +49,11 @@ def test_a_client_connects_directly_and_its_jobs_cannot_read_the_token(mur, mode
     _, url, token = stand(mur)
     http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
     server = Server(mur.portal, mur.connect(streamable_http_client(url, http_client=http), mode=mode))
-    assert "Permission denied" in server.job(f"cat {mur.home}/mcp/http-token")["output"]
+    (mur.folder / "beside").write_text("readable\n")
+    output = server.job(f"cat {mur.folder}/beside {mur.home}/mcp/http-token")["output"]
+    assert output.startswith("readable\n")
+    assert re.search("http-token: (Permission denied|No such file)", output)
+    assert token not in output
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
