@@ -2,9 +2,11 @@
 
 import shutil
 
+from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted, warning
+from mur_mcp.session.cli_home import cli_of
 from mur_mcp.session.machine import Machine
 
 
@@ -23,8 +25,8 @@ async def admit(machine: Machine, capsule: Capsule) -> list[str]:
     warnings = await machine.host.admit(
         effective_capabilities(capsule), starts_processes=capsule.starts_processes
     )
-    if capsule.agent_cli:
-        warnings = [*warnings, *_admit_agent_cli(capsule, capsule.agent_cli)]
+    if cli := cli_of(capsule):
+        warnings = [*warnings, *_admit_agent_cli(capsule, cli)]
     elif capsule.models:
         warnings = [*warnings, *await admit_models(capsule)]
     if capsule.has_hooks:
@@ -39,11 +41,16 @@ async def admit(machine: Machine, capsule: Capsule) -> list[str]:
 async def admit_models(capsule: Capsule) -> list[str]:
     from mur_mcp import llm
 
+    if capsule.mcp_servers:
+        from mur_mcp.session.agent.mcp.admission import admit_servers
+
+        await admit_servers(capsule)
     network, inference = capsule.manifest.capabilities.network, capsule.manifest.inference
     assert inference
     for model in capsule.models:
         await llm.check_key(model)
-        if network.allow and not network.permits(url := llm.endpoint(model)):
+        url = llm.endpoint(model)
+        if network.allow and not network.permits(url):
             remedy = f"add its host to capabilities.network.allow in {capsule.file}"
             raise Refusal(f"{capsule.name} may not reach its model at {url}", remedy)
     return llm.silence_bounds(
@@ -51,19 +58,37 @@ async def admit_models(capsule: Capsule) -> list[str]:
     )[1]
 
 
-def _admit_agent_cli(capsule: Capsule, program: str) -> list[str]:
-    rules = capsule.manifest.entitlements
-    if any(rule.policy != "allow" for rule in rules.tools) or capsule.policy("*") != "allow":
-        what = (
-            f"{quoted(program)} runs its own tools, so a tool policy of ask or deny cannot be enforced on it"
-        )
-        remedy = (
-            f"use a model over http, or allow every tool: mur-mcp agent perm tool-allow {capsule.name} '*'"
-        )
-        raise MurError("E-MAN-004", what, remedy, capsule.file.name)
-    if not shutil.which(program):
-        raise MurError("E-RUN-006", f"the agent CLI {quoted(program)} was not found")
-    if capsule.manifest.capabilities.network.open:
-        return []
-    what = f"{quoted(program)} must reach its service, so the network is open to it and to its tools"
-    return [warning("W-SEC-003", what, 'declare network.allow: ["*"] to accept that')]
+def _admit_agent_cli(capsule: Capsule, cli: CliModel) -> list[str]:
+    program, manifest, file = quoted(cli.command), capsule.manifest, capsule.file.name
+    restricts = any(rule.policy != "allow" for rule in manifest.entitlements.tools)
+    if cli.transport == "process" and (restricts or capsule.policy("*") != "allow"):
+        what = f"{program} runs its own tools, so a tool policy of ask or deny cannot be enforced on it"
+        allow = f"mur-mcp agent perm tool-allow {capsule.name} '*'"
+        raise MurError("E-MAN-004", what, f"use transport: acp or http, or allow every tool: {allow}", file)
+    if not shutil.which(cli.command):
+        raise MurError("E-RUN-006", f"the agent CLI {program} was not found")
+    warnings = []
+    if cli.assumed:
+        what = f"the agent CLI {program} is unknown, and is driven as if it were claude"
+        remedy = "say which it is with inference.provider: claude or codex, or use transport: acp"
+        warnings.append(warning("W-MAN-001", what, remedy, file))
+    if unused := _unused_by_agent_clis(capsule):
+        what = f"{program} runs its own loop, so these have no effect: {', '.join(unused)}"
+        warnings.append(warning("W-MAN-001", what, "remove them, or use a model over http", file))
+    if not manifest.capabilities.network.open:
+        what = f"{program} must reach its service, so the network is open to it and to its tools"
+        warnings.append(warning("W-SEC-003", what, 'declare network.allow: ["*"] to accept that'))
+    return warnings
+
+
+def _unused_by_agent_clis(capsule: Capsule) -> list[str]:
+    manifest, inference = capsule.manifest, capsule.manifest.inference
+    assert inference
+    bounds = ("max_tokens", "fallback_chain", "first_delta_timeout_secs", "idle_timeout_secs")
+    declared = {f"inference.{key}": getattr(inference, key) for key in bounds} | {
+        "context.max_tokens": manifest.context.max_tokens,
+        "mcp_servers": manifest.mcp_servers,
+        "capabilities.spawn": capsule.children,
+        "tool artifacts": any(artifact.role == "tool" for artifact in capsule.artifacts),
+    }
+    return [key for key, value in declared.items() if value]

@@ -1,8 +1,8 @@
 """Claude Code: `claude -p`, with its stream-json events."""
 
 import json
+from collections import Counter
 from contextlib import suppress
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from mur_mcp.llm.prices import Usage
 
 Json = dict[str, Any]
 
+_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 # By a result's subtype, or by the error of the message before it.
 _VERDICTS: dict[str, Verdict] = {
     "error_max_turns": "max_turns",
@@ -74,10 +75,8 @@ def _account() -> dict[str, bytes]:
     return {}
 
 
-def _usage(counts: Json) -> Usage:
-    read, written = (counts.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
-    fresh = counts.get("input_tokens") or 0
-    return Usage(fresh + read + written, counts.get("output_tokens") or 0, read, written)
+def _counts(usage: Json) -> Counter[str]:
+    return Counter({name: usage[name] for name in _COUNTS if usage.get(name)})
 
 
 class _Transcript:
@@ -89,7 +88,7 @@ class _Transcript:
         self._answer = ""
         self._streaming = self._unfinished = False
         self._error = ""
-        self._counted = Usage()
+        self._counted: Counter[str] = Counter()
 
     def take(self, event: Json) -> None:
         if session := event.get("session_id"):
@@ -108,7 +107,7 @@ class _Transcript:
                 why = event.get("error_status") or event["error"]
                 self._emit(events.Retrying(f"{why}, attempt {event['attempt']} of {event['max_retries']}"))
             case "system", "permission_denied":
-                self._emit(events.Refused(f"{event['tool_name']}: refused by claude's permission rules"))
+                self._emit(events.Refused(event["tool_name"]))
             case "result", _:
                 self._result(event)
 
@@ -116,6 +115,8 @@ class _Transcript:
         pass
 
     def ending(self, stderr: str) -> Ended | None:
+        if self._answer and not self._streaming:
+            self._emit(events.Said(self._answer))
         return Ended("no_session") if "No conversation found with session ID" in stderr else self._ended
 
     def _begin(self, message: Json) -> None:
@@ -129,8 +130,7 @@ class _Transcript:
             self._unfinished = True
         elif event["type"] == "message_delta":
             self._unfinished = False
-            counts = {name: count for name, count in event["usage"].items() if count}
-            self._use(_usage(self._message["usage"] | counts))
+            self._use(_counts(self._message["usage"]) | _counts(event["usage"]))
         elif text := event.get("delta", {}).get("text"):
             self._emit(
                 events.Said(text, fresh=False) if self._streaming else events.Said(self._answer + text)
@@ -151,8 +151,10 @@ class _Transcript:
                 self._answer, self._streaming = self._answer + block["text"], False
                 self._emit(events.Said(f"{self._answer}\n"))
 
-    def _use(self, usage: Usage) -> None:
-        self._counted = Usage(*map(sum, zip(astuple(self._counted), astuple(usage), strict=True)))
+    def _use(self, counts: Counter[str]) -> None:
+        self._counted += counts
+        fresh, output, read, written = (counts[name] for name in _COUNTS)
+        usage = Usage(fresh + read + written, output, read, written)
         self._emit(events.Used(self._message.get("model", ""), usage, charged_later=True))
 
     def _result(self, event: Json) -> None:
@@ -166,17 +168,16 @@ class _Transcript:
             verdict = _VERDICTS.get(subtype) or _VERDICTS.get(self._error, cut)
             self._ended = Ended(verdict, text or str(event.get("errors") or subtype))
         for denial in event.get("permission_denials", ()):
-            self._emit(events.Refused(f"{denial['tool_name']}: refused by claude's permission rules"))
+            self._emit(events.Refused(denial["tool_name"]))
         self._settle_up(event)
-        self._answer, self._counted = "", Usage()
+        self._answer, self._counted = "", Counter()
 
     def _settle_up(self, result: Json) -> None:
         """Retried and unstreamed requests show only in the result."""
-        pairs = zip(astuple(_usage(result.get("usage", {}))), astuple(self._counted), strict=True)
-        if any(rest := [max(0, total - counted) for total, counted in pairs]):
-            self._use(Usage(*rest))
+        if rest := _counts(result.get("usage", {})) - self._counted:
+            self._use(rest)
         # Where there are both, total_cost_usd includes the session's earlier runs.
         if models := result.get("model_usage_since_last_result"):
             self._emit(events.Charged(sum(model["costUSD"] for model in models.values())))
-        elif self._counted.input and "total_cost_usd" in result:
+        elif self._counted and "total_cost_usd" in result:
             self._emit(events.Charged(result["total_cost_usd"]))

@@ -141,7 +141,7 @@ class _Transcript:
         more = [max(0, totals.get(name, 0) - seen) for name, seen in zip(_COUNTS, self._totals, strict=True)]
         if any(more):
             self._totals = [seen + count for seen, count in zip(self._totals, more, strict=True)]
-            self._emit(events.Used(self._model, Usage(*more)))
+            self._emit(events.Used(self._model, Usage(more[0], more[1], cache_read=more[2])))
 
 
 def _failure(message: str) -> Ended:

@@ -48,7 +48,9 @@ class Called:
 
 @dataclass(frozen=True)
 class Refused:
-    call: str
+    """The CLI's own permission rules stopped a call."""
+
+    tool: str
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Used:
     usage: Usage
     # The CLI will say itself what this cost, so an unknown price is not assumed.
     charged_later: bool = False
+    # It has said so already.
+    paid: bool = False
 
 
 @dataclass(frozen=True)

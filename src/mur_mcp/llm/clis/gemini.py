@@ -1,16 +1,13 @@
 """Gemini CLI: `gemini --acp`."""
 
-import json
 from pathlib import Path
 
 from mur_mcp.config.agent_clis import GEMINI
 from mur_mcp.llm.clis.protocol import Files, Launch, Setup, found
 
 _SETTINGS = "settings.json .env google_accounts.json gemini-credentials.json installation_id"
-# Left to itself, it runs the commands that it thinks harmless without asking.
-_ASK_ALWAYS = b'[[rule]]\ntoolName = "*"\ndecision = "ask_user"\npriority = 0\n'
-# A job may have no terminal to give to its commands.
-_DEFAULTS = {"tools": {"shell": {"enableInteractiveShell": False}}}
+# Unless the rule has a pattern, it still runs the commands that it thinks harmless without asking.
+_ASK_ALWAYS = b'[[rule]]\ntoolName = "*"\nargsPattern = "."\ndecision = "ask_user"\npriority = 0\n'
 
 
 class Gemini:
@@ -29,15 +26,11 @@ class Gemini:
     def setup(self, launch: Launch) -> Setup:
         env = {
             "GEMINI_CLI_HOME": str(launch.state.path),
-            "GEMINI_CLI_SYSTEM_DEFAULTS_PATH": str(launch.state.path / "defaults.json"),
             "GEMINI_CLI_TRUST_WORKSPACE": "true",
             "GEMINI_CLI_NO_RELAUNCH": "true",
             "NO_BROWSER": "true",
         } | ({"GEMINI_SANDBOX": "false"} if launch.confined else {})
-        files: dict[str, Path | bytes] = {
-            **found(GEMINI.path(), f"{_SETTINGS} policies/*.toml", ".gemini"),
-            "defaults.json": json.dumps(_DEFAULTS).encode(),
-        }
+        files: dict[str, Path | bytes] = {**found(GEMINI.path(), f"{_SETTINGS} policies/*.toml", ".gemini")}
         if launch.restricted:
             files[".gemini/policies/mur-mcp.toml"] = _ASK_ALWAYS
         # An empty list would allow them all.

@@ -1,0 +1,17 @@
+name: opencode
+version: 1.0.0
+description: An agent that changes code and runs commands, on your own opencode and its login.
+capabilities:
+  shell:
+    allow: [bash]
+  network:
+    allow: ["*"]
+    unix_sockets: own
+  env:
+    allow: [OPENCODE_API_KEY]
+  resources:
+    cgroup_pids_max: 1024
+inference:
+  transport: acp
+  command: opencode
+  args: [acp]
