@@ -1,10 +1,11 @@
-"""`serve --connect`: carries a stdio client's messages to a standing server, unchanged."""
+"""`serve --connect` and `--standing`: carries a stdio client's messages to a standing server, unchanged."""
 
 import json
 import os
 import signal
 import sys
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -17,8 +18,10 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.models import LOOPBACK_HOSTS
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.server.bearer import ensure_token
+from mur_mcp.server.on_demand import OnDemandServer
 
 TOKEN_VARIABLE = "MUR_MCP_TOKEN"
+_LEAVING_TRIES, _LEAVING_SECS = 30, 0.1
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 
 Message = dict[str, Any]
@@ -29,8 +32,9 @@ def _emit(message: object) -> None:
 
 
 class _Bridge:
-    def __init__(self, url: str, http: httpx2.AsyncClient) -> None:
-        self._url, self._http = url, http
+    def __init__(self, server: str | OnDemandServer, http: httpx2.AsyncClient) -> None:
+        self._server, self._http = server, http
+        self._url = server if isinstance(server, str) else ""
         # The older protocol's handshake, kept so that a restarted server can be greeted again.
         self._greeting: Message | None = None
         self._session: dict[str, str] = {}
@@ -67,9 +71,10 @@ class _Bridge:
             self._greeting, self._session = message, {}
         try:
             with anyio.CancelScope() as self._calls[key]:
-                await self._post(message)
-        except (httpx2.HTTPError, ValueError) as error:
-            problem = MurError("E-NET-001", f"{self._url}: {error or type(error).__name__}")
+                await self._deliver(message)
+        except (httpx2.HTTPError, ValueError, OSError) as error:
+            remedy = None if isinstance(self._server, str) else f"call again, or read {self._server.log}"
+            problem = MurError("E-NET-001", f"{self._url}: {str(error) or type(error).__name__}", remedy)
             print(problem, file=sys.stderr)
             if is_request:
                 _emit(
@@ -81,6 +86,16 @@ class _Bridge:
                 )
         finally:
             self._calls.pop(key, None)
+
+    async def _deliver(self, message: Message) -> None:
+        if not isinstance(self._server, str):
+            # A server that is leaving holds its lock a moment longer than its port. Nothing was sent to it.
+            for _ in range(_LEAVING_TRIES):
+                self._url = await anyio.to_thread.run_sync(self._server.url)
+                with suppress(httpx2.ConnectError):
+                    return await self._post(message)
+                await anyio.sleep(_LEAVING_SECS)
+        return await self._post(message)
 
     async def _post(self, message: Message, *, quiet: bool = False, again: bool = False) -> None:
         async with self._http.stream(
@@ -136,8 +151,16 @@ def connect(url: str) -> NoReturn:
     token = os.environ.get(TOKEN_VARIABLE) or (ensure_token(Home.from_environment()) if local else None)
     if not token:
         raise MurError("E-NET-001", "a server on another machine has its own token", f"set {TOKEN_VARIABLE}")
+    _bridge(url if parts.path.strip("/") else f"{url.rstrip('/')}/mcp", token, local=local)
+
+
+def connect_on_demand(server: OnDemandServer) -> NoReturn:
+    _bridge(server, ensure_token(Home.from_environment()), local=True)
+
+
+def _bridge(server: str | OnDemandServer, token: str, *, local: bool) -> NoReturn:
     headers = {"Authorization": f"Bearer {token}", "Accept": "application/json, text/event-stream"}
     http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(None, connect=5), trust_env=not local)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    anyio.run(_Bridge(url if parts.path.strip("/") else f"{url.rstrip('/')}/mcp", http).run)
+    anyio.run(_Bridge(server, http).run)
     raise AssertionError("the bridge leaves by os._exit")

@@ -1,6 +1,7 @@
 """`serve --http`: a server that outlives its clients."""
 
 import hmac
+import math
 import socket
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+import anyio
 import uvicorn
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.datastructures import Headers
@@ -17,9 +19,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 from mur_mcp.runs.request import MAX_REQUEST_BYTES
+from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server.app import MurServer
 from mur_mcp.server.bearer import ensure_token, token_file
 from mur_mcp.server.lifetime import serve
+
+_LOOK_SECS = 10
 
 
 class _Uvicorn(uvicorn.Server):
@@ -48,32 +53,76 @@ def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
     return guarded
 
 
+class _IdleWatch:
+    """Wraps the app, to know how long the server has had neither a request nor a run."""
+
+    def __init__(self, app: ASGIApp, supervisor: Supervisor) -> None:
+        self._app, self._supervisor = app, supervisor
+        self._open, self._last_used = 0, anyio.current_time()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_request = scope["type"] == "http"
+        self._open += is_request
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._open -= is_request
+            self._last_used = anyio.current_time()
+
+    async def until_idle_for(self, seconds: float) -> None:
+        while anyio.current_time() - self._last_used < seconds:
+            await anyio.sleep(min(seconds / 10, _LOOK_SECS))
+            if self._open or self._supervisor.busy:
+                self._last_used = anyio.current_time()
+
+
+def _in_url(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
 def serve_http(capsule_folders: Sequence[Path], host: str, port: int, other_names: Sequence[str]) -> NoReturn:
-    home = Home.from_environment()
-    token, shown = ensure_token(home), f"[{host}]" if ":" in host else host
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
         )
     except OSError as error:
         raise MurError(
-            "E-NET-001", f"cannot listen on {shown}:{port}: {error.strerror}", "pass another --port"
+            "E-NET-001", f"cannot listen on {_in_url(host)}:{port}: {error.strerror}", "pass another --port"
         ) from None
+    serve_on(listener, capsule_folders, [_in_url(host), *other_names])
+
+
+def serve_on(
+    listener: socket.socket,
+    capsule_folders: Sequence[Path],
+    names: Sequence[str] = ("127.0.0.1",),
+    idle_secs: float = math.inf,
+) -> NoReturn:
+    """`names` are those that clients reach it by, the usual one first."""
+    home = Home.from_environment()
+    token, url = ensure_token(home), f"http://{names[0]}:{listener.getsockname()[1]}/mcp"
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    port = listener.getsockname()[1]
-    names = ["127.0.0.1", "localhost", "[::1]", shown, *other_names]
-    hosts = [pattern for name in names for pattern in (name, f"{name}:*")]
+    hosts = [each for name in ("127.0.0.1", "localhost", "[::1]", *names) for each in (name, f"{name}:*")]
     origins = [f"{scheme}://{pattern}" for scheme in ("http", "https") for pattern in hosts]
     security = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
 
     async def transport(server: MurServer) -> None:
         app = server.streamable_http_app(max_request_body_size=MAX_REQUEST_BYTES, transport_security=security)
-        config = uvicorn.Config(_behind_token(app, token), log_config=None, ws="none", interface="asgi3")
-        print(
-            f"mur-mcp: serving http://{shown}:{port}/mcp (token in {token_file(home)})",
-            file=sys.stderr,
-            flush=True,
-        )
-        await _Uvicorn(config).serve([listener])
+        watch = _IdleWatch(app, server.supervisor)
+        config = uvicorn.Config(_behind_token(watch, token), log_config=None, ws="none", interface="asgi3")
+        http = _Uvicorn(config)
+
+        async def leave_when_idle() -> None:
+            await watch.until_idle_for(idle_secs)
+            # At once: a request that came in now would start work on a server that is leaving.
+            for accepting in http.servers:
+                accepting.close()
+            http.should_exit = True
+
+        print(f"mur-mcp: serving {url} (token in {token_file(home)})", file=sys.stderr, flush=True)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(leave_when_idle)
+            await http.serve([listener])
+            tasks.cancel_scope.cancel()
 
     serve(capsule_folders, transport)

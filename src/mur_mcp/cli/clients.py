@@ -1,0 +1,173 @@
+"""Commands for MCP clients: serving one, and printing its entry."""
+
+import json
+import os
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mur_mcp.cli.common import Capsules, Json, show, tell
+from mur_mcp.config.home import Home
+from mur_mcp.config.units import parse_duration
+from mur_mcp.errors import MurError
+
+Connect = Annotated[str | None, typer.Option(metavar="URL", help="Bridge stdio to a standing server.")]
+Standing = Annotated[
+    bool, typer.Option("--standing", help="Bridge stdio to a standing server that is started on demand.")
+]
+
+
+def serve(
+    http: Annotated[
+        bool, typer.Option("--http", help="Serve streamable HTTP, behind a bearer token.")
+    ] = False,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8765,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="Another name that clients reach it by.")
+    ] = None,
+    connect: Connect = None,
+    capsules: Capsules = None,
+    standing: Standing = False,
+    idle: Annotated[str, typer.Option(help="With --standing: leave after this long without work.")] = "1h",
+) -> None:
+    """Serve MCP, on stdio unless told otherwise. This is the default command."""
+    _require_one_way(connect, standing, http or bool(capsules))
+    if http and standing:
+        raise MurError("E-ARG-001", "--standing starts its own server", "leave out --http or --standing")
+    if connect:
+        from mur_mcp.server.bridge import connect as bridge
+
+        bridge(connect)
+    if standing:
+        from mur_mcp.server.on_demand import OnDemandServer
+
+        server = OnDemandServer(Home.from_environment(), capsules or (), _seconds(idle))
+        server.url()  # it loads while the bridge does
+        from mur_mcp.server.bridge import connect_on_demand
+
+        connect_on_demand(server)
+    if http:
+        from mur_mcp.server.standing import serve_http
+
+        serve_http(capsules or (), host, port, allow_host or ())
+    from mur_mcp.server import lifetime
+
+    lifetime.serve(capsules or ())
+
+
+def _require_one_way(connect: str | None, standing: bool, server_options: bool) -> None:
+    if connect and (standing or server_options):
+        raise MurError(
+            "E-ARG-001", "--connect only passes messages on", "give the other options to the standing server"
+        )
+
+
+def _seconds(idle: str) -> float:
+    try:
+        return parse_duration(idle)
+    except ValueError as error:
+        raise MurError("E-ARG-001", f"--idle {error}") from None
+
+
+class Client(StrEnum):
+    """The clients whose entry we can print."""
+
+    claude_desktop = "claude-desktop"
+    claude_code = "claude-code"
+    cursor = "cursor"
+    vscode = "vscode"
+    codex = "codex"
+    gemini = "gemini"
+    opencode = "opencode"
+
+
+_FILES = {
+    Client.claude_desktop: "claude_desktop_config.json (Settings → Developer → Edit Config)",
+    Client.claude_code: ".mcp.json in the project",
+    Client.cursor: "~/.cursor/mcp.json",
+    Client.vscode: ".vscode/mcp.json in the project",
+    Client.codex: "~/.codex/config.toml",
+    Client.gemini: "~/.gemini/settings.json",
+    Client.opencode: "~/.config/opencode/opencode.json",
+}
+# Whether a model may start jobs unasked is for the user to say.
+_APPROVALS = {
+    Client.claude_code: "`claude -p` cannot ask before it calls a tool. To allow ours: "
+    "--allowedTools mcp__mur",
+    Client.codex: "`codex exec` cannot ask before it starts a job, so it cancels the call. To allow it, "
+    'add under [mcp_servers.mur]: default_tools_approval_mode = "approve"',
+    Client.gemini: "`gemini -p` cannot ask before it calls a tool, so it hides ours. "
+    'To allow them, add to the entry: "trust": true',
+    Client.opencode: 'opencode calls tools unasked. To be asked, add: "permission": {"mur_*": "ask"}',
+}
+_NO_KEYS = "Put no API key in the entry: name it in models.yaml (`secret: file:PATH`), or use an agent CLI."
+
+
+def config(
+    client: Client,
+    connect: Connect = None,
+    capsules: Capsules = None,
+    as_json: Json = False,
+    standing: Standing = False,
+) -> None:
+    """Print the entry that adds this server to a client."""
+    _require_one_way(connect, standing, False)
+    folders = [f"--capsules={folder.resolve()}" for folder in capsules or ()]
+    script = Path(sys.executable).with_name("mur-mcp")
+    argv = [str(script)] if script.exists() else [sys.executable, "-m", "mur_mcp"]
+    argv += ["serve", *(["--connect", connect] if connect else ["--standing"] * standing + folders)]
+    # Clients start a server with almost no environment, and jobs find their programs by this PATH.
+    env = {"PATH": os.environ.get("PATH", os.defpath)}
+    if os.environ.get("MUR_HOME"):
+        env["MUR_HOME"] = str(Home.from_environment().root)
+    if command := _add_command(client, argv, env):
+        tell("Run:", f"  {shlex.join(command)}", f"Or add this to {_FILES[client]}:")
+    else:
+        tell(f"Add this to {_FILES[client]}:")
+    settings = _settings(client, argv, env)
+    show(settings, as_json or client != Client.codex, _toml)
+    sys.stdout.flush()
+    tell(*filter(None, (_APPROVALS.get(client), _NO_KEYS)))
+
+
+def _add_command(client: Client, argv: list[str], env: dict[str, str]) -> list[str] | None:
+    """The client's own way to add a server, for all of the user's projects. Codex's cannot say `required`."""
+    variables = [f"--env={name}={value}" for name, value in env.items()]
+    match client:
+        case Client.claude_code:
+            return ["claude", "mcp", "add", "--scope", "user", "mur", *variables, "--", *argv]
+        case Client.gemini:
+            return ["gemini", "mcp", "add", "--scope", "user", *variables, "mur", argv[0], "--", *argv[1:]]
+        case Client.opencode:
+            return ["opencode", "mcp", "add", "mur", *variables, "--", *argv]
+        case Client.vscode:
+            entry = {"name": "mur", "command": argv[0], "args": argv[1:], "env": env}
+            return ["code", "--add-mcp", json.dumps(entry)]
+    return None
+
+
+def _settings(client: Client, argv: list[str], env: dict[str, str]) -> dict[str, Any]:
+    entry = {"command": argv[0], "args": argv[1:], "env": env}
+    match client:
+        case Client.codex:
+            # Without `required`, its first step does not wait for our tools.
+            return {"mcp_servers": {"mur": entry | {"required": True}}}
+        case Client.vscode:
+            return {"servers": {"mur": {"type": "stdio", **entry}}}
+        case Client.opencode:
+            return {"mcp": {"mur": {"type": "local", "command": argv, "environment": env}}}
+    return {"mcpServers": {"mur": entry}}
+
+
+def _toml(settings: dict[str, Any]) -> str:
+    entry = dict(settings["mcp_servers"]["mur"])
+    tables = {"mcp_servers.mur": entry, "mcp_servers.mur.env": entry.pop("env")}
+    return "\n\n".join(
+        "\n".join([f"[{name}]", *(f"{key} = {json.dumps(table[key], ensure_ascii=False)}" for key in table)])
+        for name, table in tables.items()
+    )
