@@ -171,7 +171,9 @@ class _Job:
 
     def _note_aftermath(self, sandbox: Sandbox) -> None:
         left = sandbox.aftermath
-        self.denial = grant_line(left.denied_hosts) if left.denied_hosts else None
+        self.denial = (
+            f"to reach what was refused, add: {grant_line(left.denied_hosts)}" if left.denied_hosts else None
+        )
         self.host.emit(
             Noted(
                 cpu_seconds=left.cpu_seconds,
