@@ -122,3 +122,10 @@ def test_links_lead_somewhere():
                 file,
                 anchor,
             )
+
+
+def test_the_python_example_prints_what_the_page_says(mur):
+    code, printed = re.findall("```(?:python|text)\n(.*?)```", page("python-api"), re.DOTALL)
+    assert (
+        subprocess.check_output([PROGRAM[0], "-c", code], env=mur.env, cwd=mur.project, text=True) == printed
+    )

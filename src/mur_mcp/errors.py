@@ -1,7 +1,8 @@
 """Every error and warning code, with its meaning and remedy."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -111,6 +112,18 @@ def storage_error(error: Exception, place: object = None) -> MurError:
     return MurError(
         "E-STO-004", what, _STORAGE_REMEDIES.get(getattr(error, "errno", None), "check that path")
     )
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Raises what a task group has wrapped."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__
 
 
 def warning(code: str, what: str, remedy: str | None = None, file: str | None = None) -> str:

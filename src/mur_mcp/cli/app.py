@@ -7,7 +7,7 @@ from typing import Annotated, cast
 import typer
 
 from mur_mcp import __version__
-from mur_mcp.cli import doctor, inspecting, limits, setting_up, starting, watch
+from mur_mcp.cli import doctor, inspecting, limits, output, setting_up, starting, watch
 from mur_mcp.cli.common import Capsules, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.server_log import start_logging
@@ -21,7 +21,7 @@ def _group(parent: typer.Typer, name: str, description: str) -> typer.Typer:
     return group
 
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.callback(invoke_without_command=True)
@@ -48,7 +48,7 @@ def demo() -> None:
 
 
 for command in (
-    *(setting_up.serve, demo, starting.run, starting.jobs, inspecting.status, inspecting.output, watch.watch),
+    *(setting_up.serve, demo, starting.run, starting.jobs, inspecting.status, output.output, watch.watch),
     *(
         inspecting.cancel,
         inspecting.apply,
@@ -75,7 +75,7 @@ _perm.command("tool-allow")(limits.policy_setter("allow"))
 _perm.command("tool-ask")(limits.policy_setter("ask"))
 _perm.command("tool-deny")(limits.policy_setter("deny"))
 
-_group(app, "trace", "A job's events.").command("show")(inspecting.trace_show)
+_group(app, "trace", "A job's events.").command("show")(output.trace_show)
 
 
 def run() -> None:

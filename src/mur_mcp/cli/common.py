@@ -10,15 +10,14 @@ import anyio
 import typer
 
 from mur_mcp.config.home import Home
-from mur_mcp.runs.replies.types import Status
+from mur_mcp.errors import first_error
+from mur_mcp.runs.replies.types import Show, Status
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 from mur_mcp.session.fence import inert
 
 T = TypeVar("T")
 
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Job = Annotated[int | None, typer.Option(help="One job; they count from 0.")]
 Capsules = Annotated[
     list[Path] | None,
     typer.Option(metavar="DIR", exists=True, file_okay=False, help="Another folder of capsules and fleets."),
@@ -27,6 +26,7 @@ Cwd = Annotated[Path | None, typer.Option(help="The folder to work in. Default: 
 Deadline = Annotated[str | None, typer.Option(help="A time limit, such as 90s or 1h30m.")]
 Stuck = Annotated[str | None, typer.Option(help="Stop an agent after this long without progress, or `off`.")]
 Cost = Annotated[float | None, typer.Option("--cost-usd", "--budget-usd", help="A spending cap, in dollars.")]
+Shown = Annotated[Show, typer.Option("--show", help="problems: leave out the jobs that passed.")]
 
 
 def attended() -> bool:
@@ -40,13 +40,8 @@ def supervised(work: Callable[[Supervisor], Awaitable[T]], capsules: Sequence[Pa
         ) as supervisor:
             return await work(supervisor)
 
-    try:
+    with first_error():
         return anyio.run(run)
-    except ExceptionGroup as group:
-        error: Exception = group
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise error from error.__cause__
 
 
 def show(fields: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:

@@ -22,7 +22,7 @@ async def _examine(supervisor: Supervisor) -> dict[str, Any]:
 
     catalog, findings, problems, ready = supervisor.catalog(), [], [], True
     try:
-        findings = await diagnose(supervisor.engine.machine.host, catalog.home.runs)
+        findings = await diagnose(supervisor.machine.host, catalog.home.runs)
         catalog.home.require_room()
         problems += catalog.problems()
         problems += [] if catalog.settings.default_model else agent_clis.selecting_lines(catalog.home)

@@ -1,6 +1,7 @@
 """The `mur-mcp` program."""
 
 import gc
+import os
 import sys
 
 
@@ -10,7 +11,7 @@ def main() -> None:
     # What the imports make lives for ever, so collecting among it, now or at exit, only costs time.
     gc.disable()
     # An editor waits on every start, so plain serving skips the command line's imports.
-    if sys.argv[1:] in ([], ["serve"]):
+    if sys.argv[1:] in ([], ["serve"]) and "_MUR_MCP_COMPLETE" not in os.environ:
         from mur_mcp.server.lifetime import serve
 
         serve()

@@ -9,7 +9,7 @@ import anyio
 
 from mur_mcp.cli.common import attended, tell
 from mur_mcp.errors import MurError
-from mur_mcp.runs.replies.types import Handle, Status
+from mur_mcp.runs.replies.types import Handle, Show, Status
 from mur_mcp.runs.store import JobRecord
 from mur_mcp.runs.supervisor import Supervisor
 
@@ -17,7 +17,9 @@ _RECHECK_SECS = 1
 _SERVING = "only services are left, and they are ready; Ctrl-C stops them"
 
 
-async def follow(supervisor: Supervisor, start: Callable[[], Awaitable[Handle]]) -> Status:
+async def follow(
+    supervisor: Supervisor, start: Callable[[], Awaitable[Handle]], shown: Show = "all"
+) -> Status:
     """Returns the last status. Ctrl-C cancels the run; any other signal ends it as a server's exit."""
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         handle = await start()
@@ -40,7 +42,7 @@ async def follow(supervisor: Supervisor, start: Callable[[], Awaitable[Handle]])
             helpers.start_soon(obey_signals)
             await _until_ended(supervisor, run_id, set(handle.get("warnings", ())))
             helpers.cancel_scope.cancel()
-    return await supervisor.status(run_id)
+    return await supervisor.status(run_id, show=shown)
 
 
 async def _until_ended(supervisor: Supervisor, run_id: str, told: set[str]) -> None:

@@ -1,116 +1,55 @@
 """Commands that look at runs, answer them or stop them, whichever process owns them."""
 
-import json
-from datetime import datetime
-from enum import StrEnum
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from mur_mcp.cli.common import Job, Json, RunId, exit_as, show, supervised, tell
+from mur_mcp.cli.common import Json, Shown, exit_as, show, supervised, tell
+from mur_mcp.cli.naming import AnyRun, Job, RunId, complete_fleet, job_named, on_run
 from mur_mcp.config.units import parse_duration
 from mur_mcp.errors import CODES, MurError, nearest, quoted
 from mur_mcp.runs import upkeep
-from mur_mcp.runs.logs import AllLogs, Log, Query, open_log
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.types import Status
-from mur_mcp.runs.supervisor import Supervisor
+from mur_mcp.runs.supervisor import Supervisor, Until
 from mur_mcp.session.fence import inert, one_line
-from mur_mcp.session.records.reading import shown_blocks
-
-
-class What(StrEnum):
-    output = "output"
-    trace = "trace"
-    diff = "diff"
-    channel = "channel"
 
 
 def status(
-    run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Absent: list recent runs.")] = None,
+    run_id: AnyRun = None,
     wait: Annotated[
         float, typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait for its end.")
     ] = 0,
+    until: Annotated[Until, typer.Option(help="failure: the wait also ends when a job has failed.")] = "end",
+    shown: Shown = "all",
     cursor: Annotated[str | None, typer.Option(help="next_cursor, for more.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run, or recent runs."""
+    """Show a run, or with none, recent runs."""
     if run_id is None:
         return show(supervised(lambda supervisor: supervisor.recent(cursor)), as_json, wording.recent_text)
-    found = supervised(lambda supervisor: supervisor.status(run_id, wait, cursor))
+    found = on_run(run_id, partial(Supervisor.status, wait=wait, cursor=cursor, until=until, show=shown))
     show(found, as_json, wording.status_text)
     raise exit_as(found)
 
 
-def print_log(log: Log) -> None:
-    with log.open() as file:
-        text = "\n"
-        for text in filter(None, shown_blocks(file)):
-            print(text, end="")
-    if not text.endswith("\n"):
-        print()
-
-
-def output(
-    run_id: RunId,
-    job: Job = None,
-    what: What = What.output,
-    attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
-    offset: Annotated[int | None, typer.Option(min=0, help="The byte to start at.")] = None,
-    tail: Annotated[int | None, typer.Option(min=1, help="Only the last lines.")] = None,
-    grep: Annotated[str | None, typer.Option(help="Only lines with this plain text.")] = None,
-    as_json: Json = False,
-) -> None:
-    """Print a job's output, trace or diff, or a fleet's channel."""
-
-    async def find(supervisor: Supervisor) -> Log | AllLogs:
-        return open_log(supervisor.store, Query(run_id, job, what.value, attempt, offset, tail, grep))
-
-    log = supervised(find)
-    if as_json:
-        return show(log.page(offset, tail, grep), True, str)
-    if isinstance(log, Log) and offset is None and tail is None and grep is None:
-        print_log(log)
-    else:
-        while True:
-            page = log.page(offset, tail, grep)
-            print(page["text"], end="")
-            if (offset := page.get("next_offset")) is None:
-                break
-    return tell(*filter(None, (log.facts.get("note"), log.facts.get("settlement"))))
-
-
-def trace_show(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
-    """Show what a job did, event by event."""
-    with supervised(lambda supervisor: Log.find(supervisor.store, run_id, job, "trace")).open() as file:
-        events = [json.loads(line) for line in file if line.endswith(b"}\n")]
-    show(events, as_json, lambda events: "\n".join(map(_event_line, events)))
-
-
-def _event_line(event: dict[str, Any]) -> str:
-    hidden = ("event_type", "session_id", "timestamp", "effective_grants", "context_id", "task_id")
-    facts = " ".join(
-        f"{key}={one_line(str(value), 120)}" for key, value in event.items() if key not in hidden
-    )
-    moment = datetime.fromtimestamp(event["timestamp"] / 1000).time().isoformat("milliseconds")
-    return f"{moment}  {event['event_type']:<15} {facts}"
-
-
 def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Stop a run, or one job, with all its processes."""
-    show(supervised(lambda supervisor: supervisor.cancel(run_id, job)), as_json, wording.status_text)
+    show(on_run(run_id, partial(Supervisor.cancel, job=job_named(job))), as_json, wording.status_text)
 
 
 def apply(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Merge an isolated job's changes, or a fleet's, into your folder."""
-    show(supervised(lambda supervisor: supervisor.apply(run_id, job)), as_json, wording.applied_text)
+    show(on_run(run_id, partial(Supervisor.apply, job=job_named(job))), as_json, wording.applied_text)
 
 
 async def _decide(
-    supervisor: Supervisor, run_id: str, job: int | None, approved: bool, reason: str | None
+    supervisor: Supervisor, run_id: str, job: str | None, approved: bool, reason: str | None
 ) -> dict[str, Any]:
-    askers = [asker for asker in supervisor.questions(run_id, job) if asker.question_kind == "approval"]
+    askers = [
+        asker for asker in supervisor.questions(run_id, job_named(job)) if asker.question_kind == "approval"
+    ]
     if not askers:
         raise MurError(
             "E-ARG-006", f"nothing in run {run_id} waits for approval", f"see: mur-mcp status {run_id}"
@@ -134,7 +73,7 @@ def _decision_text(decision: dict[str, Any]) -> str:
 def approve(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Allow the tool call that a job is waiting on."""
     show(
-        supervised(partial(_decide, run_id=run_id, job=job, approved=True, reason=None)),
+        on_run(run_id, partial(_decide, job=job, approved=True, reason=None)),
         as_json,
         _decision_text,
     )
@@ -148,7 +87,7 @@ def deny(
 ) -> None:
     """Refuse the tool call that a job is waiting on."""
     show(
-        supervised(partial(_decide, run_id=run_id, job=job, approved=False, reason=reason)),
+        on_run(run_id, partial(_decide, job=job, approved=False, reason=reason)),
         as_json,
         _decision_text,
     )
@@ -165,7 +104,8 @@ def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
 
 
 def fleet_status(
-    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False
+    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.", autocompletion=complete_fleet)],
+    as_json: Json = False,
 ) -> None:
     """Show a fleet's latest run."""
     found = supervised(lambda supervisor: supervisor.status(_fleet_runs(supervisor, name)[0]))
@@ -174,7 +114,8 @@ def fleet_status(
 
 
 def fleet_stop(
-    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.")], as_json: Json = False
+    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.", autocompletion=complete_fleet)],
+    as_json: Json = False,
 ) -> None:
     """Stop a fleet's live runs."""
 

@@ -1,7 +1,12 @@
 """A live view of every server's runs."""
 
+import os
+import sys
+import termios
 import time
-from contextlib import suppress
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import anyio
@@ -12,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mur_mcp.cli.common import Json, show, supervised
+from mur_mcp.cli.naming import AnyRun, run_named
 from mur_mcp.config.units import format_duration
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.supervisor import Supervisor
@@ -20,11 +26,11 @@ from mur_mcp.session.fence import one_line
 Fields = dict[str, Any]
 
 _COLOURS = {"done": "green", "failed": "red", "stopped": "yellow", "abandoned": "red", "blocked": "magenta"}
-_MOST_RUNS, _MOST_JOBS = 8, 8
+_MOST_RUNS, _MOST_JOBS, _MOST_JOBS_ALONE = 8, 8, 40
 _REFRESH_SECS = 0.5
 
 
-def run_view(status: Fields) -> RenderableType:
+def run_view(status: Fields, most_jobs: int = _MOST_JOBS) -> RenderableType:
     progress = (
         f"{status['fleet']} round {status.get('round', 1)}"
         if "fleet" in status
@@ -41,23 +47,32 @@ def run_view(status: Fields) -> RenderableType:
     table = Table.grid(padding=(0, 2), expand=True)
     for ratio in (None, None, None, None, 2, 3):
         table.add_column(no_wrap=True, ratio=ratio)
-    for job in sorted(status["jobs"][:_MOST_JOBS], key=lambda job: job["job"]):
-        last = job.get("question") or job.get("resource_limit") or job["output"].strip().rpartition("\n")[2]
-        left = _duration(job["seconds_left"]) if "seconds_left" in job else ""
-        cells = (
-            f"  {job['job']}",
-            job["agent"],
-            job["state"],
-            left,
-            job.get("description", ""),
-            one_line(last, 200),
-        )
+    for job in sorted(status["jobs"][:most_jobs], key=lambda job: job["job"]):
         styles = ("dim", "", _COLOURS.get(job["state"], "cyan"), "dim", "", "dim")
-        table.add_row(*map(Text, cells, styles))
+        table.add_row(*map(Text, _cells(job), styles))
     parts.append(table)
     if status["state"] != "done" and (note := status.get("settlement") or status.get("activity")):
         parts.append(Text(f"  {note}", state[1]))
     return Group(*parts)
+
+
+def _cells(job: Fields) -> tuple[str, ...]:
+    times = (
+        [f"{job['seconds']:.1f}s" if job["seconds"] < 60 else _duration(job["seconds"])]
+        if "seconds" in job
+        else []
+    )
+    times += [f"{_duration(job['seconds_left'])} left"] if "seconds_left" in job else []
+    order = [f"after {one_line(', '.join(job['after']), 60)}:"] if job.get("after") else []
+    last = job.get("question") or job.get("resource_limit") or job["output"].strip().rpartition("\n")[2]
+    return (
+        f"  {job['job']}",
+        job.get("name") or job["agent"],
+        "ready" if job.get("ready") else "skipped" if job.get("stop_reason") == "skipped" else job["state"],
+        " · ".join(times),
+        " ".join([*order, job.get("description", "")]),
+        one_line(last, 200),
+    )
 
 
 def _duration(seconds: float) -> str:
@@ -74,6 +89,9 @@ async def _snapshot(supervisor: Supervisor, run_id: str | None) -> list[Fields]:
     for name in [run_id] if run_id else [run["run_id"] for run in recent[:_MOST_RUNS]]:
         status: Fields = {**await supervisor.status(name)}
         run = supervisor.store.run(name)
+        shown = {job["job"]: job for job in status["jobs"]}
+        for record in supervisor.store.jobs_numbered(run.key, list(shown)):
+            shown[record.job] |= {"after": list(record.after)} if record.after else {}
         if run.live:
             ends = supervisor.store.deadlines(run.key)
             for job in status["jobs"]:
@@ -91,33 +109,58 @@ async def _snapshot(supervisor: Supervisor, run_id: str | None) -> list[Fields]:
 
 def _screen(statuses: list[Fields]) -> RenderableType:
     return (
-        Group(*(part for status in statuses for part in (run_view(status), "")))
+        Group(
+            *(
+                part
+                for status in statuses
+                for part in (run_view(status, _MOST_JOBS if statuses[1:] else _MOST_JOBS_ALONE), "")
+            )
+        )
         if statuses
         else "no runs yet"
     )
 
 
+@contextmanager
+def _single_keys() -> Iterator[int | None]:
+    """The terminal's descriptor, from which keys can be read without Enter."""
+    if not sys.stdin.isatty():
+        yield None
+        return
+    before = termios.tcgetattr(keyboard := sys.stdin.fileno())
+    tty.setcbreak(keyboard)
+    try:
+        yield keyboard
+    finally:
+        termios.tcsetattr(keyboard, termios.TCSAFLUSH, before)
+
+
 def watch(
-    run_id: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Absent: recent runs.")] = None,
+    run_id: AnyRun = None,
     once: Annotated[
         bool, typer.Option("--once", help="Print one frame, as it does without a terminal.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Watch runs live: jobs, liveness, time and money left, last output and cards."""
+    """Watch runs live: jobs, their order and time, money left, last output and cards."""
     console = Console()
 
     async def look(supervisor: Supervisor) -> None:
-        statuses = await _snapshot(supervisor, run_id)
+        chosen = run_id and run_named(supervisor.store, run_id)
+        statuses = await _snapshot(supervisor, chosen)
         if as_json:
             return show({"runs": statuses}, True, str)
         if once or not console.is_terminal:
             return console.print(_screen(statuses))
-        with Live(console=console, screen=True, auto_refresh=False) as live:
-            while True:
-                heading = Text(f"mur-mcp watch · {time.strftime('%H:%M:%S')} · Ctrl-C leaves\n", "dim")
-                live.update(Group(heading, _screen(await _snapshot(supervisor, run_id))), refresh=True)
-                await anyio.sleep(_REFRESH_SECS)
+        with Live(console=console, screen=True, auto_refresh=False) as live, _single_keys() as keyboard:
+            key = b""
+            while b"q" not in key.lower():
+                heading = Text(f"mur-mcp watch · {time.strftime('%H:%M:%S')} · q leaves\n", "dim")
+                live.update(Group(heading, _screen(await _snapshot(supervisor, chosen))), refresh=True)
+                with anyio.move_on_after(_REFRESH_SECS):
+                    await (anyio.sleep_forever() if keyboard is None else anyio.wait_readable(keyboard))
+                    key = os.read(keyboard or 0, 64) or b"q"
+        return None
 
     with suppress(KeyboardInterrupt):
         supervised(look)

@@ -18,7 +18,7 @@ _PLAIN_SCALARS = {
     "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
     "merge": r"<<",
 }
-_ALWAYS_TEXT = {"name", "version", "model"}
+_ALWAYS_TEXT = {"name", "version", "model", "description"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -64,7 +64,7 @@ def _settle_keys(mapping: yaml.MappingNode) -> None:
         seen.add(key.value)
         if key.value != "<<":
             key.tag = _Loader.DEFAULT_SCALAR_TAG
-        if key.value in _ALWAYS_TEXT and value.tag.endswith((":int", ":float")):
+        if key.value in _ALWAYS_TEXT and value.tag.endswith((":int", ":float", ":bool")):
             value.tag = _Loader.DEFAULT_SCALAR_TAG
 
 

@@ -160,7 +160,7 @@ class _Job:
     async def _save(self, watchdog: Watchdog, worktree: Worktree) -> MurError | None:
         """Returns why the job's changes were not saved, if they were not."""
         what = f"the changes were not saved within {_SAVE_SECS}s of the stop; {worktree.owner} keeps them"
-        problem: MurError | None = MurError("E-GIT-001", what, "a later status or apply saves them")
+        problem: MurError | None = MurError("E-GIT-001", what, "`mur-mcp gc` or an apply saves them")
         async with watchdog.over_tidying(_SAVE_SECS):
             try:
                 self.host.emit(WorktreeSaved(await save_workspace(self.machine, worktree)))

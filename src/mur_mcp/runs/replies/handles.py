@@ -39,6 +39,7 @@ def dispatched(plan: Plan, jobs: Sequence[JobRequest], *, resumed_of: int | None
     without_cwd = request.cwd is None if request.fleet else any(job.cwd is None for job in jobs)
     if without_cwd and resumed_of is None:
         handle["note"] = "no cwd was given, so the work happens in a new, empty folder"
+        handle["note"] += "; pass --cwd . to work here" * (request.via == "cli")
     return handle
 
 

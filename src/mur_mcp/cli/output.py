@@ -1,0 +1,196 @@
+"""Commands that print what a job left: its output, a file, its trace."""
+
+import codecs
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Annotated, Any, BinaryIO
+
+import anyio
+import typer
+
+from mur_mcp.cli.common import Json, show, tell
+from mur_mcp.cli.naming import AnyRun, Job, RunId, job_named, on_run
+from mur_mcp.config.home import Home
+from mur_mcp.errors import MurError, quoted
+from mur_mcp.runs.job_files import read_file
+from mur_mcp.runs.logs import AllLogs, Log, Query, What, open_log, read_output
+from mur_mcp.runs.store import Store
+from mur_mcp.runs.supervisor import Supervisor
+from mur_mcp.session.fence import on_screen, one_line
+from mur_mcp.session.records.output_log import KEPT_BYTES
+from mur_mcp.session.records.reading import blocks, open_record, shown_blocks
+
+_LOOK_SECS = 0.1
+# So much of what was printed is compared, to tell a log that has grown from one that was replaced.
+_COMPARED_BYTES = 64
+
+
+def output(
+    run_id: RunId,
+    job: Job = None,
+    what: What = "output",
+    attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
+    file: Annotated[str | None, typer.Option(help="A file that the job made. Redirect an image.")] = None,
+    offset: Annotated[int | None, typer.Option(min=0, help="The byte to start at.")] = None,
+    tail: Annotated[int | None, typer.Option(min=1, help="Only the last lines.")] = None,
+    grep: Annotated[str | None, typer.Option(help="Only lines with this text. With no job: of all.")] = None,
+    wait: Annotated[
+        float,
+        typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait for a match, or for more."),
+    ] = 0,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print a job's output, trace, diff or file, or a fleet's channel."""
+    if follow and (as_json or file):
+        raise MurError("E-ARG-001", "--follow goes with neither --json nor --file", "leave one out")
+
+    async def read(supervisor: Supervisor, run_id: str) -> None:
+        store, query = supervisor.store, Query(run_id, job_named(job), what, attempt, offset, tail, grep)
+        if follow:
+            await _follow(store, query)
+        elif file is not None:
+            await _print_file(supervisor, query, file, as_json)
+        elif as_json:
+            show(await read_output(store, supervisor.machine, query, wait), True, str)
+        else:
+            if wait:
+                await read_output(store, supervisor.machine, query, wait)
+            _print_pages(open_log(store, query), query)
+
+    with suppress(KeyboardInterrupt):
+        on_run(run_id, read)
+
+
+def print_log(log: Log) -> None:
+    with log.open() as file:
+        text = "\n"
+        for text in filter(None, shown_blocks(file)):
+            print(text, end="")
+    if not text.endswith("\n"):
+        print()
+
+
+def _print_pages(log: Log | AllLogs, query: Query) -> None:
+    offset = query.offset
+    if isinstance(log, Log) and offset is None and query.tail is None and query.grep is None:
+        print_log(log)
+    else:
+        while True:
+            page = log.page(offset, query.tail, query.grep)
+            print(page["text"], end="")
+            if (offset := page.get("next_offset")) is None:
+                break
+    tell(*filter(None, (log.facts.get("note"), log.facts.get("settlement"))))
+
+
+async def _print_file(supervisor: Supervisor, query: Query, name: str, as_json: bool) -> None:
+    while True:
+        page, image = await read_file(supervisor.store, supervisor.machine, query, name)
+        if as_json:
+            return show(page, True, str)
+        if image and sys.stdout.isatty():
+            raise MurError("E-ARG-001", f"{quoted(name)} is an image", "redirect the output to a file")
+        sys.stdout.buffer.write(image.data if image else page["text"].encode())
+        if "next_offset" not in page:
+            return None
+        query = query._replace(offset=page["next_offset"])
+
+
+class _Follower:
+    """Prints what a log has gained, though its middle is dropped, or a retry or an agent starts it anew."""
+
+    def __init__(self, position: int, grep: str | None) -> None:
+        self._position, self._grep = position, grep
+        self._printed, self._dropped, self._size = b"", 0, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def print_more(self, log: Log) -> None:
+        dropped = log.facts.get("dropped_bytes", 0)
+        if self._position > KEPT_BYTES and dropped > self._dropped and self._printed:
+            self._position = max(KEPT_BYTES, self._position - (dropped - self._dropped))
+            self._printed = b""
+        self._dropped = dropped
+        with log.open() as file:
+            file.seek(self._position - len(self._printed))
+            if file.read(len(self._printed)) != self._printed:
+                self._position, self._printed = file.seek(0), b""
+            # Half a line waits for its end, unless it is a prompt that has stayed as it is.
+            settled = not log.growing or (log.size() == self._size and not self._grep)
+            self._size = log.size()
+            for _, data in blocks(file):
+                if data.endswith(b"\n") or settled or self._position + len(data) < self._size:
+                    self._print(data)
+                else:
+                    self._print(data[: data.rfind(b"\n") + 1])
+                    break
+
+    def _print(self, data: bytes) -> None:
+        self._position += len(data)
+        self._printed = (self._printed + data)[-_COMPARED_BYTES:]
+        lines = on_screen(self._decoder.decode(data)).splitlines(keepends=True)
+        print("".join(line for line in lines if (self._grep or "") in line), end="", flush=True)
+
+
+async def _follow(store: Store, query: Query) -> None:
+    find = partial(Log.find, store, query.run_id, query.job, query.what, query.attempt)
+    log, position = await find(), query.offset or 0
+    tell(*filter(None, [log.facts.get("note")]))
+    if query.tail:
+        page = log.page(query.offset, query.tail, query.grep)
+        print(page["text"], end="", flush=True)
+        position = page["total_bytes"]
+    follower = _Follower(position, query.grep)
+    while True:
+        follower.print_more(log)
+        if not log.growing:
+            return tell(*filter(None, [log.facts.get("settlement")]))
+        await anyio.sleep(_LOOK_SECS)
+        log = await find()
+
+
+def trace_show(
+    run_id: AnyRun = None,
+    job: Job = None,
+    session: Annotated[str | None, typer.Option(help="A session_id of a trace, in place of RUN.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what a job did, event by event."""
+    if (run_id is None) == (session is None):
+        raise MurError("E-ARG-001", "say whose trace", "pass RUN or --session ID")
+    if run_id is None:
+        events = _session_events(session or "")
+    else:
+        log = on_run(
+            run_id, lambda supervisor, run_id: Log.find(supervisor.store, run_id, job_named(job), "trace")
+        )
+        with log.open() as file:
+            events = list(_events(file))
+    show(events, as_json, lambda events: "\n".join(map(_event_line, events)))
+
+
+def _events(file: BinaryIO) -> Iterator[dict[str, Any]]:
+    return (json.loads(line) for line in file if line.endswith(b"}\n"))
+
+
+def _session_events(session: str) -> list[dict[str, Any]]:
+    """Run folders are named by their time, so the newest are searched first."""
+    for run in sorted(Home.from_environment().runs.glob("*"), reverse=True) if session else ():
+        for trace in run.glob("*/trace.jsonl"):
+            with open_record(trace) as file:
+                if events := [event for event in _events(file) if event["session_id"].endswith(session)]:
+                    return events
+    raise MurError("E-ARG-002", f"no trace has the session {quoted(session)}", "pass a run's id as RUN")
+
+
+def _event_line(event: dict[str, Any]) -> str:
+    hidden = ("event_type", "session_id", "timestamp", "effective_grants", "context_id", "task_id")
+    facts = " ".join(
+        f"{key}={one_line(str(value), 120)}" for key, value in event.items() if key not in hidden
+    )
+    moment = datetime.fromtimestamp(event["timestamp"] / 1000).time().isoformat("milliseconds")
+    return f"{moment}  {event['event_type']:<15} {facts}"
