@@ -7,7 +7,7 @@ from typing import Annotated, cast
 import typer
 
 from mur_mcp import __version__
-from mur_mcp.cli import doctor, inspecting, limits, output, setting_up, starting, watch
+from mur_mcp.cli import clients, doctor, inspecting, limits, output, setting_up, starting, watch
 from mur_mcp.cli.common import Capsules, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.server_log import start_logging
@@ -35,7 +35,7 @@ def _default(
         print(f"mur-mcp {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        setting_up.serve(capsules=capsules)
+        clients.serve(capsules=capsules)
     elif capsules:
         raise MurError("E-ARG-001", "--capsules belongs to the command", "put it after the command's name")
 
@@ -48,7 +48,7 @@ def demo() -> None:
 
 
 for command in (
-    *(setting_up.serve, demo, starting.run, starting.jobs, inspecting.status, output.output, watch.watch),
+    *(clients.serve, demo, starting.run, starting.jobs, inspecting.status, output.output, watch.watch),
     *(
         inspecting.cancel,
         inspecting.apply,
@@ -58,7 +58,7 @@ for command in (
         limits.limits,
         setting_up.catalog,
     ),
-    *(setting_up.install, setting_up.config, doctor.doctor, inspecting.gc),
+    *(setting_up.install, clients.config, doctor.doctor, inspecting.gc),
 ):
     app.command()(command)
 
