@@ -1,6 +1,10 @@
 """What tells a job's tools to use the proxy."""
 
+import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from mur_mcp.config import hosts
 
@@ -8,8 +12,11 @@ _HOST = "127.0.0.1"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # The tools' own variables are here because they beat a proxy in the user's settings files.
 _NAMES = (
-    "http_proxy https_proxy HTTP_PROXY HTTPS_PROXY npm_config_proxy npm_config_https_proxy "
-    "PIP_PROXY CARGO_HTTP_PROXY"
+    "http_proxy https_proxy HTTP_PROXY HTTPS_PROXY npm_config_proxy npm_config_https_proxy CARGO_HTTP_PROXY"
+)
+_PIP_SETTINGS = (
+    "$PIP_CONFIG_FILE $XDG_CONFIG_HOME/pip/pip.conf ~/.config/pip/pip.conf ~/.pip/pip.conf "
+    "/etc/pip.conf /etc/xdg/pip/pip.conf"
 )
 
 
@@ -19,6 +26,7 @@ def proxy_variables(port: int, allow: Sequence[str]) -> dict[str, str]:
         dict.fromkeys(_NAMES.split(), url)
         | dict.fromkeys(("no_proxy", "NO_PROXY", "npm_config_noproxy"), ",".join(_own_loopback(allow)))
         | {"GIT_CONFIG_PARAMETERS": f"'http.proxy={url}'", "NODE_USE_ENV_PROXY": "1"}
+        | ({"PIP_PROXY": url} if _pip_names_a_proxy() else {})
     )
 
 
@@ -29,6 +37,17 @@ def java_properties(port: int, allow: Sequence[str]) -> dict[str, str]:
         found |= {f"{scheme}.proxyHost": _HOST, f"{scheme}.proxyPort": str(port)}
     # Java adds every loopback name to any list but an empty one.
     return found | ({} if _own_loopback(allow) == _LOOPBACK else {"http.nonProxyHosts": ""})
+
+
+def _pip_names_a_proxy() -> bool:
+    """Its variable is set only then, since with it pip ignores no_proxy, and loses the job's own loopback."""
+    for name in _PIP_SETTINGS.split():
+        with suppress(OSError):
+            if re.search(
+                rb"(?m)^proxy\s*[=:]", Path(os.path.expanduser(os.path.expandvars(name))).read_bytes()
+            ):
+                return True
+    return False
 
 
 def _own_loopback(allow: Sequence[str]) -> tuple[str, ...]:
