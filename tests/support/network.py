@@ -3,6 +3,8 @@
 import json
 import socket
 import socketserver
+import ssl
+import subprocess
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
@@ -76,6 +78,19 @@ def echo(connection):
     while data := connection.recv(65536):
         connection.sendall(data)
     connection.sendall(b"[end]")
+
+
+def certificate(folder, name):
+    """A server's TLS context, and the file by which a client trusts it."""
+    key, public = folder / "tls.key", folder / "tls.pem"
+    kind = "req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
+    subject = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}"]
+    subprocess.run(
+        ["openssl", *kind.split(), *subject, "-keyout", key, "-out", public], check=True, capture_output=True
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(public, key)
+    return context, public
 
 
 class Names:
