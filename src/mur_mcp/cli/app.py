@@ -41,7 +41,7 @@ def _default(
 
 
 def demo() -> None:
-    """Show jobs that pass, fail and hit a limit, through a real MCP client. Needs no model."""
+    """Show a workflow, an isolated change and limits, through a real MCP client. Needs no model."""
     from mur_mcp.cli.demo import demonstrate
 
     demonstrate()

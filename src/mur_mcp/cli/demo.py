@@ -3,9 +3,10 @@
 import json
 import os
 import shlex
+import socket
 import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,14 @@ _CAPSULES: dict[str, dict[str, object]] = {
     },
     "hasty": {"capabilities": _BASH, "limits": {"deadline": "2s"}},
 }
-_HOG = f"{shlex.quote(sys.executable)} -c 'b = bytearray(b\"x\") * 256 * 2**20'"
+_PYTHON = shlex.quote(sys.executable)
+_CHECK = r"""#!/usr/bin/env bash
+exec 3<>/dev/tcp/127.0.0.1/$1
+printf 'GET /page.txt HTTP/1.0\r\n\r\n' >&3
+echo "got: ${page:=$(tail -1 <&3)}"
+test "$page" = 'Hello, world'
+"""
+_HOG = f"{_PYTHON} -c 'b = bytearray(b\"x\") * 256 * 2**20'"
 
 # Each job, with the state and the limit that it should end in.
 Expected = list[tuple[dict[str, str], str, str | None]]
@@ -58,7 +66,74 @@ async def _call(client: Client, tool: str, **arguments: Any) -> tuple[dict[str, 
     return result.structured_content, text
 
 
-async def _demonstrate(home: Path, console: Console) -> bool:
+class _Demo:
+    def __init__(self, client: Client, console: Console) -> None:
+        self._client, self._console = client, console
+
+    async def workflow(self, project: Path) -> bool:
+        (page := project / "page.txt").write_text("Helo, world\n")
+        (project / "check").write_text(_CHECK)
+        (project / "check").chmod(0o755)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        serve = f"{_PYTHON} -m http.server {port} --bind 127.0.0.1"
+        fetch = f"./check {port}"
+        web = {"name": "web", "description": serve, "ready": f"port:{port}"}
+        test = {"name": "test", "description": fetch, "after": ["web"]}
+        publish = {"name": "publish", "description": "echo published", "after": ["test"]}
+        self._heading("1. One call: start a server, test against it, then publish. The page has a typo.")
+        broken = await self._run([web, test, publish], cwd=str(project))
+
+        fix = {"name": "fix", "description": "echo 'Hello, world' > page.txt"}
+        self._heading("2. Try a fix on a copy of the project, and test that.")
+        mended = await self._run([fix, web | {"after": ["fix"]}, test], cwd=str(project), isolation="copy")
+        self._console.print(f"The project still says: {(before := page.read_text().strip())}")
+        await _call(self._client, "mur_job_apply", run_id=mended["run_id"], job=0)
+        self._console.print(f"After mur_job_apply:    {(after := page.read_text().strip())}")
+        states = [[job["state"] for job in _in_order(status)] for status in (broken, mended)]
+        expected = [["done", "failed", "stopped"], ["done"] * 3]
+        return states == expected and (before, after) == ("Helo, world", "Hello, world")
+
+    async def limits(self) -> bool:
+        self._heading("3. Jobs that pass, fail and hit their limits.")
+        shell = (await _call(self._client, "mur_catalog", name="shell"))[0]
+        if not (has_cgroup := "W-SEC-010" not in json.dumps(shell)):
+            self._console.print(
+                "This host has no usable cgroup, so rlimits alone apply. See `mur-mcp doctor`."
+            )
+        expected = _JOBS + _CGROUP_JOB * has_cgroup
+        status = await self._run([job for job, _, _ in expected])
+        self._heading("The last mur_job_status reply, as the model reads it:")
+        self._console.out(
+            (await _call(self._client, "mur_job_status", run_id=status["run_id"], show="problems"))[1]
+        )
+        endings = [(job["state"], job.get("resource_limit")) for job in _in_order(status)]
+        return endings == [(state, limit) for _, state, limit in expected]
+
+    def _heading(self, text: str) -> None:
+        self._console.print(f"\n{text}\n", style="bold")
+
+    async def _run(self, jobs: Sequence[object], **options: str) -> dict[str, Any]:
+        handle, _ = await _call(self._client, "parallel_jobs", jobs=jobs, **options)
+        with Live(console=self._console, auto_refresh=False) as live:
+            while True:
+                status, _ = await _call(
+                    self._client, "mur_job_status", run_id=handle["run_id"], wait_seconds=0.2
+                )
+                live.update(run_view(status), refresh=True)
+                if status["state"] != "running":
+                    break
+        self._console.print()
+        return status
+
+
+def _in_order(status: dict[str, Any]) -> list[dict[str, Any]]:
+    return sorted(status["jobs"], key=lambda job: job["job"])
+
+
+async def _demonstrate(scratch: Path, console: Console) -> bool:
+    home, project = scratch / "home", scratch / "project"
+    project.mkdir()
     for name, manifest in _CAPSULES.items():
         (folder := home / "capsules" / name).mkdir(parents=True)
         (folder / "murmur.yaml").write_text(json.dumps({"name": name, "version": "1.0.0", **manifest}))
@@ -68,35 +143,14 @@ async def _demonstrate(home: Path, console: Console) -> bool:
     )
     async with Client(server) as client:
         console.print(f"Connected to mur-mcp over stdio: {len((await client.list_tools()).tools)} tools.")
-        has_cgroup = "W-SEC-010" not in json.dumps((await _call(client, "mur_catalog", name="shell"))[0])
-        if not has_cgroup:
-            console.print(
-                "This host has no usable cgroup, so the demo chose rlimits alone. See `mur-mcp doctor`."
-            )
-        expected, started = _JOBS + _CGROUP_JOB * has_cgroup, time.monotonic()
-        handle, _ = await _call(client, "parallel_jobs", jobs=[job for job, _, _ in expected])
-        console.print(
-            f"parallel_jobs gave a handle for {len(expected)} jobs in "
-            f"{(time.monotonic() - started) * 1000:.0f} ms.\n"
-        )
-        with Live(console=console, auto_refresh=False) as live:
-            while True:
-                status, text = await _call(
-                    client, "mur_job_status", run_id=handle["run_id"], wait_seconds=0.2
-                )
-                live.update(run_view(status), refresh=True)
-                if status["state"] != "running":
-                    break
-    console.print("\nThe last mur_job_status reply, as the model reads it:\n")
-    console.out(text)
-    endings = {job["job"]: (job["state"], job.get("resource_limit")) for job in status["jobs"]}
-    return all(endings.get(number) == (state, limit) for number, (_, state, limit) in enumerate(expected))
+        demo = _Demo(client, console)
+        return all([await demo.workflow(project), await demo.limits()])
 
 
 def demonstrate() -> None:
     console = Console(highlight=False, markup=False)
-    with tempfile.TemporaryDirectory(prefix="mur-demo-") as home:
-        as_planned = anyio.run(_demonstrate, Path(home), console)
+    with tempfile.TemporaryDirectory(prefix="mur-demo-") as scratch:
+        as_planned = anyio.run(_demonstrate, Path(scratch), console)
     verdict = (
         "Every job ended as planned." if as_planned else "A job did not end as planned; run `mur-mcp doctor`."
     )
