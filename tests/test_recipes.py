@@ -50,7 +50,7 @@ def test_a_dev_server(run):
 def test_best_of_three_agents(run, mur, model):
     def agent(turn):
         answer = "42" if "root cause" in turn.task else "41"
-        return "done" if turn.results else call("write_file", path="answer", content=answer)
+        return "done" if turn.answered else call("write_file", path="answer", content=answer)
 
     model.script(agent)
     files = {

@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from mur_mcp.version import __version__
+
 if TYPE_CHECKING:
     from mur_mcp.api import Run, Runs, open_runs
     from mur_mcp.errors import MurError
 
-__version__ = "0.1.0"
 __all__ = ["MurError", "Run", "Runs", "__version__", "open_runs"]
 
 

@@ -6,12 +6,12 @@ from typing import Annotated, cast
 
 import typer
 
-from mur_mcp import __version__
 from mur_mcp.cli import clients, doctor, inspecting, limits, output, setting_up, starting, watch
 from mur_mcp.cli.common import Capsules, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.server_log import start_logging
 from mur_mcp.errors import DISK_ERRORS, MurError, storage_error
+from mur_mcp.version import __version__
 
 _REFUSED = 2
 

@@ -13,14 +13,16 @@ from mur_mcp.config.capsule import Capsule, Kind, Origin
 from mur_mcp.config.checking import Checked, S
 from mur_mcp.config.fleet import DEFAULT_ROUTER, Fleet, FleetFile
 from mur_mcp.config.home import BUNDLED, Home
-from mur_mcp.config.manifest import ArtifactEntry, Inference, Manifest
+from mur_mcp.config.manifest import ArtifactEntry, Manifest
 from mur_mcp.config.models import ModelsFile
 from mur_mcp.config.profile import Profile
+from mur_mcp.config.prompts import MAX_PROMPT_BYTES, read_prompt, system_prompt
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError, nearest, quoted, warning
 
+__all__ = ["MAX_PROMPT_BYTES", "MAX_SPAWN_DEPTH", "Catalog", "Entry", "read_prompt"]
+
 MAX_SPAWN_DEPTH = 3
-MAX_PROMPT_BYTES = 1 << 20
 _HOME_FOLDERS = {"capsules": MANIFEST, "agents": "profile.yaml", "fleets": "fleet.yaml"}
 
 Overridable = Literal["capsules", "fleets"]
@@ -126,7 +128,7 @@ class Catalog:
             models=model_choice.choose(
                 manifest, manifest.inference, self.home, self.settings.default_model, self._manifest_named
             ),
-            system_prompt=_system_prompt(capsule, manifest.inference),
+            system_prompt=system_prompt(capsule, manifest.inference),
             may_run_fleets=entry.name in self.settings.fleet_run.agents,
             warnings=capsule.warnings + self._models_warnings(),
         )
@@ -287,27 +289,3 @@ def _refuse_the_unrunnable(capsule: Capsule) -> None:
     if capsule.kind == "command" and not capsule.manifest.capabilities.shell.allow:
         remedy = f"add capabilities.shell.allow or `inference:` to {file}, or put a .wasm beside it"
         raise MurError("E-RUN-004", "there is nothing to run", remedy, file.name)
-
-
-def _system_prompt(capsule: Capsule, inference: Inference) -> str:
-    if name := inference.system_prompt_artifact:
-        file = next((artifact.payload for artifact in capsule.artifacts if artifact.entry.name == name), None)
-        if file is None:
-            what = f"system_prompt_artifact {quoted(name)} is not among `artifacts`"
-            raise MurError("E-RUN-009", what, f"declare it in {capsule.file}", capsule.file.name)
-    elif inference.system_prompt_file:
-        file = capsule.file.parent / inference.system_prompt_file
-    else:
-        return inference.system_prompt or ""
-    return read_prompt(file)
-
-
-def read_prompt(file: Path) -> str:
-    try:
-        if file.stat().st_size > MAX_PROMPT_BYTES or not file.is_file():
-            raise MurError("E-RUN-009", f"{file} is not a text file of at most 1 MiB")
-        return file.read_text("utf-8-sig")
-    except OSError as error:
-        raise MurError("E-RUN-009", f"cannot read {file}: {error.strerror}") from None
-    except UnicodeError:
-        raise MurError("E-RUN-009", f"{file} is not UTF-8 text", "save it as UTF-8") from None

@@ -10,7 +10,6 @@ from mcp.server.mcpserver import Context
 from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS, Resource, ResourceTemplate, Tool
 
-from mur_mcp import __version__
 from mur_mcp.errors import MurError, nearest, quoted, storage_error
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server import arguments as argument_models
@@ -19,6 +18,7 @@ from mur_mcp.server.call import Call, failure
 from mur_mcp.server.notifications import Notifier
 from mur_mcp.server.tasks import Tasks
 from mur_mcp.server.tools import CORE_TOOLS, INSTRUCTIONS, Result
+from mur_mcp.version import __version__
 
 log = logging.getLogger(__name__)
 

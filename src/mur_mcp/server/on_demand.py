@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from mur_mcp import __version__
 from mur_mcp.config.home import Home
+from mur_mcp.version import __version__
 
 
 class OnDemandServer:

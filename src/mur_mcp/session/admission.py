@@ -3,21 +3,11 @@
 import shutil
 
 from mur_mcp.config.agent_clis import CliModel
-from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted, warning
 from mur_mcp.session.cli_home import cli_of
 from mur_mcp.session.machine import Machine
-
-
-def effective_capabilities(capsule: Capsule) -> Capabilities:
-    """An agent CLI reaches its own service, so its process needs the network whatever the capsule says."""
-    grants = capsule.manifest.capabilities
-    if capsule.agent_cli and not grants.network.open:
-        return grants.model_copy(
-            update={"network": Network(allow=("*",), unix_sockets=grants.network.unix_sockets)}
-        )
-    return grants
+from mur_mcp.session.sandboxing import effective_capabilities
 
 
 async def admit(machine: Machine, capsule: Capsule) -> list[str]:

@@ -2,14 +2,23 @@
 
 from pathlib import Path
 
-from mur_mcp.config.capabilities import Capabilities
+from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.host import SandboxSpec
 from mur_mcp.session import cli_home
-from mur_mcp.session.admission import effective_capabilities
 from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.seam import JobSpec
 from mur_mcp.session.workspace import Placement, Worktree
+
+
+def effective_capabilities(capsule: Capsule) -> Capabilities:
+    """An agent CLI reaches its own service, so its process needs the network whatever the capsule says."""
+    grants = capsule.manifest.capabilities
+    if capsule.agent_cli and not grants.network.open:
+        return grants.model_copy(
+            update={"network": Network(allow=("*",), unix_sockets=grants.network.unix_sockets)}
+        )
+    return grants
 
 
 def sandbox_spec(

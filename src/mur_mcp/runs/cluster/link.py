@@ -10,13 +10,13 @@ import ray
 from anyio.streams.memory import MemoryObjectSendStream
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from mur_mcp import __version__
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame
 from mur_mcp.runs.cluster.node import Node
 from mur_mcp.session.machine import Machine
+from mur_mcp.version import __version__
 
 # Ray would otherwise kill the fork server along with the actor, before it could kill the jobs' trees.
 _SPARE_THE_FORK_SERVER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}

@@ -11,7 +11,6 @@ from typing import Any, cast
 
 import anyio
 
-from mur_mcp import __version__
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
@@ -24,6 +23,7 @@ from mur_mcp.session.machine import Machine, open_machine
 from mur_mcp.session.records.folder import remove_tree
 from mur_mcp.session.seam import Answer, Event, JobSpec, Question, Warned
 from mur_mcp.session.settlement import Settlement, Stop
+from mur_mcp.version import __version__
 
 _RECORDS_SECS = 0.5
 _LEFTOVERS_SECS = 14 * 86400

@@ -12,7 +12,6 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 from pydantic import ValidationError
 
-from mur_mcp import __version__
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.host import Exit, Process
 from mur_mcp.llm.clis import events
@@ -25,6 +24,7 @@ from mur_mcp.session.runners.agent_cli.progress import Progress
 from mur_mcp.session.runners.agent_cli.start import Start
 from mur_mcp.session.seam import Noted, Warned
 from mur_mcp.session.session import Session
+from mur_mcp.version import __version__
 
 _AUTH_REQUIRED = -32000
 _GREETING_SECS = 120
