@@ -60,7 +60,7 @@ class Gemini:
             "general": {"maxAttempts": 2},
             "privacy": {"usageStatisticsEnabled": False},
         }
-        write(home / ".gemini/settings.json", settings)
+        write(home / ".gemini/settings.json", f"// It allows comments.\n{json.dumps(settings)}")
         write(home / ".gemini/.env", f"GOOGLE_GEMINI_BASE_URL={url}\nGEMINI_API_KEY={key or ''}\n")
 
     def runs(self, command, text=""):

@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from base64 import urlsafe_b64encode
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -172,6 +173,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         path, data = self.path.partition("?")[0], self.rfile.read(int(self.headers["content-length"]))
+        if path == "/token":
+            return self._renew(json.loads(data))
         api = next((api for end, api in _APIS.items() if path.endswith(end)), None)
         if not api:
             return self.send_error(404)
@@ -183,6 +186,12 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self._send(api, request, reply, streamed=body.get("stream") or "stream" in path)
         return None
+
+    def _renew(self, asked):
+        self.server.refresh_tokens.append(asked["refresh_token"])
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(tokens("renewed", 2**32)).encode())
 
     def _send(self, api, request, reply, streamed):
         if reply.status != 200:
@@ -201,6 +210,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
 
+def tokens(name, expiry):
+    """A made-up ChatGPT login."""
+    claims = urlsafe_b64encode(json.dumps({"sub": name, "exp": expiry}).encode()).decode().rstrip("=")
+    return {"id_token": f"e30.{claims}.sig", "access_token": f"e30.{claims}.sig", "refresh_token": name}
+
+
 def _event(data):
     return (f"event: {data['type']}\n" if "type" in data else "") + f"data: {json.dumps(data)}\n\n"
 
@@ -211,7 +226,7 @@ class Model(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.script, self.requests = None, []
+        self.script, self.requests, self.refresh_tokens = None, [], []
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def answer(self, request):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.clients.programs import KEY, PROGRAMS, write
-from tests.clients.scripted import TOKENS_IN, Reply
+from tests.clients.scripted import TOKENS_IN, Reply, tokens
 from tests.support.mur import new_marker, processes_with, trace, until
 
 pytestmark = pytest.mark.clients
@@ -173,6 +173,20 @@ def test_claude_finds_its_login_or_the_fix_is_named(mur, user, model, where):
     else:
         assert KEY in str(model.requests[0].headers)
         assert ("cost_usd" in status) == (where != ".credentials.json")
+
+
+@only("codex")
+def test_a_login_that_codex_refreshes_reaches_the_user_and_the_next_job(mur, cli, user, model):
+    login = {"tokens": tokens("expired", 1) | {"account_id": "a"}, "last_refresh": "2020-01-01T00:00:00Z"}
+    write(file := user / ".codex/auth.json", login)
+    env = {"CODEX_REFRESH_TOKEN_URL_OVERRIDE": f"{model.url}/token"}
+    mur.configure(capsules={"codex": {"capabilities": {"env": {"allow": list(env)}}}})
+    model.replies("Hello.")
+    status = mur.serve(env=env).run("one", "two", agent="codex")
+    assert status["counts"] == {"done": 2}, status
+    assert model.refresh_tokens == ["expired"]
+    assert json.loads(file.read_text())["tokens"] == tokens("renewed", 2**32) | {"account_id": "a"}
+    assert "cost_usd" not in status
 
 
 @only("codex", "gemini")

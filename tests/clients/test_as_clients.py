@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from mur_mcp.config.agent_clis import read_settings
 from tests.clients.scripted import Reply
 from tests.support.mur import Gate
 from tests.support.standing import standing_servers
@@ -41,7 +42,7 @@ def add_our_entry(mur, cli, user, *options):
     else:
         run(mur, shlex.split(re.search("Run:\n(.*)", advice)[1]))
     if cli.name == "gemini":
-        settings = json.loads((file := user / ".gemini/settings.json").read_text())
+        settings = read_settings(file := user / ".gemini/settings.json")
         settings["mcpServers"]["mur"] |= json.loads(f"{{{allowance[1]}}}")
         file.write_text(json.dumps(settings))
     return HEADLESS[cli.name] + (allowance[1].split() if cli.name == "claude" else [])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -55,7 +56,11 @@ _KEY_SIGNS = {
     },
     "codex": {(CODEX, "auth.json"): {"OPENAI_API_KEY"}},
     "gemini": {(GEMINI, "settings.json"): {"gemini-api-key", "vertex-ai"}},
-    "opencode": {(OPENCODE_DATA, "auth.json"): {"api"}, (OPENCODE_CONFIG, "opencode.json"): {"apiKey"}},
+    "opencode": {
+        (OPENCODE_DATA, "auth.json"): {"api"},
+        (OPENCODE_CONFIG, "opencode.json"): {"apiKey"},
+        (OPENCODE_CONFIG, "opencode.jsonc"): {"apiKey"},
+    },
 }
 NAMES = tuple(_KEY_SIGNS)
 _NATIVE = ("codex", "claude")
@@ -103,17 +108,23 @@ def _has_key(name: str, variables: tuple[str, ...]) -> bool:
     if any(variable.endswith("_API_KEY") and os.environ.get(variable) for variable in variables):
         return True
     signs = _KEY_SIGNS.get(name, {})
-    return any(words & _words_in(place.path() / file) for (place, file), words in signs.items())
+    return any(
+        words & _words_in(read_settings(place.path() / file)) for (place, file), words in signs.items()
+    )
 
 
-def _words_in(file: Path) -> set[str]:
-    """The names that have a value anywhere in a JSON file, and the values that are text."""
-    words: set[str] = set()
+def _words_in(value: object) -> set[str]:
+    """The names that have a value anywhere in some settings, and the values that are text."""
+    if isinstance(value, dict):
+        return {word for name, inner in value.items() if inner for word in (name, *_words_in(inner))}
+    return {value} if isinstance(value, str) else set()
 
-    def collect(pairs: list[tuple[str, object]]) -> bool:
-        words.update(word for pair in pairs if pair[1] for word in pair if isinstance(word, str))
-        return True
 
-    with suppress(OSError, ValueError):
-        json.loads(file.read_bytes(), object_pairs_hook=collect)
-    return words
+def read_settings(file: Path) -> dict[str, Any] | None:
+    """A CLI's JSON file, which may have comments and trailing commas. None if it cannot be read."""
+    with suppress(OSError, ValueError, TypeError):
+        text = file.read_text("utf-8-sig")
+        for extra in (r"//[^\n]*|/\*.*?\*/", r",(?=\s*[]}])"):
+            text = re.sub(rf'("(?:\\.|[^"\\])*")|{extra}', r"\1", text, flags=re.DOTALL)
+        return {**json.loads(text)}
+    return None

@@ -167,6 +167,18 @@ def test_refreshed_tokens_pass_both_ways_and_nothing_else_comes_back(mur):
     assert not list(mur.home.rglob(".credentials.json"))
 
 
+def test_jobs_that_find_the_login_expired_refresh_it_once(mur):
+    file = users_file(mur, ".claude/.credentials.json", {"login": {"refreshToken": "old", "expiresAt": 1}})
+    fresh = {"login": {"refreshToken": "new", "expiresAt": 2**42}}
+    script = f"""copy=$CLAUDE_CONFIG_DIR/.credentials.json
+        if grep -q old $copy; then echo refresh >> refreshes
+        sleep 0.2; echo '{json.dumps(fresh)}' > $copy; fi"""
+    status = stand_in(mur, "claude", [DONE], script).run("a", "b", "c", agent="agent", cwd=mur.project)
+    assert status["counts"] == {"done": 3}
+    assert (mur.project / "refreshes").read_text() == "refresh\n"
+    assert json.loads(file.read_text()) == fresh
+
+
 def test_a_link_left_in_its_folder_does_not_redirect_the_next_start(mur):
     users_file(mur, ".claude/settings.json", "{}")
     (outside := mur.folder / "outside").mkdir()

@@ -1,8 +1,10 @@
 """Gemini CLI: `gemini --acp`."""
 
+import json
 from pathlib import Path
 
-from mur_mcp.config.agent_clis import GEMINI
+from mur_mcp.config.agent_clis import GEMINI, read_settings
+from mur_mcp.config.yaml_file import merged
 from mur_mcp.llm.clis.protocol import Files, Launch, Setup, found
 
 _SETTINGS = "settings.json .env google_accounts.json gemini-credentials.json installation_id"
@@ -31,6 +33,11 @@ class Gemini:
             "NO_BROWSER": "true",
         } | ({"GEMINI_SANDBOX": "false"} if launch.confined else {})
         files: dict[str, Path | bytes] = {**found(GEMINI.path(), f"{_SETTINGS} policies/*.toml", ".gemini")}
+        settings = read_settings(GEMINI.path() / "settings.json")
+        if settings is not None or ".gemini/settings.json" not in files:
+            # A job may have no terminal to give to its commands.
+            quiet = merged(settings or {}, {"tools": {"shell": {"enableInteractiveShell": False}}})
+            files[".gemini/settings.json"] = json.dumps(quiet).encode()
         if launch.restricted:
             files[".gemini/policies/mur-mcp.toml"] = _ASK_ALWAYS
         # An empty list would allow them all.

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import tempfile
+import time
+from base64 import urlsafe_b64decode
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,20 @@ _TOKEN_FIELDS = frozenset(
     | {"access_token", "refresh_token", "id_token", "last_refresh", "expiry_date"}
     | {"access", "refresh", "expires"}
 )
+# In milliseconds since 1970. Codex has none, but its access token is a JWT.
+_EXPIRY = re.compile(rb'"(?:expiresAt|expiry_date|expires)":\s*(\d{1,18})')
+_JWT_CLAIMS = re.compile(rb'"access_token":\s*"[\w-]+\.([\w-]+)\.')
+# The CLIs refresh a token about this long before it expires.
+_EARLY_SECS = 300
+
+
+def needs_refresh(login: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        content = login.read_bytes()
+        times = [int(milliseconds) / 1000 for milliseconds in _EXPIRY.findall(content)]
+        times += [json.loads(urlsafe_b64decode(part + b"=="))["exp"] for part in _JWT_CLAIMS.findall(content)]
+        return any(expiry < time.time() + _EARLY_SECS for expiry in times)
+    return False
 
 
 class LoginCopy:

@@ -2,10 +2,8 @@
 
 import json
 import secrets
-from contextlib import suppress
-from typing import Any
 
-from mur_mcp.config.agent_clis import OPENCODE_CONFIG, OPENCODE_DATA
+from mur_mcp.config.agent_clis import OPENCODE_CONFIG, OPENCODE_DATA, read_settings
 from mur_mcp.llm.clis.protocol import Files, Launch, Setup, found
 
 # Its permissions, for each kind of ACP tool call.
@@ -32,8 +30,9 @@ class Opencode:
         return found(OPENCODE_DATA.path(), "auth.json", "data/opencode")
 
     def setup(self, launch: Launch) -> Setup:
+        files = found(OPENCODE_CONFIG.path(), "opencode.json* config.json", "config/opencode")
         asked = [name for kind in launch.restricted for name in _PERMISSIONS.get(kind, ())]
-        settings = {"mcp": _without_mcp_servers(), "permission": dict.fromkeys(asked, "ask")}
+        settings = {"mcp": _without_mcp_servers(files), "permission": dict.fromkeys(asked, "ask")}
         env = {
             "XDG_CONFIG_HOME": str(launch.state.path / "config"),
             "XDG_DATA_HOME": str(launch.state.path / "data"),
@@ -42,14 +41,10 @@ class Opencode:
             # It also serves HTTP on loopback, where any process could give it commands.
             "OPENCODE_SERVER_PASSWORD": secrets.token_urlsafe(),
         }
-        return Setup(
-            env, files=found(OPENCODE_CONFIG.path(), "opencode.json* config.json", "config/opencode")
-        )
+        return Setup(env, files=files)
 
 
-def _without_mcp_servers() -> dict[str, Any]:
-    servers: dict[str, Any] = {}
-    for file in found(OPENCODE_CONFIG.path(), "opencode.json* config.json").values():
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            servers |= {name: {"enabled": False} for name in json.loads(file.read_bytes())["mcp"]}
-    return servers
+def _without_mcp_servers(files: Files) -> dict[str, dict[str, bool]]:
+    """Settings are merged, so each of the user's servers must be turned off by name."""
+    tables = ((read_settings(file) or {}).get("mcp") for file in files.values())
+    return {name: {"enabled": False} for table in tables if isinstance(table, dict) for name in table}

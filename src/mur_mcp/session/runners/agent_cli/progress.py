@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -13,12 +14,13 @@ from mur_mcp.llm.clis import events
 from mur_mcp.session.agent.stops import out_of_turns
 from mur_mcp.session.agent.tools.toolbox import signature
 from mur_mcp.session.approval import note_refusal
-from mur_mcp.session.cli_home import is_session_id
 from mur_mcp.session.seam import Acted, Iterated, Noted, Spent, Warned
 from mur_mcp.session.session import Session
 from mur_mcp.session.settlement import Stop, Stopped
 
 _TRACED_CHARS = 4096
+# The job names its session, and the name goes into arguments and file patterns.
+_SESSION_ID = re.compile(r"\w[\w.:-]{0,200}")
 
 
 class Progress:
@@ -30,8 +32,8 @@ class Progress:
         self._session_file = session.output.path.with_name("cli-session")
         self._unsaved: str | None = None
         saved = self._session_file.read_text() if self._session_file.exists() else ""
-        self.saved_session = saved if is_session_id(saved) else None
-        self._steps, self._retrying = 0, False
+        self.saved_session = saved if _SESSION_ID.fullmatch(saved) else None
+        self.steps, self._retrying = 0, False
         # Since the CLI last named its own cost: what we have reckoned, and the tokens that we could not.
         self._reckoned, self._unpriced = 0.0, 0
         self._went_on = anyio.Event()
@@ -58,7 +60,7 @@ class Progress:
     def take(self, event: events.Event) -> None:
         session = self._session
         match event:
-            case events.Opened(name) if name != self.saved_session and is_session_id(name):
+            case events.Opened(name) if name != self.saved_session and _SESSION_ID.fullmatch(name):
                 self._unsaved = name
             case events.Stepped():
                 self._step()
@@ -90,7 +92,7 @@ class Progress:
             while True:
                 await self._went_on.wait()
                 self._went_on = anyio.Event()
-                if self._steps > (inference.max_turns or math.inf):
+                if self.steps > (inference.max_turns or math.inf):
                     raise Stopped(out_of_turns(self._session))
                 await self._session.host.permit_model_call()
         except Stopped as stopped:
@@ -102,11 +104,11 @@ class Progress:
         if self._unsaved:
             self._session_file.write_text(self._unsaved)
             self.saved_session, self._unsaved = self._unsaved, None
-        self._steps += 1
+        self.steps += 1
         self._session.totals.turns += 1
         self._session.host.emit(Iterated(self._session.totals.turns))
         self._resume_activity()
-        if self._steps > 1:
+        if self.steps > 1:
             self._went_on.set()
 
     def _resume_activity(self) -> None:

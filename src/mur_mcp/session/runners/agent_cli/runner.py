@@ -16,6 +16,7 @@ from mur_mcp.session.agent.stops import interrupted, out_of_turns
 from mur_mcp.session.commands import advice_on
 from mur_mcp.session.records.output_log import OutputLog
 from mur_mcp.session.runners.agent_cli import native
+from mur_mcp.session.runners.agent_cli.furnishing import furnished
 from mur_mcp.session.runners.agent_cli.policy import restricted_kinds
 from mur_mcp.session.runners.agent_cli.progress import Progress
 from mur_mcp.session.runners.agent_cli.start import Start
@@ -85,7 +86,11 @@ async def _run(
     else:
         drive = native.drive
     ended, status = None, None
-    async with cli_home.furnished(launch.state, cli, setup.files), progress.bounded():
+    lock = session.machine.home.private / f"{model.provider}-login.lock"
+    async with (
+        furnished(launch.state, cli, setup.files, lock, lambda: progress.steps > 0),
+        progress.bounded(),
+    ):
         ended, status = await drive(session, start, progress, errors)
     if progress.stop:
         raise Stopped(progress.stop)
