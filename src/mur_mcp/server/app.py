@@ -16,6 +16,7 @@ from mur_mcp.server import arguments as argument_models
 from mur_mcp.server import capsule_tools, resources
 from mur_mcp.server.call import Call, failure
 from mur_mcp.server.notifications import Notifier
+from mur_mcp.server.page.mcp_app import APP_URI, PageApp
 from mur_mcp.server.tasks import Tasks
 from mur_mcp.server.tools import CORE_TOOLS, INSTRUCTIONS, Result
 from mur_mcp.version import __version__
@@ -30,14 +31,15 @@ class MurServer(MCPServer[Any]):
         self.supervisor = supervisor
         self._dismissed: set[str] = set()
         tasks, notifier = Tasks(supervisor, self._dismissed), Notifier(supervisor)
+        self._page = PageApp(supervisor)
         super().__init__(
             "mur-mcp",
             version=__version__,
             instructions=INSTRUCTIONS,
-            extensions=[tasks],
+            extensions=[self._page, tasks],
             log_level=None,
             subscriptions=notifier.bus,
-            middleware=[notifier],
+            middleware=[notifier, self._page.offer_tool],
         )
 
     async def list_tools(self) -> list[Tool]:
@@ -83,6 +85,8 @@ class MurServer(MCPServer[Any]):
     async def read_resource(
         self, uri: Any, context: Context[Any, Any] | None = None
     ) -> Iterable[ReadResourceContents]:
+        if str(uri) == APP_URI:
+            return [self._page.document()]
         try:
             return [await resources.read(self.supervisor, str(uri))]
         except MurError as error:

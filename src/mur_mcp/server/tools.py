@@ -16,6 +16,7 @@ from mur_mcp.runs.replies import wording
 from mur_mcp.server import arguments, schemas
 from mur_mcp.server.arguments import A
 from mur_mcp.server.call import Call, reply
+from mur_mcp.server.page.mcp_app import SHOWS_PAGE
 from mur_mcp.server.waiting import dispatch_and_wait, wait_for_status
 
 Result = CallToolResult | InputRequiredResult
@@ -48,6 +49,7 @@ class CoreTool(Generic[A]):
     output: schemas.Schema
     annotations: ToolAnnotations
     run: Callable[[Call, A], Awaitable[Result]]
+    meta: dict[str, Any] | None = None
 
     @cached_property
     def listed(self) -> Tool:
@@ -57,6 +59,7 @@ class CoreTool(Generic[A]):
             input_schema=schemas.flattened(self.arguments.model_json_schema()),
             output_schema=self.output,
             annotations=self.annotations,
+            _meta=self.meta,
         )
 
 
@@ -125,6 +128,7 @@ _TOOLS: list[CoreTool[Any]] = [
         schemas.HANDLE,
         STARTS_WORK,
         _parallel_jobs,
+        SHOWS_PAGE,
     ),
     CoreTool(
         "fleet_run",
@@ -134,6 +138,7 @@ _TOOLS: list[CoreTool[Any]] = [
         schemas.HANDLE,
         STARTS_WORK,
         _fleet_run,
+        SHOWS_PAGE,
     ),
     CoreTool(
         "mur_job_status",

@@ -1,0 +1,227 @@
+// A log of any size. It holds a few windows of lines, and fetches others as they scroll into view.
+
+import { h } from "./dom.js";
+import { bytes } from "./format.js";
+import { logLine } from "./log-lines.js";
+import { searchBox } from "./parts.js";
+
+/** @import { Answers, LogName, LogWindow } from "./shapes.d.ts" */
+/** @import { Connection } from "./connection.js" */
+/** @import { Described } from "./dom.js" */
+
+const MOST_WINDOWS = 4;
+const NEAR_PX = 600;
+const AT_END_PX = 8;
+
+/** Follows, scrolls and searches one log. The address holds the search (`find`) and the chosen offset (`at`). */
+export class LogPane {
+  /** @type {LogWindow[]} Next to each other, in order. */
+  #windows = [];
+  /** @type {LogWindow | null} The latest, which knows the file's size. */
+  #heard = null;
+  /** @type {Answers["search"] & {find: string, stamp?: string}} */
+  #found = { find: "", offsets: [], total: 0 };
+  /** @type {number | undefined} */
+  #at;
+  #mustReveal = false;
+  #searchAgain = false;
+  /** @type {HTMLElement | null} */
+  #element = null;
+  #scrolledTo = 0;
+  /** @type {{line: Element, top: number} | null} Kept in place while lines come and go above it. */
+  #anchor = null;
+  /** @type {{look: string, rows: WeakMap<object, Described>}} */
+  #drawn = { look: "", rows: new WeakMap() };
+
+  /**
+   * @param {Connection} connection
+   * @param {LogName} name
+   */
+  constructor(connection, name) {
+    this.connection = connection;
+    this.name = name;
+    this.following = name.what !== "diff";
+  }
+
+  async refresh() {
+    const searched = await this.#search();
+    const at = this.connection.number("at");
+    const [first, last] = [this.#windows[0], this.#windows.at(-1)];
+    const moved = at !== this.#at;
+    this.#at = at;
+    if (searched && at === undefined && this.#found.total) this.#goTo(this.#found.offsets[0]);
+    else if (moved && at !== undefined) {
+      this.following = false;
+      await this.#load({ around: at }, (window) => [window]);
+      this.#mustReveal = true;
+    } else if (this.following) await this.#load({ unless: this.#heard?.stamp }, (window) => [window]);
+    else if (!last?.lines.length) await this.#load({ start: 0 }, (window) => [window]);
+    else await this.#loadNearby(first, last);
+  }
+
+  draw() {
+    const { connection } = this;
+    const [heard, isDiff] = [this.#heard, this.name.what === "diff"];
+    const toggle = () => this.#follow(!this.following);
+    const onkeydown = (/** @type {KeyboardEvent} */ event) => {
+      if (event.key === "Enter") this.#step(event.shiftKey ? -1 : 1);
+    };
+    const size =
+      heard && `${bytes(heard.size)}${heard.dropped ? ` kept, ${bytes(heard.dropped)} dropped from the middle` : ""}`;
+    return h(
+      "div.log",
+      {},
+      h(
+        "div.toolbar",
+        {},
+        searchBox(connection, `Search the ${this.name.what}`, onkeydown),
+        this.#found.find && this.#matches(),
+        h("span.sub.size", {}, size),
+        h("button", { onclick: () => this.#goTo(0) }, "Top"),
+        !isDiff &&
+          h("button", { "aria-pressed": String(this.following), "data-follow": true, onclick: toggle }, "Follow"),
+      ),
+      h(
+        "div.log-lines",
+        {
+          role: "region",
+          "aria-label": `The ${this.name.what}`,
+          tabindex: 0,
+          onscroll: () => this.#scrolled(),
+          drawn: (/** @type {HTMLElement} */ element) => this.#place(element),
+        },
+        this.#rows(isDiff),
+        heard?.size === 0 && h("p.none", {}, isDiff ? "No changes." : `No ${this.name.what}.`),
+      ),
+    );
+  }
+
+  /** @param {boolean} isDiff */
+  #rows(isDiff) {
+    const lines = this.#windows.flatMap((window) => window.lines);
+    const chosen = lines.findLast((line) => line.offset <= (this.#at ?? -1));
+    const { find } = this.#found;
+    const look = `${chosen?.offset} ${find}`;
+    if (look !== this.#drawn.look) this.#drawn = { look, rows: new WeakMap() };
+    const { rows } = this.#drawn;
+    return lines.map((line) => {
+      const isChosen = line === chosen && (this.#at ?? 0) < (this.#windows.at(-1)?.end ?? 0);
+      if (!rows.has(line)) rows.set(line, logLine(line, { isDiff, find, isChosen }));
+      return rows.get(line);
+    });
+  }
+
+  #matches() {
+    const { offsets, total } = this.#found;
+    const place = offsets.indexOf(this.#at ?? -1) + 1;
+    const limit = total > offsets.length ? ` (steps through the first ${offsets.length.toLocaleString()})` : "";
+    return [
+      h("span.sub", { role: "status" }, total ? `${place || "–"} of ${total.toLocaleString()}${limit}` : "No match"),
+      h("button", { "aria-label": "Previous match", onclick: () => this.#step(-1) }, "↑"),
+      h("button", { "aria-label": "Next match", onclick: () => this.#step(1) }, "↓"),
+    ];
+  }
+
+  /** Resolves to whether it searched. A log that grows is searched again only on a step. */
+  async #search() {
+    const find = this.connection.text("find");
+    if (find === this.#found.find && !this.#searchAgain) return false;
+    this.#searchAgain = false;
+    const found = find ? await this.connection.read("search", { ...this.name, find }) : { offsets: [], total: 0 };
+    this.#found = { ...found, find, stamp: this.#heard?.stamp };
+    return find === this.connection.text("find");
+  }
+
+  /** @param {number} direction */
+  #step(direction) {
+    const { offsets, stamp } = this.#found;
+    const at = this.connection.number("at") ?? -1;
+    const next = direction > 0 ? offsets.find((offset) => offset > at) : offsets.findLast((offset) => offset < at);
+    this.#searchAgain = stamp !== this.#heard?.stamp;
+    const offset = next ?? offsets.at(direction > 0 ? 0 : -1);
+    if (offset === undefined) this.connection.page.refresh();
+    else this.#goTo(offset);
+  }
+
+  /** @param {number} offset */
+  #goTo(offset) {
+    this.#at = undefined;
+    this.connection.go(this.connection.address({ at: offset }), true);
+  }
+
+  /** @param {boolean} following */
+  #follow(following) {
+    this.following = following;
+    if (following && this.#heard) this.#heard = { ...this.#heard, stamp: "" };
+    this.connection.go(this.connection.address(following ? { at: null } : {}), true);
+  }
+
+  /**
+   * @param {object} where
+   * @param {(window: LogWindow) => LogWindow[]} arrange
+   */
+  async #load(where, arrange) {
+    const wasFollowing = this.following;
+    const window = await this.connection.read("log", { ...this.name, ...where });
+    // The person may have scrolled away meanwhile.
+    if ("unchanged" in window || wasFollowing !== this.following) return;
+    this.#heard = window;
+    this.#windows = arrange(window);
+    const top = this.#element?.getBoundingClientRect().top ?? 0;
+    const line = [...(this.#element?.children ?? [])].find((each) => each.getBoundingClientRect().bottom > top);
+    this.#anchor = line ? { line, top: line.getBoundingClientRect().top } : null;
+  }
+
+  /**
+   * @param {LogWindow} first
+   * @param {LogWindow} last
+   */
+  async #loadNearby(first, last) {
+    const windows = this.#windows;
+    if (this.#nearTop()) {
+      await this.#load({ end: first.start }, (window) => [window, ...windows].slice(0, MOST_WINDOWS));
+    } else if (this.#below() < NEAR_PX && last.end < last.size) {
+      await this.#load({ start: last.end }, (window) => [...windows, window].slice(-MOST_WINDOWS));
+    } else if (this.#below() < NEAR_PX) {
+      // The last line may have grown, so the last window is read again.
+      await this.#load({ start: last.start, unless: last.stamp }, (window) => [...windows.slice(0, -1), window]);
+    }
+  }
+
+  #nearTop() {
+    return this.#windows[0]?.start > 0 && (this.#element?.scrollTop ?? NEAR_PX) < NEAR_PX;
+  }
+
+  #below() {
+    const element = this.#element;
+    return element ? element.scrollHeight - element.scrollTop - element.clientHeight : 0;
+  }
+
+  #scrolled() {
+    const [top, last] = [this.#element?.scrollTop ?? 0, this.#windows.at(-1)];
+    if (top === this.#scrolledTo || !last) return;
+    this.#scrolledTo = top;
+    const atEnd = this.#below() < AT_END_PX;
+    if (this.following && !atEnd) this.#follow(false);
+    else if (this.#nearTop() || (this.#below() < NEAR_PX && last.end < last.size)) this.connection.page.refresh();
+  }
+
+  /** @param {HTMLElement} element */
+  #place(element) {
+    this.#element = element;
+    const [anchor, chosen] = [this.#anchor, element.querySelector("[aria-current]")];
+    const fromTop = (/** @type {Element} */ line) => line.getBoundingClientRect().top;
+    // A scroll whose event has yet to come must not be undone.
+    if (this.following && element.scrollTop < this.#scrolledTo && this.#below() >= AT_END_PX && !anchor) return;
+    if (this.following) element.scrollTop = element.scrollHeight;
+    else if (this.#mustReveal && chosen) {
+      element.scrollTop +=
+        fromTop(chosen) - fromTop(element) - (this.name.what === "diff" ? 0 : element.clientHeight / 3);
+      (chosen.querySelector("mark") ?? chosen).scrollIntoView({ block: "nearest" });
+    } else if (anchor?.line.isConnected) element.scrollTop += fromTop(anchor.line) - anchor.top;
+    else return;
+    this.#scrolledTo = element.scrollTop;
+    this.#mustReveal = false;
+    this.#anchor = null;
+  }
+}
