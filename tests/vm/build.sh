@@ -22,9 +22,9 @@ dpkg-deb --fsys-tarfile "$kernel"/*.deb |
   tar -x -C "$kernel" --wildcards '*/vmlinuz-*' '*/virtio*' '*/kernel/fs/*' '*/kernel/lib/*' '*/kernel/crypto/*'
 cp "$kernel"/boot/vmlinuz-* "$image/kernel"
 
-# Just enough to mount the disks. A module that is missing is built in.
+# Just enough to mount the disks and a job's overlays. A module that is missing is built in.
 for module in virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci virtio_blk \
-  crc16 crc32c_generic mbcache jbd2 ext4; do
+  crc16 crc32c_generic mbcache jbd2 ext4 overlay; do
   for file in $(find "$kernel" -name "$module.ko.xz"); do
     xz -dc "$file" >"$initrd/modules/$module.ko"
     echo "/busybox insmod /modules/$module.ko" >>"$initrd/load"

@@ -58,14 +58,20 @@ def test_2_an_unbounded_fork_bomb_is_held_named_and_cleared(server_process, mur)
         agent=mur.shell(resources={"cgroup_pids_max": 32}),
     )
     assert job["resource_limit"] == "cgroup_pids_max"
-    assert not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
+    until(
+        lambda: not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
+    )
     assert server_process.job("true")["state"] == "done"
 
 
-def test_the_way_out_through_systemd_is_closed_or_admitted(server_process, mur):
+def test_the_way_out_through_systemd_is_closed_or_admitted(server, mur):
     escape = "XDG_RUNTIME_DIR=/run/user/1000 systemd-run --user --wait true"
+    granted = mur.shell("granted", network={"unix_sockets": True}, filesystem={"read": ["/run/user/1000"]})
+    for capsule in ("shell", granted):
+        assert server.job(escape, agent=capsule)["state"] == "failed"
+    mur.configure(host={"sandbox": "landlock"})
     for capsule in ("offline", mur.shell(network={"allow": ["*"]})):
-        assert server_process.job(escape, agent=capsule)["state"] == "failed"
-    # This kernel cannot close it and still give `shell` its own sockets.
-    assert server_process.job(escape)["state"] == "done"
+        assert server.job(escape, agent=capsule)["state"] == "failed"
+    # Without namespaces, this kernel cannot close it and still give `shell` its own sockets.
+    assert server.job(escape)["state"] == "done"
     assert "not enforced: a job with Unix sockets can ask the systemd user manager" in mur.cli("doctor")
