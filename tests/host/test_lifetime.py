@@ -42,7 +42,7 @@ def test_no_process_outlives_its_job(backend, mur, ending):
     assert status.get("stop_reason") == {"cancel": "cancelled", "deadline": "deadline"}.get(ending)
     assert not processes_with(marker)
     assert status["jobs"][0].get("killed_leftovers") == (3 if ending == "exit" else None)
-    until(lambda: not [scope for root in cgroups_left_by(os.getpid()) for scope in root.glob("**/job-*")])
+    assert not [scope for root in cgroups_left_by(os.getpid()) for scope in root.glob("**/job-*")]
 
 
 def test_traps_run_on_a_cancel_and_git_leaves_no_lock(backend, server, mur):

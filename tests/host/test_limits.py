@@ -1,5 +1,6 @@
 """Each host limit bites, and is named only on the kernel's evidence. These also run in the guest."""
 
+import os
 import re
 import resource
 import shlex
@@ -9,7 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.mur import PATIENCE, Gate, bootstrap_log, new_marker, processes_with, trace, until
+from tests.support.mur import (
+    PATIENCE,
+    Gate,
+    bootstrap_log,
+    cgroups_left_by,
+    new_marker,
+    processes_with,
+    trace,
+    until,
+)
 from tests.support.sandboxes import run, sandboxes
 
 pytestmark = pytest.mark.needs("cgroup")
@@ -187,3 +197,17 @@ def test_guests_memory_is_taken_off_the_ceiling_of_the_process_jobs(mur):
                 assert (await run(sandbox, hog))[0] == 0
 
     mur.portal.call(check)
+
+
+def test_a_job_inherits_no_count_or_limit_from_the_one_before_it(server, mur):
+    few = limited(mur, cgroup_pids_max=20)
+    tasks = ["true", f"{STORM}; true", "true"]
+    jobs = server.all_jobs(server.run(*tasks, agent=few, max_concurrency=1)["run_id"])
+    assert [job.get("resource_limit") for job in jobs] == [None, "cgroup_pids_max", None]
+    many = "for n in {1..30}; do sleep 0.2 & done; wait; ulimit -Hn"
+    job = server.job(many)
+    assert "resource_limit" not in job
+    assert int(job["output"]) > 1024
+    assert server.job("ulimit -Hn", agent=few)["output"] == "1024\n"
+    # The empty cgroups that are kept for reuse go soon after the last job.
+    until(lambda: not [scope for root in cgroups_left_by(os.getpid()) for scope in root.glob("**/slot-*")])

@@ -58,9 +58,7 @@ def test_2_an_unbounded_fork_bomb_is_held_named_and_cleared(server_process, mur)
         agent=mur.shell(resources={"cgroup_pids_max": 32}),
     )
     assert job["resource_limit"] == "cgroup_pids_max"
-    until(
-        lambda: not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
-    )
+    assert not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
     assert server_process.job("true")["state"] == "done"
 
 

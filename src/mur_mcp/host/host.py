@@ -237,6 +237,8 @@ class Host:
                 await enforcer.launcher.close()
         for enforcer in self._enforcers:
             enforcer.backend.tidy()
+            if enforcer.launcher.tree:
+                enforcer.launcher.tree.drop_spares()
 
     async def _bury(self, launcher: Launcher) -> None:
         """A fork server that was killed could not clear its trees."""

@@ -9,7 +9,7 @@ LINUX = sys.platform == "linux"
 def read(path: str) -> str:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return os.fsdecode(os.read(descriptor, 1 << 16))
+        return os.fsdecode(b"".join(iter(lambda: os.read(descriptor, 1 << 12), b"")))
     finally:
         os.close(descriptor)
 

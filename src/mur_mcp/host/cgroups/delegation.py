@@ -135,6 +135,12 @@ async def start_launcher(ceiling: int) -> Launcher:
         spawner.tell("own", tree.roots)
         try:
             tree.create(ceiling)
+            own = cgroups_of(spawner.process.pid)
+            exits = {
+                name: f"{own.get(_V1_NAMES[name] if tree.version == 1 else '')}/{tree.join_file}"
+                for name in tree.folders
+            }
+            tree.exits = {name: file for name, file in exits.items() if os.access(file, os.W_OK)}
             return Launcher(spawner, tree, [])
         except OSError as error:
             problems.append(str(error))

@@ -37,6 +37,14 @@ class Scope:
     folders: dict[str, str]
     # Why the disk is not throttled, if it is not.
     io_problem: str | None = None
+    # What its limits were set from. Its folders other than memory's may serve another scope with the same.
+    settings: tuple[object, ...] | None = None
+
+    @property
+    def exits(self) -> list[str]:
+        """The files that lead back to the fork server's own cgroups, if all of them may be written."""
+        files = [self.tree.exits.get(controller, "") for controller in self.folders]
+        return list(dict.fromkeys(files)) if all(files) else []
 
     @property
     def joins(self) -> list[str]:
@@ -50,7 +58,7 @@ class Scope:
 
     def members(self) -> list[int]:
         try:
-            return [int(pid) for pid in Path(self.folders["pids"], "cgroup.procs").read_bytes().split()]
+            return [int(pid) for pid in kernel.read(f"{self.folders['pids']}/cgroup.procs").split()]
         except OSError:
             return []
 
@@ -64,8 +72,19 @@ class Scope:
         return cpu, peak
 
     def refuse_forks(self) -> None:
+        self.settings = None
         with suppress(OSError):
             kernel.write(f"{self.folders['pids']}/pids.max", 0)
+
+    async def release(self) -> bool:
+        """As `remove`, but keeps for another job the folders that are empty and have counted nothing."""
+        with suppress(OSError):
+            counters = (f"{self.folders['pids']}/pids.{name}" for name in ("current", "events"))
+            if self.settings and "".join(map(kernel.read, counters)) == "0\nmax 0\n":
+                os.rmdir(self.folders["memory"])
+                self.tree.spares.setdefault(self.settings, []).append(self)
+                return True
+        return await self.remove()
 
     async def remove(self) -> bool:
         """Kills whatever is left, and returns once it is gone. True if nothing was."""
@@ -103,6 +122,9 @@ class Tree(ABC):
         self.roots = list(dict.fromkeys(self.folders.values()))
         self.ceiling = 0
         self.limits_swap = False
+        # By controller: the file that leads into the fork server's cgroup.
+        self.exits: dict[str, str] = {}
+        self.spares: dict[tuple[object, ...], list[Scope]] = {}
         self._numbers = itertools.count()
 
     def create(self, ceiling: int) -> None:
@@ -115,36 +137,69 @@ class Tree(ABC):
         self._limit_memory(memory, self.ceiling)
 
     def scope(self, resources: Resources, work: Path) -> Scope:
-        name = f"job-{next(self._numbers)}"
-        wanted = (
-            controller for controller in self.folders if controller != "cpu" or resources.cgroup_cpu_percent
-        )
-        scope = Scope(
-            self, resources, {controller: f"{self.folders[controller]}/{name}" for controller in wanted}
-        )
+        """Memory's folder is always new: an emptied one would keep its peak and its page cache's charge."""
+        number, disk = next(self._numbers), self._disk_for(work)
+        memory = f"{self.folders['memory']}/job-{number}"
+        wanted = [name for name in self.folders if name != "cpu" or resources.cgroup_cpu_percent]
+        apart = {
+            name: f"{self.folders[name]}/slot-{number}"
+            for name in wanted
+            if self.folders[name] != self.folders["memory"]
+        }
+        scope = Scope(self, resources, dict.fromkeys(wanted, memory) | apart)
+        if len(apart) == len(wanted) - 1 and not resources.cgroup_cpu_percent:
+            scope.settings = (resources.cgroup_pids_max, resources.cgroup_io_bytes_per_sec, str(disk))
         try:
-            self._limit(scope)
+            os.mkdir(memory)
+            self._limit_memory(memory, resources.cgroup_memory_bytes)
+            if spares := self.spares.get(scope.settings or ()):
+                self._take_over(scope, spares.pop())
+            else:
+                self._limit_the_rest(scope, disk)
         except OSError as error:
             remove_cgroups(list(scope.folders.values()))
             raise MurError("E-RUN-012", f"the job's cgroup limits could not be set: {error}") from None
-        try:
-            if "io" not in self.folders:
-                raise OSError("the io controller is not delegated to this user")
-            self._limit_io(scope.folders["io"], mounts.whole_disk(work), resources.cgroup_io_bytes_per_sec)
-        except OSError as error:
-            scope.io_problem = str(error)
         return scope
 
-    def _limit(self, scope: Scope) -> None:
+    def drop_spares(self) -> None:
+        spares, self.spares = self.spares, {}
+        remove_cgroups(
+            [folder for kept in spares.values() for scope in kept for folder in scope.folders.values()]
+        )
+
+    def _disk_for(self, work: Path) -> str | OSError:
+        try:
+            return (
+                mounts.whole_disk(work)
+                if "io" in self.folders
+                else OSError("the io controller is not delegated to this user")
+            )
+        except OSError as error:
+            return error
+
+    def _take_over(self, scope: Scope, spare: Scope) -> None:
+        scope.folders, scope.io_problem = (
+            spare.folders | {"memory": scope.folders["memory"]},
+            spare.io_problem,
+        )
+        if "cpuacct" in scope.folders:
+            kernel.write(f"{scope.folders['cpuacct']}/cpuacct.usage", 0)
+
+    def _limit_the_rest(self, scope: Scope, disk: str | OSError) -> None:
         folders, resources = scope.folders, scope.resources
-        for folder in dict.fromkeys(folders.values()):
+        for folder in set(folders.values()) - {folders["memory"]}:
             os.mkdir(folder)
-        self._limit_memory(folders["memory"], resources.cgroup_memory_bytes)
         kernel.write(f"{folders['pids']}/pids.max", min(resources.cgroup_pids_max, _MOST_PIDS))
         if percent := resources.cgroup_cpu_percent:
             if "cpu" not in folders:
                 raise OSError("cgroup_cpu_percent needs the cpu controller, which is not delegated")
             self._limit_cpu(folders["cpu"], min(percent, 100 * (os.cpu_count() or 1)) * _CPU_PERIOD // 100)
+        try:
+            if isinstance(disk, OSError):
+                raise disk
+            self._limit_io(folders["io"], disk, resources.cgroup_io_bytes_per_sec)
+        except OSError as error:
+            scope.io_problem = str(error)
 
     def set_ceiling(self, size: int) -> bool:
         """False, with nothing changed, if the jobs hold more than that and cannot give it back."""

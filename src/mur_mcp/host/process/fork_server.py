@@ -42,6 +42,7 @@ Launch = tuple[
     bool,
     bytes,
     tuple[int, ...],
+    list[str],
 ]
 
 
@@ -67,6 +68,9 @@ class Linux:
     def confine(self, rulesets: list[int], program: bytes) -> None:
         _check(self._capset(*self._no_capabilities))
         self._prctl(_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
+        self.restrict(rulesets, program)
+
+    def restrict(self, rulesets: list[int], program: bytes) -> None:
         for ruleset in rulesets:
             _check(self._syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0, 0, 0))
         if program:
@@ -126,6 +130,7 @@ class ForkServer:
     def __init__(self, requests: int) -> None:
         self._requests = _socket.socket(fileno=requests)
         os.set_inheritable(requests, False)
+        self._watched = select.poll()
         self._keeper: NamespaceKeeper | None = None
         self._linux: Linux | None = None
         self._cgroups: list[str] = []
@@ -143,7 +148,7 @@ class ForkServer:
         for number in (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP):
             _signal.signal(number, lambda *_: sys.exit())
         _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
-        watched = select.poll()
+        watched = self._watched
         watched.register(wake, select.POLLIN)
         watched.register(self._requests, select.POLLIN)
         try:
@@ -152,8 +157,11 @@ class ForkServer:
                     if descriptor == wake:
                         os.read(wake, 4096)
                         self._reap()
-                    else:
+                    elif descriptor == self._requests.fileno():
                         self._obey()
+                    elif self._keeper:
+                        for answer in self._keeper.answers(descriptor):
+                            self._reply(*answer)
         except (EOFError, ConnectionError):
             pass
         finally:
@@ -167,11 +175,7 @@ class ForkServer:
         if verb == "spawn":
             self._spawn(number, details, descriptors)
         elif verb == "signal":
-            for pid in [pid for pid, request in self._children.items() if request == number]:
-                try:
-                    os.killpg(pid, details)
-                except OSError:  # it has yet to make its group
-                    _kill(pid, details)
+            self._signal(number, details)
         elif verb == "forget":
             self._groups.difference_update(details)
             if not self._groups and not self._children:
@@ -184,6 +188,15 @@ class ForkServer:
             self._keeper.drop(details)
         else:
             self._answer(number, verb, details)
+
+    def _signal(self, number: int, signal: int) -> None:
+        if self._keeper:
+            self._keeper.signal(number, signal)
+        for pid in [pid for pid, request in self._children.items() if request == number]:
+            try:
+                os.killpg(pid, signal)
+            except OSError:  # it has yet to make its group
+                _kill(pid, signal)
 
     def _answer(self, number: int, verb: str, details: "Any") -> None:
         try:
@@ -202,8 +215,11 @@ class ForkServer:
         self._reply(number, "exit", 0)
 
     def _isolate(self) -> None:
+        assert self._linux
         sys.path.append(os.path.dirname(__file__))
-        self._keeper = __import__("namespace_keeper").NamespaceKeeper(self._requests.fileno())
+        self._keeper = __import__("namespace_keeper").NamespaceKeeper(
+            self._requests.fileno(), self._watched, self._linux.restrict
+        )
         # A new user namespace gave back every capability, and the keeper carries on in a new process.
         self._linux = Linux()
 
@@ -228,26 +244,28 @@ class ForkServer:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         try:
-            if self._keeper:
-                self._keeper.before_fork(launch[8])
-            pid = os.fork()
+            if not (self._keeper and self._keeper.start(number, launch, descriptors)):
+                self._fork(number, launch, descriptors)
         except OSError as error:
             self._reply(number, "error", str(error))
             self._reply(number, "exit", 126)
-        else:
-            if not pid:
-                self._become(number, launch, descriptors)
-            self._children[pid] = number
-            if not (launch[4] or self._keeper):
-                self._groups.add(pid)
-                self._reply(number, "pid", pid)
         for descriptor in descriptors:
             os.close(descriptor)
+
+    def _fork(self, number: int, launch: Launch, descriptors: list[int]) -> None:
+        if self._keeper:
+            self._keeper.before_fork(launch[8])
+        if not (pid := os.fork()):
+            self._become(number, launch, descriptors)
+        self._children[pid] = number
+        if not (launch[4] or self._keeper):
+            self._groups.add(pid)
+            self._reply(number, "pid", pid)
 
     def _become(self, number: int, launch: Launch, descriptors: list[int]) -> None:
         """`descriptors` are stdin, stdout, stderr and then Landlock rulesets."""
         try:
-            program, argv, env, folder, joins, rlimits, terminal, seccomp, namespaces = launch
+            program, argv, env, folder, joins, rlimits, terminal, seccomp, namespaces, _ = launch
             os.setsid()
             for path in joins:
                 os.write(os.open(path, os.O_WRONLY), b"0")

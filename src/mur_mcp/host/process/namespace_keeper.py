@@ -6,6 +6,7 @@ and raised by whatever next uses it.
 
 import fcntl
 import os
+import select
 import struct
 
 import _signal  # type: ignore[import-not-found]  # isort: skip
@@ -16,8 +17,11 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from mur_mcp.host.process import first_process
     from mur_mcp.host.process import mount_calls as calls
+    from mur_mcp.host.process.fork_server import Launch
 else:  # the fork server has this folder on its path, and none of our packages
+    import first_process
     import mount_calls as calls
 
 # The fields of `mount_plan.Mount`.
@@ -31,7 +35,11 @@ _ENDINGS = (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP)
 class NamespaceKeeper:
     """Moves the fork server into a user namespace, where it may mount, and holds what it makes there."""
 
-    def __init__(self, requests: int) -> None:
+    def __init__(
+        self, requests: int, watched: "select.poll", confine: "Callable[[list[int], bytes], None]"
+    ) -> None:
+        """The fork server passes what `watched` reports of a descriptor not its own to `answers`."""
+        self._watched, self._confine = watched, confine
         uid, gid = os.getuid(), os.getgid()
         _unshare(_USER | _MOUNT | _PID)
         inner_uid, inner_gid = (uid, gid) if uid else (calls.ROOT_ALIAS, calls.ROOT_ALIAS)
@@ -57,7 +65,9 @@ class NamespaceKeeper:
         os.close(stage)
         # For each key: its namespace, None for a staged mount, or why it could not be made.
         self._held: dict[int, int | OSError | None] = {}
-        self._first_processes: dict[int, int] = {}
+        # By key, and by the descriptor of their channel.
+        self._first_processes: dict[int, first_process.Handle] = {}
+        self._channels: dict[int, first_process.Handle] = {}
         self._staged: set[int] = set()
 
     def keep(self, key: int, kind: str, arguments: "tuple[Any, ...]") -> None:
@@ -78,11 +88,8 @@ class NamespaceKeeper:
         for key in keys:
             if isinstance(held := self._held.pop(key), int):
                 os.close(held)
-            if first := self._first_processes.pop(key, None):
-                try:  # noqa: SIM105 (contextlib is a costly import)
-                    os.kill(first, _signal.SIGKILL)
-                except ProcessLookupError:
-                    pass
+            if (first := self._first_processes.pop(key, None)) and first.channel.fileno() in self._channels:
+                first.kill()
             if key in self._staged:
                 self._staged.remove(key)
                 calls.detach(f"{calls.STAGE}/{key}")
@@ -100,17 +107,36 @@ class NamespaceKeeper:
                 return _socket.socket(family).detach()
 
             _enter(self._own_pids)
-            return _from_child(new_socket)[1]
+            return _from_child(new_socket)
         try:
             _enter(namespace)
             return os.open("/", os.O_PATH)
         finally:
             _enter(self._own_mounts)
 
+    def start(self, number: int, launch: "Launch", descriptors: list[int]) -> bool:
+        """Has the namespace's first process start it, if that can."""
+        namespaces = [self._get(key) for key in launch[8]]
+        return bool(launch[9]) and self._first_processes[launch[8][0]].start(
+            number, launch, descriptors + namespaces[1:]
+        )
+
+    def signal(self, number: int, signal: int) -> None:
+        for first in self._channels.values():
+            if number in first.numbers:
+                first.signal(number, signal)
+
+    def answers(self, channel: int) -> list[tuple[int, str, object]]:
+        first = self._channels[channel]
+        if answer := first.answer():
+            return [answer]
+        self._watched.unregister(channel)
+        self._channels.pop(channel).channel.close()
+        return [(number, "exit", -_signal.SIGKILL) for number in first.numbers]
+
     def before_fork(self, keys: tuple[int, ...]) -> None:
         """The first key is the pid namespace's, which only a new process can enter."""
-        namespaces = [self._get(key) for key in keys]
-        _enter(namespaces[0])
+        _enter(self._get(keys[0]))
 
     def join(self, keys: tuple[int, ...]) -> None:
         # Until its exec, the child holds our descriptors in sight of the job's other processes.
@@ -150,17 +176,23 @@ class NamespaceKeeper:
 
         # In a child, since we could not return to the host's network.
         _enter(self._own_pids)
-        return _from_child(create)[1]
+        return _from_child(create)
 
     def _new_ipc(self) -> int:
         _unshare(_IPC)
         return self._current("ipc")
 
     def _new_pids(self, key: int, covered: tuple[str, ...]) -> int:
-        """With its /proc staged. Its first process only reaps, so it can serve one job after another."""
+        """With its /proc staged. Once empty but for its first process, it can serve another job."""
         _enter(self._own_pids)
         _unshare(_PID)
-        self._first_processes[key], proc = _from_child(lambda: calls.new_filesystem("proc"), _reap_for_ever)
+
+        def serve(channel: _socket.socket) -> None:
+            first_process.FirstProcess(channel, self._own_mounts, self._umask, self._confine).serve()
+
+        pid, channel, proc = _start_child(lambda: calls.new_filesystem("proc"), serve)
+        self._first_processes[key] = self._channels[channel.fileno()] = first_process.Handle(pid, channel)
+        self._watched.register(channel, select.POLLIN)
         self._stage(key, proc)
         for path in (f"{calls.STAGE}/{key}/{name}" for name in covered):
             calls.restrict(tree := calls.clone(path), calls.READ_ONLY)
@@ -236,37 +268,29 @@ def _enter(namespace: int) -> None:
     calls.checked(calls.libc.setns(namespace, 0), "setns")
 
 
-def _from_child(make: "Callable[[], int]", then: "Callable[[], None] | None" = None) -> tuple[int, int]:
-    """The pid of a new child, and the descriptor that it made."""
-    ours, theirs = _socket.socketpair()
-    try:
-        if not (pid := os.fork()):
+def _from_child(make: "Callable[[], int]") -> int:
+    _, channel, descriptor = _start_child(make, lambda channel: None)
+    channel.close()
+    return descriptor
+
+
+def _start_child(
+    make: "Callable[[], int]", then: "Callable[[_socket.socket], None]"
+) -> tuple[int, _socket.socket, int]:
+    """A new child's pid, a channel to it, and the descriptor that it made."""
+    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    if not (pid := os.fork()):
+        try:
             try:
                 theirs.sendmsg([b" "], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", make()))])
-                if then:
-                    then()
             except OSError as error:
                 theirs.send(str(error).encode())
-            finally:
-                os._exit(0)
-        theirs.close()
-        words, attached, _, _ = ours.recvmsg(500, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
-    finally:
-        ours.close()
-        theirs.close()
+            else:
+                then(theirs)
+        finally:
+            os._exit(0)
+    theirs.close()
+    words, attached, _, _ = ours.recvmsg(500, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
     if not (attached and attached[0][2]):
         raise OSError(words.decode().strip() or "too many files are open")
-    return pid, struct.unpack("i", attached[0][2])[0]
-
-
-def _reap_for_ever() -> None:
-    """With no handler, the first process of a namespace takes no signal from within it."""
-    calls.libc.prctl(_DUMPABLE, 0, 0, 0, 0)
-    _signal.set_wakeup_fd(-1)
-    for number in (*_ENDINGS, _signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGQUIT, _signal.SIGXCPU):
-        _signal.signal(number, _signal.SIG_DFL)
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
-    # Through /proc/1/fd, they would lead around the masks.
-    os.closerange(0, (1 << 31) - 1)
-    while True:
-        _signal.pause()
+    return pid, ours, struct.unpack("i", attached[0][2])[0]

@@ -42,6 +42,8 @@ class Launch(NamedTuple):
     seccomp: bytes = b""
     # The keys of what it joins, in the namespace keeper.
     namespaces: tuple[int, ...] = ()
+    # The cgroup files by which a namespace's first process steps back out. With none, the process is forked.
+    exits: Sequence[str] = ()
     # Descriptors of Landlock rulesets, which the spawner closes.
     rulesets: tuple[int, ...] = ()
 

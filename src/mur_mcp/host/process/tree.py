@@ -23,6 +23,7 @@ _KILL_SECS = 5
 _LONGEST_PAUSE = 0.02
 _WATCH_SECS = 0.25
 _SWEEPS = 5
+_ROOM_TO_SPAWN = 8
 
 
 @dataclass
@@ -46,7 +47,7 @@ class ProcessTree:
         self.killed_leftovers = 0
         self.cpu_seconds: float | None = None
         self.peak_memory_bytes: int | None = None
-        self._closed = False
+        self._closed = self._saw_kill = False
         self._latest_kill = math.inf
         self._processes: list[Process] = []
         self._started = 0
@@ -65,6 +66,12 @@ class ProcessTree:
         self._processes.append(process)
         self._started += 1
         return process
+
+    @property
+    def exits(self) -> list[str]:
+        """For a first process, which needs room in the scope for itself and the command."""
+        roomy = self.scope and self.scope.resources.cgroup_pids_max >= _ROOM_TO_SPAWN
+        return self.scope.exits if self.scope and roomy else []
 
     def members(self) -> list[int]:
         if self.scope:
@@ -102,7 +109,7 @@ class ProcessTree:
                 await self._sweep(self.members)
 
     async def clear(self) -> bool:
-        """Stops whatever is left. True if the scope shows that nothing is."""
+        """Stops whatever is left. True if its pid namespace is fit for another job."""
         with anyio.CancelScope(shield=True):
             unfinished = [process for process in self._processes if process.running]
             left = await self._find(self.members)
@@ -117,7 +124,8 @@ class ProcessTree:
                 return False
             cpu, self.peak_memory_bytes = self.scope.usage() if self._started else (None, None)
             self.cpu_seconds = self.cpu_seconds if cpu is None else cpu
-            return await self.scope.remove()
+            # Whatever killed a process of the job may have caught the namespace's first process in passing.
+            return await self.scope.release() and not self._saw_kill
         raise AssertionError("the scope is shielded")
 
     async def _stop(self, process: Process) -> None:
@@ -152,6 +160,7 @@ class ProcessTree:
         for _ in range(_SWEEPS):
             if not (pids := await self._find(members)):
                 return
+            self._saw_kill = True
             _signal(pids, signal.SIGKILL)
             await anyio.sleep(0.002)
 
@@ -167,6 +176,7 @@ class ProcessTree:
 
     def _count(self, process: Process) -> None:
         self.cpu_seconds = (self.cpu_seconds or 0) + process.child.cpu_seconds
+        self._saw_kill |= process.child.status == -signal.SIGKILL
         self._leaders.update(filter(None, [process.child.pid]))
 
     def _judge(self, command: _Command, status: int) -> Exit:

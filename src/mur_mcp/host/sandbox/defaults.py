@@ -9,7 +9,7 @@ from pathlib import Path
 from mur_mcp.host.sandbox.access import LIST, NONE, READ, WRITE, Rules, inside, real
 from mur_mcp.host.sandbox.tool_settings import CARGO, ToolSettings, stamp
 
-_FRESH_SECS = 10
+_FRESH_SECS, _RECHECK_SECS = 10, 0.25
 _DEVICES = "null zero full random urandom tty shm nvidia* dri kfd dxg accel"
 # In the home folder every dot-name is closed, since any may hold a login. These hold toolchains.
 _TOOLCHAINS = (
@@ -61,6 +61,7 @@ class Defaults:
     def __init__(self, earlier: "Defaults | None" = None) -> None:
         self.home = home = os.path.realpath(Path.home())
         self._made = time.monotonic()
+        self._checked: tuple[object, float] = None, 0
         self._stamps = {folder: stamp(folder) for folder in (home, f"{home}/.local", f"{home}/.cache")}
         unchanged = earlier and earlier.home == home and earlier.settings.is_current()
         self.settings: ToolSettings = earlier.settings if earlier and unchanged else ToolSettings(home)
@@ -72,12 +73,15 @@ class Defaults:
         self._granted |= dict.fromkeys(real(_matching(_DEVICES, "/dev/")), WRITE)
         self._closed = self._credentials()
 
-    def is_current(self) -> bool:
-        return (
-            time.monotonic() - self._made < _FRESH_SECS
-            and all(stamp(folder) == then for folder, then in self._stamps.items())
-            and self.settings.is_current()
-        )
+    def is_current(self, run: object) -> bool:
+        """The home folder is looked at for every job; the rest for each run, and a few times a second."""
+        now = time.monotonic()
+        if now - self._made > _FRESH_SECS or stamp(self.home) != self._stamps[self.home]:
+            return False
+        if run is not None and run == self._checked[0] and now - self._checked[1] < _RECHECK_SECS:
+            return True
+        self._checked = run, now
+        return all(stamp(path) == then for path, then in self._stamps.items()) and self.settings.is_current()
 
     def rules(self, *, sealed: bool) -> Rules:
         if sealed:

@@ -39,6 +39,8 @@ class SharedTree:
     lifted: tuple[str, ...]
     # Folders in it that get overlays too, by relative path.
     user_installs: tuple[str, ...]
+    # The rules within /dev/shm, which wait for each job's own.
+    in_shm: Rules
 
 
 def shared_tree(policy: Policy, shared: SharedRules) -> SharedTree:
@@ -68,12 +70,13 @@ def shared_tree(policy: Policy, shared: SharedRules) -> SharedTree:
         for path in policy.private
         if os.path.isdir(path) and not inside(path, "/dev/shm")
     ]
+    in_shm = {path: access for path, access in rules.items() if inside(parent_of(path), "/dev/shm")}
     rules = {path: access for path, access in rules.items() if not inside(path, "/dev/shm")}
     views = [view for view in policy.spec.views if not _is_own(policy, str(view.at))]
     planned = mount_plan.plan(rules, given, views)
     # Where the home folder itself is granted for writing, an overlay would swallow what is meant for it.
     if not has_home or access_at(rules, home) & CHANGE:
-        return SharedTree(planned, _with_folders(skeleton, ""), None, (), ())
+        return SharedTree(planned, _with_folders(skeleton, ""), None, (), (), in_shm)
     within = [mount.at[len(home) + 1 :] for mount in planned if inside(parent_of(mount.at), home)]
     lifted = tuple(name for name in within if not any(inside(parent_of(name), other) for other in within))
     installs = tuple(
@@ -82,14 +85,13 @@ def shared_tree(policy: Policy, shared: SharedRules) -> SharedTree:
         if name in lifted and rules.get(f"{home}/{name}") == READ
         if not any(inside(parent_of(point), f"{home}/{name}") for point in (*host_mounts, *rules))
     )
-    return SharedTree(planned, _with_folders(skeleton, ""), home, lifted, installs)
+    return SharedTree(planned, _with_folders(skeleton, ""), home, lifted, installs, in_shm)
 
 
-def own_mounts(policy: Policy, shared: SharedRules, *, with_home: bool) -> list[Mount]:
+def own_mounts(policy: Policy, tree: SharedTree, *, with_home: bool) -> list[Mount]:
     """The job's folders in $MUR_HOME, and what it is granted in /dev/shm, over a new one of its own."""
     spec, top = policy.spec, policy.private[0]
-    rules = {path: access for path, access in shared.rules.items() if inside(parent_of(path), "/dev/shm")}
-    rules |= {top: NONE} | policy.own
+    rules = tree.in_shm | {top: NONE} | policy.own
     tmp_flags = mount_plan.flags_for(access_at(rules, str(spec.tmp))) | CREATE
     # Each has a better place already.
     for path in (spec.tmp, *[spec.home] * (not with_home)):

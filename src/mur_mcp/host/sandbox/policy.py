@@ -80,7 +80,7 @@ class Policy:
         return self._maker.policy(spec, self)
 
     def shared(self) -> SharedRules:
-        return self._maker.shared(self._grants)
+        return self._maker.shared(self._grants, self.spec.tmp_layer)
 
     def rules(self) -> Rules:
         return self.shared().rules | dict.fromkeys(self.private, NONE) | self.own
@@ -126,8 +126,8 @@ class PolicyMaker:
             own |= {denied: NONE} if inside(denied, self.private[0]) else {}
         return Policy(self, spec, cwd, common(own, outer.own) if outer else own, grants)
 
-    def shared(self, grants: Grants) -> SharedRules:
-        if not self._defaults.is_current():
+    def shared(self, grants: Grants, run: object = None) -> SharedRules:
+        if not self._defaults.is_current(run):
             self._defaults = Defaults(self._defaults)
         known, defaults, made = self._shared.pop(grants, (None, None, 0))
         # Granted paths come and go without a sign in the home folder.

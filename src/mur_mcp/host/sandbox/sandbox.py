@@ -100,6 +100,7 @@ class Sandbox:
             joins, limits = [], await anyio.to_thread.run_sync(partial(rlimits, resources, scoped=False))
         tree.require_open()
         launch = Launch(program, list(argv), variables, str(self.cwd), joins, list(limits.items()), terminal)
+        launch = launch._replace(exits=tree.exits)
         with _making():
             ends = await confinement.open_terminal() if terminal else None
             launch = await confinement.wrap(launch)

@@ -1,11 +1,12 @@
 """The back end for Linux with user namespaces: a job has its own mounts, pids, ptys and, if need be, network.
 
 A run's fixed mounts are made once, as a template that each job copies. Pid namespaces serve one job after
-another. So a job costs one fork.
+another. So a job costs one clone.
 """
 
 import fcntl
 import os
+import resource
 import socket
 import time
 from contextlib import suppress
@@ -44,6 +45,8 @@ _ROOT_WRITES_IN_PROC = (
     "mtrr",
     "dynamic_debug",
 )
+_LASTING_RLIMITS = {resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE}
+_FILES_TO_SPAWN = 1024
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 
 
@@ -53,7 +56,6 @@ class Template(NamedTuple):
     mounts: Kept
     skeleton: Kept
     tree: SharedTree
-    shared: SharedRules
     made: float
 
 
@@ -139,7 +141,7 @@ class Namespaces(Backend):
             for mount in tree.mounts
         ]
         return Template(
-            self.new_mounts(policy.spec, None, [skeleton], planned), skeleton, tree, shared, time.monotonic()
+            self.new_mounts(policy.spec, None, [skeleton], planned), skeleton, tree, time.monotonic()
         )
 
     def _sourced(self, spec: SandboxSpec, mount: Mount, needs: list[Kept]) -> Mount:
@@ -186,7 +188,7 @@ class _Confinement(Confinement):
             Mount("/proc", "bind", (self._pids.staged,), NO_DEVICES | NO_EXEC),
             Mount("/dev/pts", "new", ("devpts", "ptmxmode=666", "mode=620")),
             *self._home_mounts(template),
-            *file_tree.own_mounts(policy, template.shared, with_home=not self._overlaid_home),
+            *file_tree.own_mounts(policy, template.tree, with_home=not self._overlaid_home),
         ]
         if outer:  # it has the job's ptys, shared memory and home, not new ones
             planned = [
@@ -236,7 +238,12 @@ class _Confinement(Confinement):
             rulesets.append(await self._own_sockets_alone())
         elif sockets is not True and not self._network and abi() >= SCOPES_ABI:
             rulesets.append(os.dup(self._backend.abstract_sockets_closed.fileno()))
+        # The first process would keep these limits for later jobs, and must itself be able to live with them.
+        limits = dict(launch.rlimits)
+        harmless = limits.keys() == _LASTING_RLIMITS and limits[resource.RLIMIT_NOFILE][0] >= _FILES_TO_SPAWN
+        forks = launch.terminal or sockets is False or self._outer or not harmless
         return launch._replace(
+            exits=() if forks else launch.exits,
             namespaces=tuple(
                 kept.key for kept in (self._pids, self._ipc, self._network, self._mounts) if kept
             ),
