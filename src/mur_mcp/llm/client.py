@@ -12,6 +12,7 @@ import httpx2
 from mur_mcp.config.models import LOOPBACK_HOSTS, Model
 from mur_mcp.errors import MurError
 from mur_mcp.llm import prices, reply_bound
+from mur_mcp.llm.batches import Pacer
 from mur_mcp.llm.chat_api import ChatDraft
 from mur_mcp.llm.connections import Connections
 from mur_mcp.llm.draft import Draft
@@ -35,6 +36,7 @@ class Client:
 
     def __init__(self) -> None:
         self.connections = Connections()
+        self._pacer = Pacer()
         # What refusals have taught us, by the entry as it is configured.
         self._corrected: dict[str, Model] = {}
 
@@ -113,7 +115,7 @@ class Client:
         try:
             with self.connections.borrowed(direct=_is_direct(model)) as http:
                 post = http.build_request("POST", endpoint(model), content=body, headers=headers)
-                trouble = await exchange(http, post, draft, bounds, lambda: self.connections.in_use)
+                trouble = await exchange(http, post, draft, bounds, self._pacer)
         finally:
             # Also on a cancel: what was produced is billed.
             usage = draft.billed(len(body))

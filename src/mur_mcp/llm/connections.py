@@ -20,7 +20,6 @@ class Connections:
     def __init__(self) -> None:
         self._pools: dict[bool, dict[httpx2.AsyncClient, int]] = {True: {}, False: {}}
         self._tls: ssl.SSLContext | None = None
-        self.in_use = 0
 
     def new_client(self, *, direct: bool, **options: Any) -> httpx2.AsyncClient:
         try:
@@ -46,12 +45,10 @@ class Connections:
         pool = next((pool for pool, users in pools.items() if users < _POOL_SIZE), None)
         pool = pool or self.new_client(direct=direct)
         pools[pool] = pools.get(pool, 0) + 1
-        self.in_use += 1
         try:
             yield pool
         finally:
             pools[pool] -= 1
-            self.in_use -= 1
 
     async def aclose(self) -> None:
         for pool in (*self._pools[True], *self._pools[False]):

@@ -1,48 +1,18 @@
 """One request to one model, and whatever came of it."""
 
 import json
-import time
-from collections.abc import AsyncIterator, Callable
 
 import anyio
 import httpx2
 
+from mur_mcp.llm.batches import Batches, Pacer
 from mur_mcp.llm.draft import MOST_CHARS, Draft, StreamError
 from mur_mcp.llm.silence import Silence, SilenceWatch
 from mur_mcp.llm.trouble import Trouble
 
-# After the finish reason only the usage is still to come.
-_USAGE_SECS = 2
-_FEW_STREAMS, _REST_SECS_PER_STREAM, _BUFFERED_SECS = 32, 0.001, 0.0005
 _ERROR_BYTES = 4096
 # What an event of an unexpected shape raises on its way into a draft.
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
-
-
-class _Watched(httpx2.AsyncByteStream):
-    """Notes every byte, since the SSE parser hides the comments that some servers ping with."""
-
-    def __init__(
-        self, stream: httpx2.AsyncByteStream, draft: Draft, watch: SilenceWatch, streams: Callable[[], int]
-    ) -> None:
-        self._stream, self._draft, self._watch, self._streams = stream, draft, watch, streams
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        draft, watch = self._draft, self._watch
-        asked = time.monotonic()
-        async for chunk in self._stream:
-            had_to_wait, before = time.monotonic() - asked > _BUFFERED_SECS, draft.chars
-            yield chunk
-            draft.show()
-            watch.heard(progressed=draft.chars > before)
-            if draft.finish_reason:
-                watch.finish_within(_USAGE_SECS)
-            elif had_to_wait and (streams := self._streams()) > _FEW_STREAMS:
-                await anyio.sleep(min(streams * _REST_SECS_PER_STREAM, watch.shortest / 4))
-            asked = time.monotonic()
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
 
 
 async def exchange(
@@ -50,13 +20,13 @@ async def exchange(
     request: httpx2.Request,
     draft: Draft,
     bounds: Silence,
-    streams: Callable[[], int],
+    pacer: Pacer,
 ) -> Trouble | None:
     """Fills in `draft`. Returns what went wrong, unless a finish reason arrived."""
     watch, trouble = SilenceWatch(bounds), None
     try:
         with watch.scope if draft.model.stream else anyio.CancelScope() as scope:
-            trouble = await _receive(http, request, draft, watch, streams)
+            trouble = await _receive(http, request, draft, watch, pacer)
         if scope.cancelled_caught:
             trouble = Trouble(
                 f"it sent nothing for {bounds[watch.bitten]:g}s ({watch.bitten})", bound=watch.bitten
@@ -81,7 +51,7 @@ async def _receive(
     request: httpx2.Request,
     draft: Draft,
     watch: SilenceWatch,
-    streams: Callable[[], int],
+    pacer: Pacer,
 ) -> Trouble | None:
     try:
         response = await http.send(request, stream=True)
@@ -90,20 +60,31 @@ async def _receive(
         if type(error).__module__.startswith("socksio"):
             raise httpx2.ProxyError(f"the SOCKS proxy did not answer as one: {error}") from None
         raise
+    stream = response.stream
+    assert isinstance(stream, httpx2.AsyncByteStream)
+    response.stream = batches = Batches(stream, draft, watch, pacer)
     try:
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _Watched(response.stream, draft, watch, streams)
-        if not response.is_success:
-            body = (await _read(response, _ERROR_BYTES)).decode(errors="replace")
-            return Trouble.of_status(response, body, hosted=draft.model.billed_as != "local")
-        if response.headers.get("content-type", "").startswith("text/event-stream"):
-            await _stream(response, draft)
-        else:
-            draft.feed_whole(json.loads(await _read(response, MOST_CHARS)))
-        return None
+        async with anyio.create_task_group() as reading:
+            reading.start_soon(batches.fill)
+            trouble = await _take(response, draft)
+            reading.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
     finally:
         with anyio.CancelScope(shield=True):
-            await response.aclose()
+            await stream.aclose()
+    return trouble
+
+
+async def _take(response: httpx2.Response, draft: Draft) -> Trouble | None:
+    if not response.is_success:
+        body = (await _read(response, _ERROR_BYTES)).decode(errors="replace")
+        return Trouble.of_status(response, body, hosted=draft.model.billed_as != "local")
+    if response.headers.get("content-type", "").startswith("text/event-stream"):
+        await _stream(response, draft)
+    else:
+        draft.feed_whole(json.loads(await _read(response, MOST_CHARS)))
+    return None
 
 
 async def _stream(response: httpx2.Response, draft: Draft) -> None:
