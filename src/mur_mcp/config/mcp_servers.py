@@ -1,5 +1,6 @@
 """`mcp_servers`: the servers whose tools an agent gets, in the shape that editors use."""
 
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -13,16 +14,19 @@ from mur_mcp.errors import quoted
 _WHOLE_REFERENCE = re.compile(r"((?:Bearer|Basic|Token) )?((?:env|file|cmd|keychain|text):.+)", re.DOTALL)
 _VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)\}")
 _SECRET_NAME = re.compile(r"(^|[-_])((api)?key|token|secret|password|authorization|cookie)$", re.IGNORECASE)
-_SCHEME = re.compile(r"((?:Bearer|Basic|Token) )?(.*)", re.DOTALL)
+_WRITTEN_SECRET = re.compile(r"((?:Bearer|Basic|Token) )?([ -~]{8,})")
+# No secrets: to mask or withhold these would break the job's commands.
+_ORDINARY = re.compile(r"(?:^env:|\$\{(?:env:)?)(PATH|HOME|USER|LOGNAME|SHELL|LANG|TZ|TERM)(?:\}|$)")
 
 
 def value_parts(name: str, value: str) -> list[str]:
     """Splits a value of `env` or `headers`: plain text at even places, references to secrets at odd ones."""
+    value = _ORDINARY.sub(lambda found: os.environ.get(found[1], ""), value)
     if whole := _WHOLE_REFERENCE.fullmatch(value):
         return [whole[1] or "", whole[2]]
     if len(parts := _VARIABLE.split(value)) > 1:
         return [f"env:{part}" if place % 2 else part for place, part in enumerate(parts)]
-    if value and _SECRET_NAME.search(name) and (written := _SCHEME.fullmatch(value)):
+    if _SECRET_NAME.search(name) and (written := _WRITTEN_SECRET.fullmatch(value)):
         return [written[1] or "", f"text:{written[2]}"]
     return [value]
 

@@ -2,10 +2,12 @@
 
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import Refusal
+from mur_mcp.session.fence import one_line
 from mur_mcp.session.seam import Noted, Question
 from mur_mcp.session.session import Session
 
@@ -28,16 +30,25 @@ def refuse_if_denied(capsule: Capsule, tool: str) -> None:
 
 
 def note_refusal(session: Session, tool: str, by: str) -> None:
-    """Shows it in the job's status. They are kept in a file, so that a resumed job still has them."""
-    file = session.folder.result.with_name("refused-calls.txt")
-    lines = file.read_text("utf-8").splitlines() if file.exists() else []
-    if (line := f"{tool}: refused by {by}") not in lines:
-        lines.append(line)
-        file.write_text("\n".join(lines), "utf-8")
-    shown = lines[:_REFUSALS_SHOWN] + [f"and {len(lines) - _REFUSALS_SHOWN} more"] * (
-        len(lines) > _REFUSALS_SHOWN
-    )
-    session.host.emit(Noted(refused_calls=tuple(shown)))
+    lines = dict.fromkeys([*_refusals(session), f"{one_line(tool, 100)}: refused by {by}"])
+    _refusals_file(session).write_text("\n".join(lines), "utf-8")
+    show_refusals(session)
+
+
+def show_refusals(session: Session) -> None:
+    """Puts them in the job's status, those of its earlier attempts included."""
+    if lines := _refusals(session):
+        more = [f"and {len(lines) - _REFUSALS_SHOWN} more"] if len(lines) > _REFUSALS_SHOWN else []
+        session.host.emit(Noted(refused_calls=(*lines[:_REFUSALS_SHOWN], *more)))
+
+
+def _refusals_file(session: Session) -> Path:
+    return session.folder.result.with_name("refused-calls.txt")
+
+
+def _refusals(session: Session) -> list[str]:
+    file = _refusals_file(session)
+    return file.read_text("utf-8").splitlines() if file.exists() else []
 
 
 async def authorize(session: Session, tool: str, arguments: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """The agent loop: ask the model, run its calls, and go on until it is done or a bound stops it."""
 
+from dataclasses import replace
+
 import anyio
 
 from mur_mcp.config.limits import ITERATION_CEILING
@@ -12,6 +14,7 @@ from mur_mcp.session.agent.model_caller import ModelCaller
 from mur_mcp.session.agent.prefix import settle_prefix
 from mur_mcp.session.agent.stops import interrupted, no_answer, out_of_context, out_of_tokens, out_of_turns
 from mur_mcp.session.agent.tools.toolbox import Toolbox
+from mur_mcp.session.approval import show_refusals
 from mur_mcp.session.fence import one_line
 from mur_mcp.session.seam import Iterated
 from mur_mcp.session.session import Session
@@ -20,6 +23,7 @@ from mur_mcp.session.settlement import Settlement, Stop, Stopped
 
 async def run_loop(session: Session, task: str, message: str | None) -> Settlement:
     conversation = Conversation(session.output.path.with_name("conversation.jsonl"), task, message)
+    show_refusals(session)
     async with anyio.create_task_group() as background:
         try:
             tools = Toolbox(session, background)
@@ -42,11 +46,11 @@ async def _iterate(session: Session, conversation: Conversation, caller: ModelCa
     for _ in range(min(max_turns or ITERATION_CEILING, ITERATION_CEILING)):
         for note in tools.shell.take_notes():
             conversation.tell(note)
-        reply = await caller.next_reply()
+        reply = _masked(session, await caller.next_reply(), tools.mask)
         if reply.message.text.strip() or reply.message.tool_calls:
             conversation.add(reply.message)
-        await _record(session, reply, tools.mask)
-        _require_whole(session, reply, tools.mask)
+        await _record(session, reply)
+        _require_whole(session, reply)
         if reply.ending == "tool_call":
             reminded = False
             await tools.run(reply.message.tool_calls, conversation.add)
@@ -64,21 +68,30 @@ async def _iterate(session: Session, conversation: Conversation, caller: ModelCa
     raise Stopped(Stop("iteration_ceiling", f"continue it: {session.spec.resume_with}"))
 
 
-def _require_whole(session: Session, reply: Reply, mask: Mask) -> None:
+def _masked(session: Session, reply: Reply, mask: Mask) -> Reply:
+    """The model is never shown a secret, but may have had one from its task."""
+    if (text := mask(reply.message.text)) == reply.message.text:
+        return reply
+    session.output.clear()
+    session.output.write_text(text)
+    return replace(reply, message=reply.message.model_copy(update={"text": text, "private": ""}))
+
+
+def _require_whole(session: Session, reply: Reply) -> None:
     match reply.ending:
         case "interrupted":
             raise Stopped(interrupted(session, reply.bound, reply.bound_seconds, reply.provider_error))
         case "max_tokens":
             raise Stopped(out_of_context(session) if reply.context_full else out_of_tokens(session))
         case "refusal":
-            reason = one_line(mask(reply.message.text), 200) or reply.detail
+            reason = one_line(reply.message.text, 200) or reply.detail
             raise MurError(
                 "E-RUN-007", f"the model declined the task: {reason}", "reword it, or use another model"
             )
 
 
-async def _record(session: Session, reply: Reply, mask: Mask) -> None:
-    text, calls = mask(reply.message.text), reply.message.tool_calls
+async def _record(session: Session, reply: Reply) -> None:
+    text, calls = reply.message.text, reply.message.tool_calls
     facts = {
         "turn": session.totals.turns,
         "input_tokens": reply.input_tokens,
@@ -92,7 +105,6 @@ async def _record(session: Session, reply: Reply, mask: Mask) -> None:
         "inference", **facts, model=reply.model.model, ending=reply.ending, detail=reply.detail or None
     )
     # An earlier reply's text stays on show while tools run, but must not read as this one's.
-    if text != reply.message.text or not (text or calls):
+    if not (text or calls):
         session.output.clear()
-        session.output.write_text(text)
     await session.fire("inference", **facts, output=text)

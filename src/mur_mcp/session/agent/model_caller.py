@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import anyio
+
 from mur_mcp import llm
 from mur_mcp.config.models import Model
 from mur_mcp.llm import ContextOverflow, Message, ReasoningRefused, Reply, Request
@@ -78,14 +80,18 @@ class ModelCaller:
     async def _complete(self, request: Request, recorder: Recorder, gauge: ContextGauge) -> Reply:
         session, inference = self._session, self._inference
         await session.host.permit_model_call()
-        reply = await session.machine.llm.complete(
-            session.capsule.models,
-            request,
-            recorder,
-            first_delta=inference.first_delta_timeout_secs,
-            idle=inference.idle_timeout_secs,
-            on_wait=recorder.waiting,
-        )
+        try:
+            reply = await session.machine.llm.complete(
+                session.capsule.models,
+                request,
+                recorder,
+                first_delta=inference.first_delta_timeout_secs,
+                idle=inference.idle_timeout_secs,
+                on_wait=recorder.waiting,
+            )
+        except anyio.get_cancelled_exc_class():
+            recorder.cut_short()
+            raise
         session.totals.input_tokens += reply.input_tokens
         session.totals.output_tokens += reply.output_tokens
         if is_ollama(reply.model):
