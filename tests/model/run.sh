@@ -10,4 +10,8 @@ if [ ! -e "$cache/smollm2.gguf" ]; then
   "$cache/convert/bin/python" tests/model/convert.py HuggingFaceTB/SmolLM2-360M-Instruct "$cache/partial.gguf"
   mv "$cache/partial.gguf" "$cache/smollm2.gguf"
 fi
-MUR_TEST_CACHE=$cache exec .venv/bin/pytest -m model tests/model --timeout 600
+if [ ! -x "$cache/time-server/bin/mcp-server-time" ]; then
+  .venv/bin/python -m venv "$cache/time-server"
+  "$cache/time-server/bin/pip" install --quiet mcp-server-time==2026.10.19
+fi
+MUR_TEST_CACHE=$cache exec .venv/bin/pytest -m model tests/model --timeout 600 "$@"

@@ -42,7 +42,7 @@ def llama():
             process.kill()
 
 
-def use(mur, llama, api, tools, **inference):
+def use(mur, llama, api, tools, servers=None, **inference):
     entry = {
         "provider": "llamacpp",
         "model": "smollm2",
@@ -53,7 +53,14 @@ def use(mur, llama, api, tools, **inference):
     mur.write("models.yaml", {"models": {"local": entry}})
     rules = [{"pattern": "*", "policy": "deny"}, *({"pattern": tool, "policy": "allow"} for tool in tools)]
     inference |= {"model_ref": "local", "system_prompt": "You are a helpful assistant."}
-    return mur.agent(inference=inference, capabilities={}, entitlements={"tools": rules})
+    grants = {"filesystem": {"read": [os.environ["MUR_TEST_CACHE"]]}} if servers else {}
+    return mur.agent(
+        inference=inference,
+        capabilities=grants,
+        entitlements={"tools": rules},
+        mcp_servers=servers or {},
+        trace={"capture": "content"},
+    )
 
 
 @pytest.mark.parametrize("api", ["chat", "messages", "responses"])
@@ -63,6 +70,19 @@ def test_it_writes_a_file_through_an_mcp_call(server, mur, llama, api):
         "Use write_file to write the text 'hello' to the file out.txt.", agent=agent, cwd=mur.project
     )
     assert "hello" in (mur.project / "out.txt").read_text().lower(), job
+    assert len(trace(job, "inference")) == 2, "it accepted the tool's result"
+
+
+def test_it_calls_a_tool_of_the_reference_time_server(mur, llama):
+    program = Path(os.environ["MUR_TEST_CACHE"], "time-server/bin/mcp-server-time")
+    servers = {"time": {"command": str(program), "args": ["--local-timezone", "UTC"]}}
+    agent = use(mur, llama, "chat", ["time__get_current_time"], servers, max_turns=2, max_tokens=100)
+    job = mur.serve().job(
+        "Use time__get_current_time to find the time in the timezone Asia/Tokyo.", agent=agent
+    )
+    first = trace(job, "tool_call")[0]
+    assert (first["tool_name"], first["status"]) == ("time__get_current_time", "ok")
+    assert "+09:00" in first["output"]
     assert len(trace(job, "inference")) == 2, "it accepted the tool's result"
 
 
