@@ -51,16 +51,21 @@ def test_an_agent_reads_writes_edits_and_runs(server, mur, model):
     assert [event["decision"] for event in trace(job, "inference")] == ["tool_call"] * 4 + ["end_turn"]
 
 
+@pytest.mark.needs("files")
 @pytest.mark.parametrize(
-    ("tool", "path"),
+    ("tool", "path", "sandbox"),
     [
-        ("write_file", "../outside"),
-        ("write_file", "out/new"),
-        ("read_file", "home/models.yaml"),
-        ("read_file", "/proc/self/environ"),
+        # Under namespaces these two, being in /tmp, are written to the job's own layer.
+        ("write_file", "../outside", "landlock"),
+        ("write_file", "out/new", "landlock"),
+        ("write_file", "home/new", "auto"),
+        ("read_file", "home/models.yaml", "auto"),
+        ("read_file", "/proc/self/environ", "auto"),
     ],
 )
-def test_file_tools_are_confined_and_a_refused_tool_is_withdrawn(server, mur, model, tool, path):
+def test_file_tools_are_confined_and_a_refused_tool_is_withdrawn(mur, model, tool, path, sandbox):
+    mur.configure(host={"sandbox": sandbox, "allow_no_cgroup": True})
+    server = mur.serve()
     (mur.project / "out").symlink_to(mur.folder)
     (mur.project / "home").symlink_to(mur.home)
     model.script(call(tool, path=path, content="x"), call(tool, path=path, content="x"), "gave up")
@@ -71,6 +76,7 @@ def test_file_tools_are_confined_and_a_refused_tool_is_withdrawn(server, mur, mo
     assert model.requests[2].text.count("not authorized:") == 1
     assert not (mur.folder / "outside").exists()
     assert not (mur.folder / "new").exists()
+    assert not (mur.home / "new").exists()
 
 
 @pytest.mark.needs("cgroup")
@@ -282,7 +288,8 @@ def test_the_reviewer_cannot_write(server, mur, model):
     model.script(call("bash", command="touch f"), "done")
     server.job("go", agent="reviewer", cwd=mur.project)
     assert "write_file" not in model.requests[0].tools
-    assert "Permission denied" in model.requests[1].last
+    assert re.search("Permission denied|Read-only file system", model.requests[1].last)
+    assert not (mur.project / "f").exists()
 
 
 @pytest.mark.needs("cgroup")
