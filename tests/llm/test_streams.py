@@ -13,7 +13,7 @@ from tests.support.mur import trace
 MARK = "[output truncated: the model stopped sending]"
 CARD = "⚠ stopped at stream interrupted (1 iterations) — output may be incomplete · "
 IDLE, FIRST = "MUR_LLM_IDLE_TIMEOUT_SECS", "MUR_LLM_FIRST_DELTA_TIMEOUT_SECS"
-CAPTURED = Path(__file__).parents[1] / "streams"
+CAPTURED = Path(__file__).with_name("streams")
 
 
 @pytest.mark.parametrize("api", APIS)

@@ -6,7 +6,7 @@ from typing import Annotated, cast
 
 import typer
 
-from mur_mcp.cli import clients, doctor, inspecting, limits, output, setting_up, starting, watch
+from mur_mcp.cli import clients, doctor, inspecting, limits, output, setting_up, starting, ui, watch
 from mur_mcp.cli.common import Capsules, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.server_log import start_logging
@@ -47,19 +47,18 @@ def demo() -> None:
     demonstrate()
 
 
-for command in (
-    *(clients.serve, demo, starting.run, starting.jobs, inspecting.status, output.output, watch.watch),
-    *(
-        inspecting.cancel,
-        inspecting.apply,
-        starting.resume,
-        inspecting.approve,
-        inspecting.deny,
-        limits.limits,
-        setting_up.catalog,
-    ),
-    *(setting_up.install, clients.config, doctor.doctor, inspecting.gc),
-):
+_STARTING = (clients.serve, demo, starting.run, starting.jobs)
+_LOOKING = (inspecting.status, output.output, watch.watch, ui.ui)
+_ACTING = (inspecting.cancel, starting.resume, inspecting.apply, inspecting.approve, inspecting.deny)
+_SETTING_UP = (
+    limits.limits,
+    setting_up.catalog,
+    setting_up.install,
+    clients.config,
+    doctor.doctor,
+    inspecting.gc,
+)
+for command in (*_STARTING, *_LOOKING, *_ACTING, *_SETTING_UP):
     app.command()(command)
 
 _fleet = _group(app, "fleet", "Run, watch and bound fleets.")

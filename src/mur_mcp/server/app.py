@@ -15,7 +15,7 @@ from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server import arguments as argument_models
 from mur_mcp.server import capsule_tools, resources
 from mur_mcp.server.call import Call, failure
-from mur_mcp.server.notifications import Notifier
+from mur_mcp.server.notifications import ChangeWatcher
 from mur_mcp.server.page.mcp_app import APP_URI, PageApp
 from mur_mcp.server.tasks import Tasks
 from mur_mcp.server.tools import CORE_TOOLS, INSTRUCTIONS, Result
@@ -30,7 +30,7 @@ class MurServer(MCPServer[Any]):
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         self._dismissed: set[str] = set()
-        tasks, notifier = Tasks(supervisor, self._dismissed), Notifier(supervisor)
+        tasks, watcher = Tasks(supervisor, self._dismissed), ChangeWatcher(supervisor)
         self._page = PageApp(supervisor)
         super().__init__(
             "mur-mcp",
@@ -38,8 +38,8 @@ class MurServer(MCPServer[Any]):
             instructions=INSTRUCTIONS,
             extensions=[self._page, tasks],
             log_level=None,
-            subscriptions=notifier.bus,
-            middleware=[notifier, self._page.offer_tool],
+            subscriptions=watcher.bus,
+            middleware=[watcher, self._page.offer_tool],
         )
 
     async def list_tools(self) -> list[Tool]:

@@ -29,7 +29,7 @@ _LOOK_SECS = 0.5
 _MOST_RESOURCES = 100
 
 
-class Notifier:
+class ChangeWatcher:
     """Middleware that watches what each `subscriptions/listen` asks for, and publishes changes on `bus`."""
 
     def __init__(self, supervisor: Supervisor) -> None:
