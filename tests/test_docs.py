@@ -58,9 +58,7 @@ def test_the_tool_and_command_tables(server):
     commands = [command.callback.__name__ for command in app.registered_commands] + [
         group.name for group in app.registered_groups
     ]
-    assert sorted(name for row in table("tools", "Command line") for name in names(row[0])) == sorted(
-        commands
-    )
+    assert sorted(name for row in table("cli", "Commands") for name in names(row[0])) == sorted(commands)
 
 
 @pytest.mark.parametrize(
@@ -129,3 +127,9 @@ def test_the_python_example_prints_what_the_page_says(mur):
     assert (
         subprocess.check_output([PROGRAM[0], "-c", code], env=mur.env, cwd=mur.project, text=True) == printed
     )
+
+
+def test_the_command_line_example_runs(mur):
+    (commands,) = re.findall("```sh\n(.*?)```", page("cli"), re.DOTALL)
+    env = mur.env | {"PATH": f"{Path(PROGRAM[0]).parent}:{mur.env['PATH']}"}
+    assert subprocess.check_output(["bash", "-ec", commands], env=env, text=True).endswith("\ntested\n")
