@@ -28,8 +28,8 @@ EMPTY = [sys.executable, "-c", EMPTY_SERVER]
 
 
 @contextmanager
-def new_home():
-    with tempfile.TemporaryDirectory(prefix="mur-bench-") as folder:
+def new_home(within=None):
+    with tempfile.TemporaryDirectory(prefix="mur-bench-", dir=within) as folder:
         mur = Mur(Path(folder))
         with mur.stack:
             yield mur

@@ -36,7 +36,8 @@ def one_launch():
     """sandbox-runtime needs bubblewrap, socat and ripgrep."""
     install = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", CACHE / "sandboxes", *SANDBOXES]
     subprocess.run(install, check=True)
-    with new_home() as mur, new_home() as theirs:
+    # codex refuses a home in the temp folder.
+    with new_home() as mur, new_home(CACHE) as theirs:
         with warm_server(mur) as wire:
             ours = median(timed(finish, wire, ["true"], cwd=str(mur.project)) for _ in range(LAUNCHES))
         network, files = ("allowedDomains", "deniedDomains"), ("denyRead", "denyWrite")

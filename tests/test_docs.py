@@ -66,10 +66,8 @@ def test_the_tool_and_command_tables(server):
 )
 def test_the_limit_tables(heading, model):
     documented = {names(row[0])[0]: None if row[1] == "none" else row[1] for row in table("limits", heading)}
-    assert (
-        documented.keys() == model.model_fields.keys()
-        and model(**documented).model_dump() == model().model_dump()
-    )
+    assert documented.keys() == model.model_fields.keys()
+    assert model(**documented).model_dump() == model().model_dump()
 
 
 def test_the_settings_table():

@@ -45,7 +45,8 @@ def test_a_signal_settles_the_commands_run_and_resume_finishes_it(mur, number, r
     process = mur.popen("run", "shell", "--task", task, "--cwd", mur.project, "--run-id", "r", "--json")
     until(lambda: processes_with(marker))
     process.send_signal(number)
-    assert json.loads(process.communicate()[0])["stop_reason"] == reason and process.returncode == 1
+    assert json.loads(process.communicate()[0])["stop_reason"] == reason
+    assert process.returncode == 1
     assert not processes_with(marker)
     (mur.project / "go").touch()
     assert mur.cli("resume", "r", "--json")["state"] == "done"
@@ -60,7 +61,8 @@ def test_at_a_terminal_there_is_no_deadline_and_the_person_is_asked(mur, model):
     )
     assert any("wants to call write_file" in line for line in process.stderr)
     os.write(ours, b"y\n")
-    assert process.wait() == 0 and (mur.project / "f").exists()
+    assert process.wait() == 0
+    assert (mur.project / "f").exists()
     assert "deadline_secs" not in mur.cli("trace", "show", "r", "--json")[0]
     os.close(ours), os.close(theirs)
 
@@ -70,11 +72,9 @@ def test_watch_shows_time_left_and_the_last_output(server, mur):
     run_id = server.start(f"echo '[bold]latest'; {gate.command}", cwd=mur.project, deadline="10m")
     with gate.reached():
         frame = mur.cli("watch", env={"COLUMNS": "160"})
-    assert (
-        f"{run_id}  running  alive" in frame
-        and re.search(" (10m|9m5.s) ", frame)
-        and frame.count("[bold]latest") == 2
-    )
+    assert f"{run_id}  running  alive" in frame
+    assert re.search(" (10m|9m5.s) ", frame)
+    assert frame.count("[bold]latest") == 2
 
 
 @pytest.mark.parametrize("client", ["claude-desktop", "claude-code", "cursor", "vscode", "codex", "gemini"])
@@ -82,7 +82,8 @@ def test_each_clients_entry_works_in_a_bare_environment(mur, client):
     text = mur.popen("config", client).communicate()[0]
     parsed = tomllib.loads(text) if client == "codex" else json.loads(text)
     entry = parsed[{"codex": "mcp_servers", "vscode": "servers"}.get(client, "mcpServers")]["mur"]
-    assert os.path.isabs(entry["command"]) and entry["env"]["PATH"] == mur.env["PATH"]
+    assert os.path.isabs(entry["command"])
+    assert entry["env"]["PATH"] == mur.env["PATH"]
     with Wire(entry["env"], [entry["command"], *entry["args"]]) as wire:
         assert wire.wait(wire.start(["true"]))["state"] == "done"
 
@@ -90,7 +91,8 @@ def test_each_clients_entry_works_in_a_bare_environment(mur, client):
 def test_the_demo_runs(mur):
     text = (demo := mur.popen("demo")).communicate()[0]
     assert demo.returncode == 0, text
-    assert "Every job ended as planned" in text and "resource_limit: max_file_size_bytes" in text
+    assert "Every job ended as planned" in text
+    assert "resource_limit: max_file_size_bytes" in text
 
 
 def test_serving_imports_nothing_heavy_and_never_ray(mur):
@@ -103,7 +105,8 @@ def test_serving_imports_nothing_heavy_and_never_ray(mur):
         wire.request("tools/list")
         wire.wait(wire.start(["true"]))
     imported = {line.rpartition("|")[2].strip() for line in (mur.folder / "log").read_text().splitlines()}
-    assert "mur_mcp.host" in imported and not imported & {
+    assert "mur_mcp.host" in imported
+    assert not imported & {
         "ray",
         "wasmtime",
         "typer",

@@ -55,7 +55,8 @@ def test_every_file_reads_the_same_however_it_was_saved(server, mur):
         "cost_usd": "does not apply",
     }
     assert capsule["capsules"][0]["resources"]["cgroup_memory_bytes"] == 256 << 20
-    assert profile["capsules"][0]["model"] == "3.10" and fleet["fleets"][0]["goal"] == "Café"
+    assert profile["capsules"][0]["model"] == "3.10"
+    assert fleet["fleets"][0]["goal"] == "Café"
     for save in SAVERS:
         for path, text in paths.items():
             path.write_bytes(save(text))
@@ -91,7 +92,8 @@ def test_a_broken_file_disables_that_entry_alone_and_says_why(server, mur):
         assert expected in server.error("parallel_jobs", jobs=[{"description": "true"}], agent="c")
         assert time.monotonic() - started < 2
         listed = {entry["name"]: entry for entry in server.call("mur_catalog")["capsules"]}
-        assert expected in listed["c"]["cannot_start"] and "cannot_start" not in listed["shell"]
+        assert expected in listed["c"]["cannot_start"]
+        assert "cannot_start" not in listed["shell"]
 
 
 def test_unknown_and_unimplemented_keys_warn(server, mur):
@@ -99,11 +101,9 @@ def test_unknown_and_unimplemented_keys_warn(server, mur):
         "true", agent=mur.capsule("c", capabilities={"shell": {"allow": ["bash"]}, "netwrk": {}}, exports={})
     )
     warnings = " ".join(server.handle["warnings"])
-    assert (
-        "W-SEC-019" in warnings
-        and "did you mean 'network'" in warnings
-        and "'exports' is not implemented" in warnings
-    )
+    assert "W-SEC-019" in warnings
+    assert "did you mean 'network'" in warnings
+    assert "'exports' is not implemented" in warnings
 
 
 def test_the_first_name_wins_and_the_current_folder_is_never_read(mur):
@@ -115,11 +115,9 @@ def test_the_first_name_wins_and_the_current_folder_is_never_read(mur):
     ]:
         mur.write(f"{folder}/{name}/murmur.yaml", MANIFEST.replace("Café", folder))
     listing = mur.popen("catalog", "--capsules", mur.home / "extra", cwd=mur.home / "here").communicate()[0]
-    assert (
-        "shell (command) extra" in listing
-        and "both (command) capsules" in listing
-        and "planted" not in listing
-    )
+    assert "shell (command) extra" in listing
+    assert "both (command) capsules" in listing
+    assert "planted" not in listing
 
 
 def test_limits_are_edited_in_place_keeping_comments_and_order(mur):
@@ -139,10 +137,8 @@ def test_limits_are_edited_in_place_keeping_comments_and_order(mur):
     assert "does not apply" in mur.cli("fleet", "limits", "f", "--deadline", "4h", "--stuck", "off")
     edited = text.replace("  budget_usd: 3\n", "") + "limits:\n  cost_usd: 3\n  deadline: 4h\n  stuck: off\n"
     assert file.read_text() == edited
-    assert (
-        "not a duration" in mur.cli("limits", "f", "--deadline", "later", code=2)
-        and file.read_text() == edited
-    )
+    assert "not a duration" in mur.cli("limits", "f", "--deadline", "later", code=2)
+    assert file.read_text() == edited
     assert mur.cli("limits", "f", "--unset", "stuck", "--json")["stuck"]["source"] == "global"
     assert mur.cli("agent", "limits", "shell", "--deadline", "90s", "--json")["deadline"] == {
         "value": 90,

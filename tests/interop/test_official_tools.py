@@ -11,9 +11,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from tests.test_standing_server import stand
 
 from tests.support.mur import REPOSITORY
-from tests.test_standing_server import stand
 
 pytestmark = pytest.mark.interop
 
@@ -82,6 +82,6 @@ def test_conformance(mur, scenario):
             scenario,
         ]
         done = subprocess.run(command, cwd=mur.project, capture_output=True, text=True)
-    assert done.returncode == 0 and " 0 failed" in done.stdout and "Passed: 0/" not in done.stdout, (
-        done.stdout + done.stderr
-    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " 0 failed" in done.stdout, done.stdout + done.stderr
+    assert "Passed: 0/" not in done.stdout, done.stdout + done.stderr

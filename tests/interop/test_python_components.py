@@ -60,7 +60,8 @@ def test_a_deadline_or_a_cancel_stops_a_guest_that_waits(server, mur, guest):
             lambda run_id=run_id: (job := server.status(run_id)["jobs"][0])["state"] == "failed" and job
         )
         (event,) = trace(job, "call_deadline")
-        assert "deadline_seconds is 1," in job["error"] and 1000 <= event["elapsed_ms"] < 1900
+        assert "deadline_seconds is 1," in job["error"]
+        assert 1000 <= event["elapsed_ms"] < 1900
     run_id = server.start(
         "Path('up').touch(); time.sleep(600)", agent=lone_tool(mur, "u", guest), cwd=mur.project
     )
@@ -79,7 +80,8 @@ def test_a_script_invokes_only_declared_tools_and_leaves_a_shared_folder_clean(s
     place(mur, "capsules/s/echo", wat_tool(), runtime="tool")
     script = place(mur, "capsules/s", guest, artifacts=[{"name": "echo", "source": "echo"}])
     job = server.job("result = invoke('echo', 'hé').data", agent=script)
-    assert job["output"] == "hé" and trace(job, "tool_call")[0]["tool_name"] == "echo"
+    assert job["output"] == "hé"
+    assert trace(job, "tool_call")[0]["tool_name"] == "echo"
     assert (
         "not authorized: tool 'wordcount' is not declared"
         in server.job("invoke('wordcount', 'x')", agent=script)["output"]
@@ -112,7 +114,8 @@ def test_a_hook_hears_every_event_and_starts_with_no_grants(mur, model, guest):
     lines = Path(job["folder"], "logs/hook-h.log").read_text().splitlines()
     events = "stage session_start task_start inference shell tool_call inference task_end session_end"
     assert [line.split()[0] for line in lines] == [f"on_{name}" for name in events.split()]
-    assert all(line.endswith(" {}") for line in lines) and "stdout='hi\\n'" in lines[4]
+    assert all(line.endswith(" {}") for line in lines)
+    assert "stdout='hi\\n'" in lines[4]
 
 
 def test_a_failing_hook_is_logged_and_the_job_goes_on(mur, model, guest):
@@ -120,9 +123,11 @@ def test_a_failing_hook_is_logged_and_the_job_goes_on(mur, model, guest):
     code = "if name == 'on_stage': time.sleep(600)\nif name == 'on_task_end': 1 / 0"
     server = hooked(mur, guest, code, deadline_seconds=1.5, memory_bytes=1)
     job = server.job("go", agent="agent")
-    assert job["state"] == "done" and "W-SEC-006" in server.handle["warnings"][-1]
+    assert job["state"] == "done"
+    assert "W-SEC-006" in server.handle["warnings"][-1]
     assert [event["event"] for event in trace(job, "hook_dispatch_error")] == ["on-stage", "on-task-end"]
-    assert "deadline_seconds is 1.5" in bootstrap_log(job) and "ZeroDivisionError" in bootstrap_log(job)
+    assert "deadline_seconds is 1.5" in bootstrap_log(job)
+    assert "ZeroDivisionError" in bootstrap_log(job)
 
 
 def test_a_hook_can_replace_the_context(mur, model, guest):

@@ -61,7 +61,8 @@ def test_each_limit_is_named_and_distinct_from_a_crash(server, mur):
         (b"\0asm\1\0\0\0", {}, "did not compile"),
     ]:
         error = server.job("x", agent=lone_tool(mur, "t", guest, **limits))["error"]
-        assert re.search(expected, error) and ("crashed" in error) == ("crashed" in expected), error
+        assert re.search(expected, error), error
+        assert ("crashed" in error) == ("crashed" in expected), error
 
 
 def test_32_concurrent_calls_are_each_blamed_correctly(server, mur):
@@ -160,13 +161,12 @@ def test_a_native_tool_runs_in_the_jobs_cgroup_and_confinement(server, mur, mode
         capabilities={"resources": {"max_open_files": 55}}, artifacts=[{"name": "n", "source": "n"}]
     )
     output = server.job("go", agent=agent)["output"]
-    assert (
-        output.startswith('{"data": "{\\"a\\": 1}", "log_path": null}')
-        and "/job-" in output
-        and output.endswith("\n55\n")
-    )
+    assert output.startswith('{"data": "{\\"a\\": 1}", "log_path": null}')
+    assert "/job-" in output
+    assert output.endswith("\n55\n")
     assert not (mur.folder / "outside").exists()
     program.write_text("""#!/bin/sh\necho '{"status": "odd", "data": {"x": 1}}'""")
     model.script(call("n"), lambda asked: asked.last)
     job = server.job("go", agent=agent)
-    assert job["output"] == 'n reported error: {"x": 1}' and trace(job, "tool_call")[0]["status"] == "error"
+    assert job["output"] == 'n reported error: {"x": 1}'
+    assert trace(job, "tool_call")[0]["status"] == "error"
