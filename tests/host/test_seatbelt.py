@@ -34,6 +34,7 @@ RULES = {
 HOSTILE = ['a") (allow default) ("', "b\\", "c\n(allow default)", "d=e ;f", "-D $(g) 'h' é*"]
 CONFINES_NOTHING = """#!/bin/bash
 printf '%s\\0' "$@" >"$0.arguments"
+echo "$http_proxy $JAVA_TOOL_OPTIONS" >"$0.variables"
 while [ "$1" != -- ]; do shift; done
 shift
 exec "$@"
@@ -150,17 +151,17 @@ def test_a_sandbox_exec_that_confines_nothing_is_found_out(mur):
     assert set(given) == set(re.findall(r'\(param "(\w+)"\)', text))
     assert {f"{user}/.{name}" for name in HOSTILE} <= set(given.values())
     assert str(mur.folder) not in text
+    proxy, *java = (mur.folder / "sandbox-exec.variables").read_text().split()
+    assert f'(remote tcp "localhost:{proxy.rpartition(":")[2]}")' in text
+    assert "-Djava.net.preferIPv4Stack=true" in java
 
 
-@pytest.mark.parametrize(
-    ("script", "reason"),
-    [(None, "there is no /"), ("#!/bin/sh\necho unbound variable >&2; exit 65", "65: 'unbound variable")],
-)
-def test_doctor_says_why_it_is_not_used(mur, script, reason):
+def test_doctor_says_why_it_is_not_used(mur):
+    script = "#!/bin/sh\necho unbound variable >&2; exit 65"
     doctor = subprocess.run([*mac(mur, script), "doctor", "--json"], env=mur.env, capture_output=True)
     findings = {finding["topic"]: finding for finding in json.loads(doctor.stdout)["findings"]}
     assert not findings["sandbox"]["enforced"]
-    assert reason in findings["sandbox"]["detail"]
+    assert "65: 'unbound variable" in findings["sandbox"]["detail"]
 
 
 def test_the_watcher_bounds_memory_and_processes_as_a_best_effort(mur):
@@ -181,4 +182,5 @@ def test_the_watcher_bounds_memory_and_processes_as_a_best_effort(mur):
     assert [job.get("resource_limit") for job in jobs] == ["cgroup_memory_bytes", "cgroup_pids_max", None]
     assert [job["state"] for job in jobs] == ["failed", "failed", "done"]
     assert not processes_with(marker)
+    assert "cannot be used: there is no /" in " ".join(server.handle["warnings"])
     assert "best effort" in " ".join(server.handle["warnings"])

@@ -151,10 +151,14 @@ class _Confinement(Confinement):
         parameters = [f"-D{name}={path}" for name, path in profile.parameters.items()]
         # Apple's tools would keep these in the user's own temporary folder, which is closed.
         env = {"xcrun_db": f"{self.tmp}/xcrun_db", "CLANG_MODULE_CACHE_PATH": f"{policy.cache}/clang"}
+        env |= launch.env
+        if self._proxy_port and "JAVA_TOOL_OPTIONS" in env:
+            # Java would dial the proxy as ::ffff:127.0.0.1, which a profile's `localhost` does not cover.
+            env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
         return launch._replace(
             program=SANDBOX_EXEC,
             argv=[SANDBOX_EXEC, "-p", profile.text, *parameters, "--", launch.program, *launch.argv[1:]],
-            env=env | launch.env,
+            env=env,
         )
 
     async def close(self, *, emptied: bool) -> None:
