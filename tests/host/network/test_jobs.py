@@ -7,9 +7,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.hosts import grant_line
 from tests.support.mur import Gate, free_port, trace, until
 from tests.support.network import dial, read_all
+from tests.support.sandboxes import run, sandboxes
 
 pytestmark = pytest.mark.needs("sandbox")
 
@@ -128,10 +130,10 @@ def test_eight_jobs_hold_one_port_at_once(mur, scripted):
         f"{serve(port, number)} & {ask_until_answered(port)}; touch up.{number}; {together}; {ask(port)}"
         for number in range(8)
     ]
-    run = scripted.run(*tasks, ports="private", cwd=mur.project)
-    assert run["counts"] == {"done": 8}
+    batch = scripted.run(*tasks, ports="private", cwd=mur.project)
+    assert batch["counts"] == {"done": 8}
     for number in range(8):
-        assert scripted.output(run["run_id"], job=number).split()[:2] == [str(number)] * 2
+        assert scripted.output(batch["run_id"], job=number).split()[:2] == [str(number)] * 2
     with socket.create_server(("127.0.0.1", port)):
         assert "Address already in use" in scripted.job(serve(port, "x"), cwd=mur.project)["output"]
 
@@ -194,3 +196,23 @@ def test_a_sealed_job_has_only_its_programs_folders_and_grants(mur, scripted, si
     scoped = scripted.job(look, cwd=mur.project)
     assert scoped["output"].split() == list(map(str, paths))
     assert trace(scoped, "session_start")[0]["containment_achieved"] == "scoped"
+
+
+@pytest.mark.anyio
+async def test_a_narrowed_sandbox_has_the_hosts_that_both_lists_grant(mur, site, names, monkeypatch):
+    def grants(*allow):
+        return {"network": {"allow": [*allow, "127.0.0.1"]}}
+
+    async def answers(sandbox):
+        request = f"GET http://$name:{site.port}/ HTTP/1.0\\r\\n\\r\\n"
+        one = f'exec 3<>/dev/tcp/127.0.0.1/${{http_proxy##*:}}; printf "{request}" >&3; read -r _ code _ <&3'
+        return (await run(sandbox, f"for name in one.test a.one.test two.test; do {one}; echo $code; done"))[
+            1
+        ]
+
+    names.install(monkeypatch)
+    async with sandboxes(mur, "namespaces") as made, made.open(grants("one.test", "*.one.test")) as outer:
+        inner = outer.narrowed(Capabilities.model_validate(grants("a.one.test", "two.test")))
+        assert await answers(outer) == "200\n200\n403\n"
+        assert await answers(inner) == "403\n200\n403\n"
+        assert outer.denied_hosts == (f"two.test:{site.port}", f"one.test:{site.port}")
