@@ -18,7 +18,7 @@ def _framed(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-def _serve_model(listener, streaming_now, finished):
+def _serve_model(listener, agents, streaming_now, finished):
     """One loop feeds every stream, so that the model takes little of the machine from the server."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     word, end = _framed(sse(delta(content=WORD))), _framed(sse(delta("stop"))) + _framed(b"")
@@ -39,11 +39,14 @@ def _serve_model(listener, streaming_now, finished):
             streaming_now.value = len(writers)
 
     async def serve():
-        await asyncio.start_server(accept, sock=listener, backlog=AGENTS)
+        await asyncio.start_server(accept, sock=listener, backlog=agents)
+        while len(writers) < agents:
+            await asyncio.sleep(0.01)
         due = time.monotonic()
         while not finished.is_set():
             for writer in writers:
-                writer.write(word)
+                if not writer.is_closing():
+                    writer.write(word)
             await asyncio.sleep((due := due + 1 / RATE) - time.monotonic())
         for writer in writers:
             writer.write(end)
@@ -56,7 +59,9 @@ def _serve_model(listener, streaming_now, finished):
 def streaming(agents=AGENTS, seconds=SECONDS):
     listener, context = socket.create_server(("127.0.0.1", 0)), multiprocessing.get_context("fork")
     streaming_now, finished = context.Value("i"), context.Event()
-    model = context.Process(target=_serve_model, args=[listener, streaming_now, finished], daemon=True)
+    model = context.Process(
+        target=_serve_model, args=[listener, agents, streaming_now, finished], daemon=True
+    )
     model.start()
     with new_home() as mur:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

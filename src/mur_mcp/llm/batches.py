@@ -10,8 +10,8 @@ from mur_mcp.llm.silence import SilenceWatch
 
 # After the finish reason only the usage is still to come.
 _USAGE_SECS = 2
-_FEW_STREAMS, _REST_SECS_PER_STREAM = 32, 0.0005
-_STREAMS_PER_PASS = 4
+_FEW_STREAMS, _REST_SECS_PER_STREAM = 32, 0.001
+_STREAMS_PER_PASS = 2
 
 
 class Pacer:

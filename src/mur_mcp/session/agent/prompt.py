@@ -44,6 +44,9 @@ def project_instructions(sandbox: Sandbox) -> str:
 
 def _instructions_in(sandbox: Sandbox, folder: Path) -> str:
     for name in ("AGENTS.md", "CLAUDE.md"):
+        # Opening a file first sets up the job's namespaces, which an agent that only talks never needs.
+        if not sandbox.spec.views and not os.path.lexists(sandbox.on_host(sandbox.cwd) / folder / name):
+            continue
         with suppress(OSError, Refusal), sandbox.open_file(str(folder / name), "r") as file:
             if text := file.read(_INSTRUCTION_BYTES).decode("utf-8-sig", "replace").strip():
                 more = f"\nIt goes on: read it from offset {_INSTRUCTION_BYTES}." if file.read(1) else ""
