@@ -8,8 +8,8 @@ import sys
 
 from mur_mcp.cli.entry import main
 from mur_mcp.host import kernel, mounts
+from mur_mcp.host.process import seccomp
 from mur_mcp.host.process.fork_server import Linux
-from mur_mcp.host.sandbox import seccomp
 
 UNSHARE, MOUNT = {"x86_64": (272, 165), "aarch64": (97, 40)}[os.uname().machine]
 

@@ -3,8 +3,7 @@
 from mur_mcp.host.cgroups.delegation import sweep_dead_servers
 from mur_mcp.host.host import Host, open_host
 from mur_mcp.host.identity import process_identity
-from mur_mcp.host.process.evidence import Exit
-from mur_mcp.host.process.process import Process
+from mur_mcp.host.process.process import Exit, Process
 from mur_mcp.host.sandbox.git_folders import git_folders
 from mur_mcp.host.sandbox.sandbox import Sandbox
 from mur_mcp.host.sandbox.spec import Aftermath, SandboxSpec, View, tmp_layer_files

@@ -8,11 +8,11 @@ from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.config.units import format_size
 from mur_mcp.host import kernel
 from mur_mcp.host.cgroups.scopes import Scope
-from mur_mcp.host.choice import Enforcer
 from mur_mcp.host.host import NO_CGROUP_FIX, Host
 from mur_mcp.host.namespace_advice import LANDLOCK_COSTS, fix_for
-from mur_mcp.host.sandbox import seccomp
+from mur_mcp.host.process import seccomp
 from mur_mcp.host.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, WAY_OUT, windows_drive
+from mur_mcp.host.sandbox.choice import Enforcer
 
 _DELEGATE = (
     "as root: mkdir -p /etc/systemd/system/user@.service.d && "

@@ -19,15 +19,15 @@ from mur_mcp.host import kernel
 from mur_mcp.host.cgroups.ceiling import MemoryCeiling
 from mur_mcp.host.cgroups.delegation import Launcher, sweep_dead_servers
 from mur_mcp.host.cgroups.scopes import Scope, destroy
-from mur_mcp.host.choice import Enforcer, choose
 from mur_mcp.host.process import rlimits
-from mur_mcp.host.protection import Protection, io_warnings
 from mur_mcp.host.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, windows_drive
+from mur_mcp.host.sandbox.choice import Enforcer, choose
 from mur_mcp.host.sandbox.environment import Environments
 from mur_mcp.host.sandbox.job_context import JobContext
 from mur_mcp.host.sandbox.own_folders import sweep_short_tmp
 from mur_mcp.host.sandbox.policy import PolicyMaker
 from mur_mcp.host.sandbox.probe import self_check
+from mur_mcp.host.sandbox.protection import Protection, io_warnings
 from mur_mcp.host.sandbox.sandbox import Sandbox
 from mur_mcp.host.sandbox.spec import SandboxSpec, tmp_layer_files
 

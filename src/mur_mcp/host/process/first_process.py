@@ -20,9 +20,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from mur_mcp.host.process import mount_calls as calls
-    from mur_mcp.host.process.fork_server import Launch
 else:  # the fork server has this folder on its path, and none of our packages
     import mount_calls as calls
+
+# The fields of `spawner.Launch`, less its descriptors.
+Launch = tuple[
+    str,
+    list[str],
+    dict[str, str],
+    str,
+    list[str],
+    list[tuple[int, tuple[int, int]]],
+    bool,
+    bytes,
+    tuple[int, ...],
+    list[str],
+]
 
 # A request is one message, which must fit the socket's buffer.
 MOST_BYTES = 1 << 16
@@ -84,7 +97,7 @@ class FirstProcess:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _start(self, number: int, launch: "Launch", descriptors: list[int]) -> None:
+    def _start(self, number: int, launch: Launch, descriptors: list[int]) -> None:
         """`descriptors` are the three streams, the rulesets, and the namespaces other than this one."""
         program, argv, env, folder, joins, rlimits, _, seccomp, namespaces, exits = launch
         first_namespace = len(descriptors) - len(namespaces) + 1
@@ -139,7 +152,7 @@ class Handle:
         self.numbers: set[int] = set()
         self._limits: object = None
 
-    def start(self, number: int, launch: "Launch", descriptors: list[int]) -> bool:
+    def start(self, number: int, launch: Launch, descriptors: list[int]) -> bool:
         """False if it is bound by other limits than this launch's, or the launch is too large."""
         limits = (launch[5], launch[7], len(launch[8]), len(descriptors))
         request = marshal.dumps((number, launch))

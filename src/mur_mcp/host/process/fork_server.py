@@ -29,21 +29,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from mur_mcp.host.process.first_process import Launch
     from mur_mcp.host.process.namespace_keeper import NamespaceKeeper
-
-# The fields of `spawner.Launch`, less its descriptors.
-Launch = tuple[
-    str,
-    list[str],
-    dict[str, str],
-    str,
-    list[str],
-    list[tuple[int, tuple[int, int]]],
-    bool,
-    bytes,
-    tuple[int, ...],
-    list[str],
-]
 
 
 class Linux:
@@ -240,7 +227,7 @@ class ForkServer:
         )
         self._requests.sendmsg([line], rights)
 
-    def _spawn(self, number: int, launch: Launch, descriptors: list[int]) -> None:
+    def _spawn(self, number: int, launch: "Launch", descriptors: list[int]) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         try:
@@ -252,7 +239,7 @@ class ForkServer:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _fork(self, number: int, launch: Launch, descriptors: list[int]) -> None:
+    def _fork(self, number: int, launch: "Launch", descriptors: list[int]) -> None:
         if self._keeper:
             self._keeper.before_fork(launch[8])
         if not (pid := os.fork()):
@@ -262,7 +249,7 @@ class ForkServer:
             self._groups.add(pid)
             self._reply(number, "pid", pid)
 
-    def _become(self, number: int, launch: Launch, descriptors: list[int]) -> None:
+    def _become(self, number: int, launch: "Launch", descriptors: list[int]) -> None:
         """`descriptors` are stdin, stdout, stderr and then Landlock rulesets."""
         try:
             program, argv, env, folder, joins, rlimits, terminal, seccomp, namespaces, _ = launch

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from mur_mcp.host.process import first_process
     from mur_mcp.host.process import mount_calls as calls
-    from mur_mcp.host.process.fork_server import Launch
 else:  # the fork server has this folder on its path, and none of our packages
     import first_process
     import mount_calls as calls
@@ -114,7 +113,7 @@ class NamespaceKeeper:
         finally:
             _enter(self._own_mounts)
 
-    def start(self, number: int, launch: "Launch", descriptors: list[int]) -> bool:
+    def start(self, number: int, launch: first_process.Launch, descriptors: list[int]) -> bool:
         """Has the namespace's first process start it, if that can."""
         namespaces = [self._get(key) for key in launch[8]]
         return bool(launch[9]) and self._first_processes[launch[8][0]].start(

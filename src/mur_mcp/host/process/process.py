@@ -2,15 +2,25 @@
 
 import errno
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.host.process.evidence import Exit
 from mur_mcp.host.process.spawner import Child, Spawner
 from mur_mcp.host.process.streams import Sink, Streams
 
 _SIGKILL = 9
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended, and the limit that it met."""
+
+    # 128 + the signal, for a process that one killed.
+    code: int
+    resource_limit: str | None = None
+    limit_line: str | None = None
 
 
 class Process:

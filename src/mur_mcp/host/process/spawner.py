@@ -1,6 +1,5 @@
 """The server's end of the fork server."""
 
-import asyncio
 import errno
 import itertools
 import marshal
@@ -17,8 +16,8 @@ import anyio
 
 from mur_mcp.errors import MurError
 from mur_mcp.host import kernel
-from mur_mcp.host.process import fork_server
-from mur_mcp.host.sandbox import seccomp
+from mur_mcp.host.process import fork_server, seccomp
+from mur_mcp.host.process.readiness import Readiness
 
 _START_SECS = 30
 # What a full socket gives: macOS has the last two, for a message with descriptors.
@@ -64,13 +63,12 @@ class Child:
 
 
 class Spawner:
-    """Sends requests without waiting. It uses the loop's own callbacks, which cost a short job least."""
+    """Sends requests without waiting."""
 
     def __init__(self, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
         """`wrapper` is a command that runs its arguments in place."""
         self.alive = True
         self.on_death: Callable[[], object] = lambda: None
-        self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
         try:
             self.process = subprocess.Popen(
@@ -91,7 +89,8 @@ class Spawner:
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._inbox = b""
         self._lent: deque[int] = deque()
-        self._loop.add_reader(self._socket, self._read)
+        self._readiness = Readiness(self._socket.fileno())
+        self._readiness.while_readable(self._read)
 
     async def ready(self) -> None:
         """Raises OSError, with its last words, if it does not start."""
@@ -132,15 +131,15 @@ class Spawner:
         if not self.alive:
             self._discard_outbox()
         elif len(self._outbox) == 1 and not self._flush():
-            self._loop.add_writer(self._socket, self._flush_later)
+            self._readiness.while_writable(self._flush_later)
 
     def close(self) -> None:
         """The fork server then kills every tree and removes its cgroups."""
         if not self.alive:
             return
         self.alive = False
-        self._loop.remove_reader(self._socket)
-        self._loop.remove_writer(self._socket)
+        self._readiness.stop_reading()
+        self._readiness.stop_writing()
         self._socket.close()
         self._discard_outbox()
         for child in self._children.values():
@@ -180,7 +179,7 @@ class Spawner:
 
     def _flush_later(self) -> None:
         if self._flush():
-            self._loop.remove_writer(self._socket)
+            self._readiness.stop_writing()
 
     def _discard_outbox(self) -> None:
         while self._outbox:

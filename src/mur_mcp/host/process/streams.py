@@ -1,6 +1,5 @@
 """Our ends of a process's pipes or terminal."""
 
-import asyncio
 import errno
 import fcntl
 import os
@@ -9,6 +8,8 @@ import termios
 from collections.abc import Callable
 
 import anyio
+
+from mur_mcp.host.process.readiness import Readiness
 
 Sink = Callable[[bytes], object]
 
@@ -24,7 +25,7 @@ class Output:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         os.set_blocking(descriptor, False)
-        self._loop = asyncio.get_running_loop()
+        self._readiness = Readiness(descriptor)
         self._sink: Sink | None = None
         self.failure: Exception | None = None
         self._on_failure: Callable[[], None] = lambda: None
@@ -33,7 +34,7 @@ class Output:
     def pour(self, sink: Sink, on_failure: Callable[[], None]) -> None:
         self._sink, self._on_failure = sink, on_failure
         if not self.closed:
-            self._loop.add_reader(self._descriptor, self._read)
+            self._readiness.while_readable(self._read)
 
     def drain(self) -> None:
         """Delivers what has been written so far; anything later is dropped."""
@@ -45,7 +46,7 @@ class Output:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._loop.remove_reader(self._descriptor)
+            self._readiness.stop_reading()
             os.close(self._descriptor)
 
     def _read(self) -> int:

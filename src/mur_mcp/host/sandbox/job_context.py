@@ -9,9 +9,9 @@ from anyio.abc import TaskGroup
 
 from mur_mcp.host import kernel
 from mur_mcp.host.cgroups.scopes import Scope
-from mur_mcp.host.choice import Enforcer
-from mur_mcp.host.process.tree import ProcessTree
+from mur_mcp.host.process_tree import ProcessTree
 from mur_mcp.host.sandbox.backend import Confinement
+from mur_mcp.host.sandbox.choice import Enforcer
 from mur_mcp.host.sandbox.policy import Policy
 from mur_mcp.host.sandbox.spec import Aftermath, SandboxSpec
 

@@ -20,7 +20,6 @@ from mur_mcp.host.process.process import Process
 from mur_mcp.host.process.rlimits import rlimits
 from mur_mcp.host.process.spawner import Launch
 from mur_mcp.host.process.streams import Streams
-from mur_mcp.host.protection import Protection
 from mur_mcp.host.sandbox import hints, job_network
 from mur_mcp.host.sandbox.access import CHANGE, READ_FILES, inside
 from mur_mcp.host.sandbox.backend import Confinement
@@ -28,6 +27,7 @@ from mur_mcp.host.sandbox.environment import Environments, granted_variables
 from mur_mcp.host.sandbox.files import Mode, open_confined
 from mur_mcp.host.sandbox.job_context import JobContext
 from mur_mcp.host.sandbox.policy import Policy, on_disk
+from mur_mcp.host.sandbox.protection import Protection
 from mur_mcp.host.sandbox.spec import Aftermath
 
 

@@ -1,1 +1,1 @@
-"""The ways to enforce a policy. Each is a `Backend` and a `Confinement`; `host.choice` lists them."""
+"""The ways to enforce a policy. Each is a `Backend` and a `Confinement`; `sandbox.choice` lists them."""

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.host import kernel, mounts
+from mur_mcp.host.process import seccomp
 from mur_mcp.host.process.spawner import Launch, Spawner
-from mur_mcp.host.sandbox import landlock_rules, seccomp
+from mur_mcp.host.sandbox import landlock_rules
 from mur_mcp.host.sandbox.access import CHANGE, LIST, NONE, WRITE, access_at
 from mur_mcp.host.sandbox.backend import Backend, Confinement
 from mur_mcp.host.sandbox.landlock_rules import CONNECT, UNIX_ABI, OpenRules, abi, rights_for

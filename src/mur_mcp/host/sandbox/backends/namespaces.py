@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mur_mcp.config.capabilities import Network
+from mur_mcp.host.process import seccomp
 from mur_mcp.host.process.kept import Keeper, Kept
 from mur_mcp.host.process.mount_calls import NO_DEVICES, NO_EXEC
 from mur_mcp.host.process.spawner import Launch, Spawner
-from mur_mcp.host.sandbox import file_tree, landlock_rules, seccomp
+from mur_mcp.host.sandbox import file_tree, landlock_rules
 from mur_mcp.host.sandbox.access import CHANGE, inside
 from mur_mcp.host.sandbox.backend import Backend, Confinement
 from mur_mcp.host.sandbox.file_tree import TMP_FOLDERS, TMPDIR, SharedTree

@@ -1,21 +1,11 @@
 """Naming the limit that a process met, only where the kernel says that it did."""
 
 import signal
-from dataclasses import dataclass
 
 from mur_mcp.config.capabilities import Resources
 from mur_mcp.config.units import format_size
 from mur_mcp.host.cgroups.scopes import Counts, Scope
-
-
-@dataclass(frozen=True)
-class Exit:
-    """How a process ended, and the limit that it met."""
-
-    # 128 + the signal, for a process that one killed.
-    code: int
-    resource_limit: str | None = None
-    limit_line: str | None = None
+from mur_mcp.host.process.process import Exit
 
 
 def _named(code: int, field: str, happened: str, remedy: str) -> Exit:

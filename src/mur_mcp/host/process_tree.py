@@ -12,10 +12,9 @@ import anyio
 
 from mur_mcp.config.capabilities import SHELLS, Resources
 from mur_mcp.errors import MurError
+from mur_mcp.host import evidence
 from mur_mcp.host.cgroups.scopes import Counts, Scope
-from mur_mcp.host.process import evidence
-from mur_mcp.host.process.evidence import Exit
-from mur_mcp.host.process.process import Process
+from mur_mcp.host.process.process import Exit, Process
 from mur_mcp.host.process.spawner import Launch, Spawner
 from mur_mcp.host.process.streams import Streams
 

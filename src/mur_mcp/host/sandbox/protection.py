@@ -7,8 +7,8 @@ from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.errors import MurError, warning
 from mur_mcp.host import kernel
 from mur_mcp.host.cgroups.scopes import Scope
-from mur_mcp.host.choice import Enforcer
 from mur_mcp.host.sandbox import landlock_rules
+from mur_mcp.host.sandbox.choice import Enforcer
 
 _LEVELS = ("advisory", "scoped", "sealed")
 
