@@ -23,15 +23,22 @@ from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.server.app import MurServer
 from mur_mcp.server.bearer import ensure_token, token_file
 from mur_mcp.server.lifetime import serve
+from mur_mcp.server.page.launcher import write_launcher
+from mur_mcp.server.page.web import WebPage
 
 _LOOK_SECS = 10
 
 
-class _Uvicorn(uvicorn.Server):
+class HttpServer(uvicorn.Server):
+    """uvicorn, leaving the signals to us."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Ours settle the runs at once; uvicorn's would first wait for every open connection."""
         yield
+
+
+_Uvicorn = HttpServer
 
 
 def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
@@ -109,8 +116,9 @@ def serve_on(
     async def transport(server: MurServer) -> None:
         app = server.streamable_http_app(max_request_body_size=MAX_REQUEST_BYTES, transport_security=security)
         watch = _IdleWatch(app, server.supervisor)
-        config = uvicorn.Config(_behind_token(watch, token), log_config=None, ws="none", interface="asgi3")
-        http = _Uvicorn(config)
+        page = WebPage(server.supervisor, hosts, _behind_token(watch, token))
+        write_launcher(home, page.url(url.removesuffix("/mcp")), standing=True)
+        http = HttpServer(uvicorn.Config(page, log_config=None, ws="none", interface="asgi3"))
 
         async def leave_when_idle() -> None:
             await watch.until_idle_for(idle_secs)
@@ -120,6 +128,7 @@ def serve_on(
             http.should_exit = True
 
         print(f"mur-mcp: serving {url} (token in {token_file(home)})", file=sys.stderr, flush=True)
+        print("mur-mcp: `mur-mcp ui --standing` opens its page", file=sys.stderr, flush=True)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(leave_when_idle)
             await http.serve([listener])
