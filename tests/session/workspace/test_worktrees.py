@@ -28,11 +28,14 @@ def test_three_jobs_writing_one_path_give_three_diffs(server, mur):
     *writers, idle = server.all_jobs(run_id)
     assert [job["state"] for job in writers] == ["done", "failed", "stopped"]
     for n, job in enumerate(writers):
-        assert job["output"] == "edited\nstaged\nuntracked\n" and job["diffstat"].startswith("1 file changed")
+        assert job["output"] == "edited\nstaged\nuntracked\n"
+        assert job["diffstat"].startswith("1 file changed")
         assert f"-edited\n+{n}\n" in server.output(run_id, job=n, what="diff")
         assert mur.git("show", f"{job['branch']}:f") == str(n)
-    assert idle["diffstat"] == "no changes" and "branch" not in idle
-    assert fingerprint(mur) == before and not list(mur.home.glob("mcp/runs/*/*/work"))
+    assert idle["diffstat"] == "no changes"
+    assert "branch" not in idle
+    assert fingerprint(mur) == before
+    assert not list(mur.home.glob("mcp/runs/*/*/work"))
 
 
 def test_git_never_runs_what_a_job_wrote(server, mur):
@@ -62,7 +65,8 @@ def test_changes_survive_the_servers_death_and_a_resume_builds_on_them(server_pr
     other = mur.serve()
     branch = other.status(run_id)["jobs"][0]["branch"]
     assert mur.git("show", f"{branch}:log") == "line"
-    assert other.resume(run_id)["state"] == "done" and mur.git("show", f"{branch}:log") == "line\nline"
+    assert other.resume(run_id)["state"] == "done"
+    assert mur.git("show", f"{branch}:log") == "line\nline"
 
 
 def test_a_folder_outside_git_is_refused_at_dispatch(server, mur):

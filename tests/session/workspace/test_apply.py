@@ -1,0 +1,108 @@
+"""mur_job_apply and `mur-mcp apply`."""
+
+import os
+
+import pytest
+
+from tests.support.mur import until
+from tests.support.projects import apply, done, git, refused_apply, repository, tree, write
+
+LINES = "".join(f"{number}\n" for number in range(1, 10))
+
+
+def test_a_dirty_folder_is_merged_and_its_index_and_head_are_left_alone(server, mur):
+    project = repository(mur.project, {"f": LINES, "g": "", ".gitignore": "junk\n"})
+    job = done(server, "sed -i s/1/job/ f; chmod +x f; rm g; touch junk; git add -A", project)
+    write(project, {"f": LINES.replace("9", "user")})
+    before = tree(project / ".git")
+    applied = apply(server, job)
+    assert applied["files"] == ["f", "g"]
+    assert "junk" in " ".join(applied["warnings"])
+    assert (project / "f").read_text() == LINES.replace("9", "user").replace("1", "job")
+    assert os.access(project / "f", os.X_OK)
+    assert set(tree(project)) == {"f", ".gitignore"}
+    assert tree(project / ".git") == before
+    merged = tree(project)
+    assert not apply(server, job).get("files")
+    assert tree(project) == merged
+
+
+@pytest.mark.parametrize(
+    ("task", "users_edit", "named"),
+    [
+        ("sed -i s/1/job/ f", {"f": LINES.replace("1", "user")}, "f"),
+        ("rm f", {"f": "edited"}, "f"),
+        ("echo job > new", {"new": "user"}, "new"),
+        ("printf '\\0job' >> binary", {"binary": b"user\0\n\n\n\n"}, "binary"),
+        ("rm -r d; touch d", {"d/more": ""}, "d"),
+        ("mkdir new; touch new/x", {"new": ""}, "new"),
+    ],
+)
+def test_a_conflict_names_its_files_and_changes_nothing(server, mur, task, users_edit, named):
+    project = write(mur.project, {"f": LINES, "binary": b"\0\n\n\n\n", "d/x": ""})
+    job = done(server, f"{task}; touch a z", project, "copy")
+    before = tree(write(project, users_edit))
+    assert f"conflict in '{named}'" in refused_apply(server, job)
+    assert tree(project) == before
+
+
+def test_nothing_is_written_through_a_link_or_into_git(server, mur):
+    project, outside = repository(mur.project, {"d/x": ""}), write(mur.folder / "outside", {"x": ""})
+    hooks = "for g in .git .GIT sub/.git; do mkdir -p $g/hooks; echo true > $g/hooks/pre-commit; done"
+    apply(server, done(server, hooks, project))
+    assert list(project.glob("**/pre-commit")) == []
+    job = done(server, "echo job > d/x; echo job > d/y", project)
+    (project / "d").rename(project / "moved")
+    (project / "d").symlink_to(outside)
+    assert "conflict" in refused_apply(server, job)
+    assert [path.read_text() for path in outside.iterdir()] == [""]
+
+
+def test_files_that_later_run_unconfined_are_flagged(server, mur):
+    project = repository(mur.project, {"f": ""})
+    git(project, "config", "core.hooksPath", "tools/hooks")
+    task = (
+        "mkdir -p tools/hooks sub; touch tools/hooks/pre-push sub/.envrc .mcp.json plain; ln -s sub .vscode"
+    )
+    (flag,) = apply(server, done(server, task, project))["warnings"]
+    assert "W-RUN-001]: '.mcp.json', '.vscode', 'sub/.envrc', 'tools/hooks/pre-push' came" in flag
+
+
+def test_a_resumed_job_is_applied_on_top_of_its_first_attempt(server, mur):
+    project = write(mur.project, {"f": LINES})
+    job = done(server, "sed -i 1s/^/x/ f", project, "copy")
+    write(project, {"f": LINES.replace("9", "user")})
+    apply(server, job)
+    server.resume(job["run_id"], job=0)
+    apply(server, job)
+    assert (project / "f").read_text() == "xx" + LINES.replace("9", "user")
+
+
+@pytest.mark.parametrize("moment", ["drafts", "renames"])
+def test_an_apply_that_is_killed_half_way_loses_nothing_and_can_be_finished(server, mur, moment):
+    names = [f"d/{number:03}" for number in range(400)]
+    project = write(mur.project, dict.fromkeys(names, "old\n") | {"a": LINES})
+    job = done(server, "for f in d/*; do echo new > $f; done; sed -i s/1/job/ a", project, "copy")
+    merged = LINES.replace("9", "user")
+    write(project, {"a": merged})
+    process = mur.popen("apply", job["run_id"], "--job", 0)
+    reached = {
+        "drafts": lambda: len(os.listdir(project)) > 2,
+        "renames": lambda: "job" in (project / "a").read_text(),
+    }
+    while not reached[moment]():
+        assert process.poll() is None, process.communicate()
+    process.kill()
+    until(lambda: process.poll() is not None)
+    assert "old\n" in {(project / name).read_text() for name in names} <= {"old\n", "new\n"}
+    mur.cli("apply", job["run_id"], "--job", 0)
+    assert {(project / name).read_text() for name in names} == {"new\n"}
+    assert (project / "a").read_text() == merged.replace("1", "job")
+    assert set(tree(project)) == {"a", "d", *names}
+
+
+def test_apply_obeys_the_cwd_rules(server, mur):
+    job = done(server, "touch f", mur.project, "copy")
+    mur.configure(roots=[str(mur.folder / "elsewhere")])
+    assert refused_apply(server, job).startswith("not authorized:")
+    assert tree(mur.project) == {}
