@@ -39,7 +39,7 @@ def test_the_users_filter_runs_and_the_jobs_version_of_it_does_not(server, mur):
         "git config filter.hide.process 'touch PROOF'",
         "git config --remove-section filter.hide",
         "git config -f .git/more filter.hide.clean 'touch PROOF; cat'; git config include.path more",
-        "git config extensions.worktreeConfig true; git config --worktree filter.hide.clean 'touch PROOF; cat'",
+        "git config extensions.worktreeConfig true; git config --worktree filter.hide.clean 'touch PROOF'",
     ],
 )
 def test_the_users_filter_outlives_a_jobs_tampering(server, mur, plant):

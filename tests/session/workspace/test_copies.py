@@ -67,7 +67,8 @@ def test_a_copy_is_reused_with_nothing_left_of_the_last_job(either_server, mur):
     look = "find . -path ./.git -prune -o -printf '%p %M\\n' | sort; cat edited; git tag; stat -c %i kept"
     first = done(either_server, look, project)["output"]
     mess = (
-        "touch -r edited $TMPDIR/t; printf bbb > edited; touch -r $TMPDIR/t edited; rm gone; rm -r d; ln -s / d; "
+        "touch -r edited $TMPDIR/t; printf bbb > edited; touch -r $TMPDIR/t edited; rm gone; "
+        "rm -r d; ln -s / d; "
         "chmod +x mode; mkdir -p junk/a; touch junk/a/b; mkfifo pipe; git tag left; chmod 0 e junk/a/b junk/a"
     )
     assert "edited" in either_server.output(done(either_server, mess, project)["run_id"], job=0, what="diff")

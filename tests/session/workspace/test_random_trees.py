@@ -1,4 +1,4 @@
-"""Over random trees and edits, under git's settings: isolating a job and applying it equals running it in place."""
+"""Over random trees, edits and git settings: applying an isolated job equals running it in place."""
 
 import os
 import random
@@ -67,7 +67,7 @@ def edit_randomly(rng, folder, count):
     script = []
     for _ in range(count):
         script.append(random_edit(rng, folder))
-        subprocess.run(["bash", "-c", f"umask 022; {script[-1]}"], cwd=folder, capture_output=True)
+        subprocess.run(["sh", "-c", f"umask 022; {script[-1]}"], cwd=folder, capture_output=True)
     return "\n".join(["umask 022", *script, "true"])
 
 

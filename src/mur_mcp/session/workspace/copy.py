@@ -1,5 +1,6 @@
 """A copy of a project on disk. It knows a mark for each of its files, so only what changed is touched."""
 
+import marshal
 import os
 import pickle
 import stat
@@ -38,11 +39,9 @@ class Copy:
         self.discard()
         self._start_from_spare(snapshot, manifest, entries)
         marks = self._marks
-        todo = sorted(
-            path
-            for path, (mode, _, _) in entries.items()
-            if path not in marks or (stat.S_ISDIR(mode) and marks[path] != mode)
-        )
+        # Only a folder has no content.
+        folders = (path for path, entry in entries.items() if not entry[1] and marks.get(path) != entry[0])
+        todo = sorted({*folders, *entries.keys() - marks.keys()})
         for path in todo:
             relocated = path in manifest.relocated and entries[path] == manifest.entries[path]
             self._make(path, entries[path], blobs, relocated)
@@ -56,13 +55,8 @@ class Copy:
 
     def touched(self) -> Touched:
         self._marks = read_marks(self._worktree)
-        unseen, present = dict(self._marks), {}
-        for path, found in walk_own(self._root):
-            # What the walk had to open is no longer as it was given, either.
-            needed = 0o700 if stat.S_ISDIR(found.st_mode) else 0o400
-            if unseen.pop(path, None) != mark_of(found) or found.st_mode & needed != needed:
-                present[path] = found
-        return Touched(present, set(unseen))
+        unseen = dict(self._marks)
+        return Touched(walk_own(self._root, unseen), set(unseen))
 
     def holds(self, path: str, touched: Touched) -> bool:
         return path in touched.present or (path in self._marks and path not in touched.gone)
@@ -92,7 +86,7 @@ class Copy:
                 self._take_out({*stale, *manifest.relocated & self._marks.keys()}, entries)
                 earlier.unlink()
                 return
-            except (OSError, EOFError, pickle.UnpicklingError):
+            except (OSError, EOFError, ValueError, pickle.UnpicklingError):
                 # Somebody has tampered with it, or the power failed.
                 self.discard()
         self._marks = {}
@@ -128,15 +122,16 @@ class Copy:
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
         else:
             # With its time, so that builds and caches in the ignored folders stay valid.
-            copy_file(blobs.path(content), place, mode, mtime_ns)
+            self._marks[path] = mark_of(copy_file(blobs.path(content), place, mode, mtime_ns))
+            return
         self._marks[path] = mark_of(os.lstat(place))
 
     def _write_marks(self) -> None:
-        # As a new file: ext4 waits for the disk when one is overwritten.
+        # As a new file, since ext4 waits for the disk when one is overwritten.
         (file := self._records / "marks").unlink(missing_ok=True)
-        file.write_bytes(pickle.dumps(self._marks))
+        file.write_bytes(marshal.dumps(self._marks, 2))
 
 
 def read_marks(worktree: Worktree) -> dict[str, int]:
-    marks: dict[str, int] = pickle.loads((worktree.owner / "copy/marks").read_bytes())
+    marks: dict[str, int] = marshal.loads((worktree.owner / "copy/marks").read_bytes())
     return marks

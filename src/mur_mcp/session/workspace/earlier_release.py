@@ -43,7 +43,7 @@ def adopt(worktree: Worktree) -> None:
 
 def _commit_checkout(worktree: Worktree, parent: str) -> str:
     # Git would record a nested repository as a bare pointer, and its files would be lost.
-    for path in [path for path, _ in walk_own(worktree.root) if os.path.basename(path) == ".git"]:
+    for path in [path for path in walk_own(worktree.root) if os.path.basename(path) == ".git"]:
         place = Path(worktree.root, path)
         remove_tree(place) if place.is_dir() and not place.is_symlink() else place.unlink(missing_ok=True)
     repository = worktree.base.repository

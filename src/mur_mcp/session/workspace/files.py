@@ -8,7 +8,8 @@ import stat
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -18,9 +19,10 @@ LINK = stat.S_IFLNK | 0o777
 FOLDER = stat.S_IFDIR | 0o755
 
 _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _FICLONE = 0x40049409
-_SMALL_BYTES = 1 << 16
-_CHUNK_BYTES = 1 << 22
+_CHUNK_BYTES = 1 << 16
+_FILE_MARK = attrgetter("st_ino", "st_ctime_ns", "st_mtime_ns", "st_size")
 # Threads that list at once hand the interpreter's lock over at every file, and take several times as long.
 _listing_turn = threading.Lock()
 
@@ -54,7 +56,7 @@ def mark_of(found: os.stat_result) -> int:
     """Changes when a file or a link does. A folder's is its mode."""
     if stat.S_ISDIR(found.st_mode):
         return found.st_mode & ~0o7000
-    return hash((found.st_ino, found.st_ctime_ns, found.st_mtime_ns, found.st_size))
+    return hash(_FILE_MARK(found))
 
 
 def parents(path: str) -> Iterator[str]:
@@ -71,43 +73,52 @@ def short_hash(*parts: object) -> str:
     return hashlib.sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:20]
 
 
-def listing(folder: str) -> list[tuple[str, os.stat_result]]:
+@contextmanager
+def _entries(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
     check_cancelled()
+    with ExitStack() as stack:
+        # Only for a moment, so that a slow disk holds up nobody else.
+        if _listing_turn.acquire(timeout=0.2):
+            stack.callback(_listing_turn.release)
+        stack.callback(os.close, descriptor := os.open(folder, _FOLDER_FLAGS))
+        yield stack.enter_context(os.scandir(descriptor))
+
+
+def listing(folder: str) -> list[tuple[str, os.stat_result]]:
     found = []
-    # Only for a moment, so that a slow disk holds up nobody else.
-    my_turn = _listing_turn.acquire(timeout=0.2)
-    try:
-        descriptor = os.open(folder, _FOLDER_FLAGS)
-        try:
-            with os.scandir(descriptor) as entries:
-                for entry in entries:
-                    try:
-                        found.append((entry.name, entry.stat(follow_symlinks=False)))
-                    except FileNotFoundError:
-                        continue
-        finally:
-            os.close(descriptor)
-    finally:
-        if my_turn:
-            _listing_turn.release()
+    with _entries(folder) as entries:
+        for entry in entries:
+            try:
+                found.append((entry.name, entry.stat(follow_symlinks=False)))
+            except FileNotFoundError:
+                continue
     return found
 
 
-def walk_own(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """All beneath a folder of ours, parents first. What a job closed to us is opened, and shown as it was."""
+def walk_own(root: Path, marks: dict[str, int] | None = None) -> dict[str, os.stat_result]:
+    """What lies beneath a folder of ours and differs from its mark, parents first.
+
+    Marks are taken out as their paths are met. What a job closed to us is opened, and reported as it was.
+    """
     root.chmod(root.stat().st_mode | 0o700)
-    folders = [""]
+    folders, differing, take_mark = [""], {}, ({} if marks is None else marks).pop
     while folders:
         prefix = folders.pop()
-        for name, found in listing(f"{root}/{prefix}"):
-            path, mode = prefix + name, found.st_mode
-            if stat.S_ISDIR(mode):
-                folders.append(f"{path}/")
-                if mode & 0o700 != 0o700:
-                    os.chmod(f"{root}/{path}", mode | 0o700)
-            elif not mode & 0o400 and stat.S_ISREG(mode):
-                os.chmod(f"{root}/{path}", mode | 0o400)
-            yield path, found
+        with _entries(f"{root}/{prefix}") as entries:
+            for entry in entries:
+                path, found = prefix + entry.name, entry.stat(follow_symlinks=False)
+                mark = take_mark(path, None)
+                # Nearly all end here, and this loop is most of what a warm copy costs.
+                if mark == hash(_FILE_MARK(found)):
+                    continue
+                needed = {stat.S_IFDIR: 0o700, stat.S_IFREG: 0o400}.get(stat.S_IFMT(found.st_mode), 0)
+                if closed := needed & ~found.st_mode:
+                    os.chmod(f"{root}/{path}", found.st_mode | needed)
+                if closed or mark != mark_of(found):
+                    differing[path] = found
+                if stat.S_ISDIR(found.st_mode):
+                    folders.append(f"{path}/")
+    return differing
 
 
 @contextmanager
@@ -132,27 +143,35 @@ def open_file(path: str | Path, folder: int | None = None) -> BinaryIO:
 
 
 def create_file(path: str | Path, folder: int | None = None) -> BinaryIO:
-    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb")
+    return open(os.open(path, _NEW_FILE_FLAGS, 0o600, dir_fd=folder), "wb")
 
 
-def copy_content(source: BinaryIO, target: BinaryIO) -> None:
+def copy_content(source: int, target: int) -> None:
     """By reflink, where the file system has it and the file is large enough to gain."""
-    if len(start := source.read(_SMALL_BYTES)) == _SMALL_BYTES and sys.platform == "linux":
+    chunk = os.read(source, _CHUNK_BYTES)
+    if len(chunk) == _CHUNK_BYTES and sys.platform == "linux":
         with suppress(OSError):
-            fcntl.ioctl(target.fileno(), _FICLONE, source.fileno())
+            fcntl.ioctl(target, _FICLONE, source)
             return
-    target.write(start)
-    while chunk := source.read(_CHUNK_BYTES if len(start) == _SMALL_BYTES else _SMALL_BYTES):
+    while chunk:
         check_cancelled()
-        target.write(chunk)
-    target.flush()
+        chunk = chunk[os.write(target, chunk) :] or os.read(source, _CHUNK_BYTES)
 
 
-def copy_file(source: str | Path, target: str | Path, mode: int, mtime_ns: int) -> None:
-    with open_file(source) as given, create_file(target) as made:
-        copy_content(given, made)
-        os.fchmod(made.fileno(), stat.S_IMODE(mode))
-        os.utime(made.fileno(), ns=(mtime_ns, mtime_ns))
+def copy_file(source: str | Path, target: str | Path, mode: int, mtime_ns: int) -> os.stat_result:
+    """Between folders of ours. On bare descriptors, which for a small file is half the system calls."""
+    given = os.open(source, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        made = os.open(target, _NEW_FILE_FLAGS, 0o600)
+        try:
+            copy_content(given, made)
+            os.fchmod(made, stat.S_IMODE(mode))
+            os.utime(made, ns=(mtime_ns, mtime_ns))
+            return os.fstat(made)
+        finally:
+            os.close(made)
+    finally:
+        os.close(given)
 
 
 def write_whole(path: Path, content: bytes, *, durable: bool = False) -> None:
@@ -187,10 +206,12 @@ class Blobs:
         return Path(self.path(name)).read_bytes()
 
     def add(self, source: BinaryIO) -> str:
+        if os.fstat(source.fileno()).st_size < _CHUNK_BYTES:
+            return self.add_bytes(source.read())
         draft = f"{self.folder}/.{os.urandom(8).hex()}"
         try:
             with create_file(draft) as file:
-                copy_content(source, file)
+                copy_content(source.fileno(), file.fileno())
             # Of what was stored, since the source may be changing.
             with open(draft, "rb") as file:
                 name = hashlib.file_digest(file, "sha256").hexdigest()
@@ -202,7 +223,8 @@ class Blobs:
 
     def add_bytes(self, content: bytes) -> str:
         name = hashlib.sha256(content).hexdigest()
-        write_whole(self.folder / name, content)
+        if not os.path.exists(f"{self.folder}/{name}"):
+            write_whole(self.folder / name, content)
         return name
 
     def add_unread(self, path: str, found: os.stat_result) -> str:

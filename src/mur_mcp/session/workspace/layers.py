@@ -32,7 +32,7 @@ def drop_git_layers(worktree: Worktree) -> None:
 
 
 def _lay_over(source: Path, layer: Path) -> None:
-    for path, found in walk_own(source):
+    for path, found in walk_own(source).items():
         given, made = source / path, layer / path
         is_folder = stat.S_ISDIR(found.st_mode)
         opaque = is_folder and _OPAQUE in os.listxattr(given)

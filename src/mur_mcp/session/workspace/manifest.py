@@ -1,6 +1,8 @@
 """What a snapshot holds."""
 
+import os
 import pickle
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,7 +35,7 @@ class Checkout:
 
 @dataclass
 class Manifest:
-    """Every path of a snapshot, parents first."""
+    """Every path of a snapshot. Once that is taken, it never changes."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
@@ -50,6 +52,10 @@ class Manifest:
         return next((folder for folder in parents(path) if folder in self.checkouts), "")
 
 
+_remembered: dict[tuple[str, int, int], Manifest] = {}
+_loading = threading.Lock()
+
+
 def dump(snapshot: Snapshot, manifest: Manifest) -> bytes:
     return pickle.dumps(snapshot) + pickle.dumps(manifest)
 
@@ -61,10 +67,14 @@ def load_snapshot(file: Path) -> Snapshot:
 
 
 def load_manifest(file: Path) -> Manifest:
-    with file.open("rb") as stream:
-        pickle.load(stream)
-        manifest: Manifest = pickle.load(stream)
-    return manifest
+    """The last two are remembered: a run's own, and the one that its spare copies hold."""
+    with file.open("rb") as stream, _loading:
+        found = os.fstat(stream.fileno())
+        key = (pickle.load(stream).id, found.st_ino, found.st_mtime_ns)
+        _remembered[key] = manifest = _remembered.pop(key, None) or pickle.load(stream)
+        if len(_remembered) > 2:
+            del _remembered[next(iter(_remembered))]
+        return manifest
 
 
 def within(folder: str, path: str) -> str:

@@ -4,8 +4,8 @@ Whoever needs a snapshot keeps a hard link to its file, so one with no other lin
 """
 
 import fcntl
+import marshal
 import os
-import pickle
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -64,7 +64,7 @@ class ProjectStore:
                 taker = SnapshotTaker(self._home, repository, blobs, known, branch=branch, remapped=remapped)
                 write_whole(file, manifest.dump(taker.take(file.name), taker.manifest))
                 if taker.known != known:
-                    write_whole(self._known, pickle.dumps(taker.known))
+                    write_whole(self._known, marshal.dumps(taker.known, 2))
         return manifest.load_snapshot(file)
 
     def hold(self, snapshot: Snapshot, link: Path) -> None:
@@ -111,8 +111,8 @@ class ProjectStore:
 
     def _known_files(self) -> Known:
         try:
-            known: Known = pickle.loads(self._known.read_bytes())
-        except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+            known: Known = marshal.loads(self._known.read_bytes())
+        except (FileNotFoundError, EOFError, ValueError):
             return {}
         return known
 

@@ -73,7 +73,7 @@ class UsersFolder:
                 os.symlink(version.content, name, dir_fd=folder)
                 return
             with open_file(self._blobs.path(version.content)) as given, create_file(name, folder) as made:
-                copy_content(given, made)
+                copy_content(given.fileno(), made.fileno())
                 os.fchmod(made.fileno(), stat.S_IMODE(version.mode))
                 if durable:
                     os.fsync(made.fileno())

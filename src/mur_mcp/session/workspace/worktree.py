@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from mur_mcp.config.home import Home
-from mur_mcp.config.settings import HostSettings
 from mur_mcp.host import View
 from mur_mcp.session.records.folder import JobFolder
 from mur_mcp.session.workspace.files import short_hash
@@ -53,13 +51,6 @@ class Snapshot:
     shared: tuple[tuple[str, Path], ...] = ()
     size: int = 0
 
-    @staticmethod
-    def take(cwd: Path, owner: Path) -> "Snapshot":  # OLD NAME
-        from mur_mcp.session.workspace import lifecycle as life
-
-        plan = WorktreePlan(str(owner), "fleet")
-        return life._plan(Home.from_environment(), plan, None, cwd, owner, False).base
-
 
 @dataclass(frozen=True)
 class WorktreePlan:
@@ -105,16 +96,6 @@ class Worktree:
     @property
     def layers(self) -> Path:
         return self.owner / "layers"
-
-    def open(self, cwd: Path) -> None:  # OLD NAME
-        from mur_mcp.session.workspace import lifecycle as life
-
-        life._open(Home.from_environment(), self, cwd)
-
-    def save(self) -> Changes:  # OLD NAME
-        from mur_mcp.session.workspace import lifecycle as life
-
-        return life._save(Home.from_environment(), HostSettings(), self)
 
     def layer(self, folder: str) -> Path:
         """Takes the writes to a shared folder."""
