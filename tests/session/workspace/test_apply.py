@@ -4,8 +4,9 @@ import os
 
 import pytest
 
+from tests.support.model import plan
 from tests.support.mur import until
-from tests.support.projects import apply, done, git, refused_apply, repository, tree, write
+from tests.support.projects import apply, done, git, large, refused_apply, repository, tree, write
 
 LINES = "".join(f"{number}\n" for number in range(1, 10))
 
@@ -106,3 +107,14 @@ def test_apply_obeys_the_cwd_rules(server, mur):
     mur.configure(roots=[str(mur.folder / "elsewhere")])
     assert refused_apply(server, job).startswith("not authorized:")
     assert tree(mur.project) == {}
+
+
+def test_a_fleets_members_share_one_copy_which_is_applied_with_no_job(either_server, mur, model):
+    project = write(mur.project, {"f": "", **large("node_modules")})
+    steps = [(name, "shell", f"echo {name} > node_modules/{name}") for name in "ab"]
+    model.script(plan(*steps, ("c", "shell", "cat node_modules/[ab] > f", ["a", "b"])))
+    fleet = mur.fleet(members=["shell"], router=mur.agent("boss"))
+    status = either_server.fleet(fleet, goal="g", cwd=project, isolation="copy")
+    assert either_server.call("mur_job_apply", run_id=status["run_id"])["files"] == ["f"]
+    assert (project / "f").read_text() == "a\nb\n"
+    assert os.listdir(project / "node_modules") == ["bulk"]

@@ -50,8 +50,6 @@ async def plan_workspace(machine: WorkspaceMachine, plan: WorktreePlan, cwd: Pat
     earlier = load_snapshot(owner / "snapshot") if (owner / "snapshot").exists() else plan.base
     if earlier:
         await save_workspace(machine, Worktree(earlier, plan.branch or "", owner, cwd))
-    for followed in plan.follows:
-        await save_workspace(machine, followed)
     with _explained("the project cannot be copied", "mend that, then resume the job"):
         can_remap = await machine.host.can_remap()
         return await in_own_thread(_plan, machine.home, plan, earlier, cwd, owner, can_remap)
