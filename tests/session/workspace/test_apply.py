@@ -1,10 +1,10 @@
 """mur_job_apply and `mur-mcp apply`."""
 
+import json
 import os
 
 import pytest
 
-from tests.support.model import plan
 from tests.support.mur import until
 from tests.support.projects import apply, done, git, large, refused_apply, repository, tree, write
 
@@ -111,8 +111,9 @@ def test_apply_obeys_the_cwd_rules(server, mur):
 
 def test_a_fleets_members_share_one_copy_which_is_applied_with_no_job(either_server, mur, model):
     project = write(mur.project, {"f": "", **large("node_modules")})
-    steps = [(name, "shell", f"echo {name} > node_modules/{name}") for name in "ab"]
-    model.script(plan(*steps, ("c", "shell", "cat node_modules/[ab] > f", ["a", "b"])))
+    steps = [{"id": name, "member": "shell", "task": f"echo {name} > node_modules/{name}"} for name in "ab"]
+    last = {"id": "c", "member": "shell", "task": "cat node_modules/[ab] > f", "depends_on": ["a", "b"]}
+    model.script(json.dumps({"steps": [*steps, last]}))
     fleet = mur.fleet(members=["shell"], router=mur.agent("boss"))
     status = either_server.fleet(fleet, goal="g", cwd=project, isolation="copy")
     assert either_server.call("mur_job_apply", run_id=status["run_id"])["files"] == ["f"]
