@@ -114,7 +114,7 @@ def test_a_fleets_members_share_one_copy_which_is_applied_with_no_job(either_ser
     steps = [{"id": name, "member": "shell", "task": f"echo {name} > node_modules/{name}"} for name in "ab"]
     last = {"id": "c", "member": "shell", "task": "cat node_modules/[ab] > f", "depends_on": ["a", "b"]}
     model.script(json.dumps({"steps": [*steps, last]}))
-    fleet = mur.fleet(members=["shell"], router=mur.agent("boss"))
+    fleet = mur.fleet(members=["shell", "offline"], router=mur.agent("boss"))
     status = either_server.fleet(fleet, goal="g", cwd=project, isolation="copy")
     assert either_server.call("mur_job_apply", run_id=status["run_id"])["files"] == ["f"]
     assert (project / "f").read_text() == "a\nb\n"

@@ -23,6 +23,8 @@ def test_a_sparse_checkout_loses_nothing(server, mur, index):
     git(project, "sparse-checkout", "set", index, "src")
     job = done(server, "test ! -e docs && echo 2 > src/a", write(project, {"top": "dirty\n"}))
     assert on_branch(project, job) == ["M\tsrc/a", "M\ttop"]
+    job = done(server, "git sparse-checkout set docs && test ! -e src && echo 2 > docs/b", project)
+    assert on_branch(project, job) == ["M\tdocs/b", "M\ttop"]
 
 
 def test_the_users_filter_runs_and_the_jobs_version_of_it_does_not(server, mur):

@@ -1,6 +1,7 @@
 """What an isolated job sees, and the reuse of its copy."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -138,3 +139,19 @@ def test_a_project_that_holds_the_store_is_copied_without_it(mur):
     job = done(mur.serve(), "ls; echo 2 > f", mur.project)
     assert job["output"] == "f\n"
     assert git(mur.project, "diff", "--name-only", "HEAD", job["branch"]) == "f"
+
+
+def test_ignored_folders_are_found_beneath_untracked_ones(server, mur):
+    project = write(mur.project, {"web/app/index.js": "", "web/.gitignore": "*.log\n", "web/app/a.log": ""})
+    write(project, large("web/app/node_modules"))
+    job = done(server, "cd web/app; touch node_modules/x; echo 1 | tee a.log index.js", project, "copy")
+    assert job["ignored"] == "web/app/a.log, web/app/node_modules/"
+    assert job["diffstat"] == "1 file changed, 1 insertion(+)"
+
+
+def test_a_project_that_would_fill_the_disk_is_refused_at_once(server, mur):
+    with (mur.project / "sparse").open("wb") as file:
+        file.truncate(shutil.disk_usage(mur.home).free)
+    assert (
+        "too large to copy" in server.job("true", cwd=mur.project, isolation="copy", deadline="5s")["error"]
+    )

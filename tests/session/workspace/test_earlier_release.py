@@ -16,10 +16,9 @@ LINES = "".join(f"{number}\n" for number in range(1, 10))
 def as_first_released(mur, job, *, left_open):
     """Puts that release's record and files in place of the job's, with `f` edited and `d/new` added."""
     project, owner, branch = mur.project, Path(job["folder"]), job["branch"]
-    for name in ("changes", "worktree.lock", "layers"):
+    for name in ("changes", "layers"):
         shutil.rmtree(owner / name, ignore_errors=True)
     (owner / "snapshot").unlink()
-    (owner / "worktree.lock").touch()
     git(project, "branch", "-D", branch)
     git(project, "clone", "-q", "--shared", ".", checkout := owner / "work")
     write(checkout, {"f": LINES.replace("1", "job"), "d/new": "new\n"})
@@ -32,7 +31,10 @@ def as_first_released(mur, job, *, left_open):
     base = {"repository": where, "commit": git(project, "rev-parse", "HEAD")}
     record = json.dumps({"base": base, "branch": branch, "owner": str(owner)})
     with closing(sqlite3.connect(mur.home / "mcp/store.sqlite3")) as store, store:
-        store.execute("UPDATE worktrees SET record = ?, open = ?", (record, left_open))
+        store.execute(
+            "INSERT INTO worktrees SELECT run, owner, job, ?, ? FROM workspaces", (left_open, record)
+        )
+        store.execute("DELETE FROM workspaces")
 
 
 @pytest.fixture(params=[True, False], ids=["open", "saved"])

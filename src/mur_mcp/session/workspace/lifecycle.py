@@ -126,12 +126,7 @@ def _plan(
     follows = tuple(
         (each.project, each.owner) for each in plan.follows if each.project.is_relative_to(project)
     )
-    worktree = Worktree(base, plan.branch or "", owner, cwd, follows)
-    # A folder, so that a server of the first release fails to lock it and leaves the copy alone.
-    if not worktree.lock.is_dir():
-        worktree.lock.unlink(missing_ok=True)
-        worktree.lock.mkdir()
-    return worktree
+    return Worktree(base, plan.branch or "", owner, cwd, follows)
 
 
 def _blobs(home: Home, worktree: Worktree) -> Blobs:

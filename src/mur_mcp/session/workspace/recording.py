@@ -18,6 +18,7 @@ from mur_mcp.session.workspace.files import (
     parents,
     same,
 )
+from mur_mcp.session.workspace.git import Git
 from mur_mcp.session.workspace.manifest import Manifest, joined, within
 from mur_mcp.session.workspace.worktree import Worktree
 
@@ -40,6 +41,7 @@ class Recorder:
         present = {path: found for path, found in touched.present.items() if self._is_kept(path, found)}
         absent = {path for path in self._changes if not copy.holds(path, touched)}
         gone = touched.gone | absent | (touched.present.keys() - present.keys())
+        gone -= self._left_out_by_git(touched.present)
         ignored = self._ignored_among_new(present)
         for path, found in present.items():
             is_ignored = path in ignored or self._was_ignored(path)
@@ -56,6 +58,16 @@ class Recorder:
                 os.close(os.open(place, os.O_CREAT | os.O_EXCL))
             return False
         return not f"{path}/".startswith(self._git_folders)
+
+    def _left_out_by_git(self, touched: dict[str, os.stat_result]) -> set[str]:
+        """A job that narrows its sparse checkout has deleted nothing."""
+        if not {".git/info/sparse-checkout", ".git/index"} <= touched.keys():
+            return set()
+        root = self._worktree.root
+        with self._manifest.checkouts[""].git_on(root, self._worktree.owner) as git:
+            jobs_index = Git(root, {**git.env, "GIT_INDEX_FILE": str(root / ".git/index")})
+            left_out = {line[2:] for line in jobs_index.fields("ls-files", "-t", "-z") if line[0] == "S"}
+        return left_out | {folder for path in left_out for folder in parents(path)}
 
     def _was_ignored(self, path: str) -> bool:
         if path in self._changes:

@@ -1,6 +1,7 @@
 """Taking a snapshot: the project's files go into its store, and its manifest says which is where."""
 
 import os
+import shutil
 import stat
 import time
 from collections.abc import Callable
@@ -58,6 +59,7 @@ class SnapshotTaker:
         # Where the repository is the home folder, its ignored files are the user's logins.
         self._omits_ignored = Path.home().resolve().is_relative_to(repository.top)
         self._size, self._started = 0, time.time_ns()
+        self._room = shutil.disk_usage(blobs.folder).free
 
     def take(self, name: str) -> Snapshot:
         self._add_checkout(self._repository, "")
@@ -116,6 +118,7 @@ class SnapshotTaker:
     def _blob(self, source: str, found: os.stat_result) -> str:
         known, mark = self._known.get(source), mark_of(found)
         if not known or known[0] != mark:
+            self._require_room(found.st_size)
             with open_file(source) as file:
                 known = (mark, self._blobs.add(file))
             # It could be written again within the same tick of the file system's clock, unseen.
@@ -124,6 +127,13 @@ class SnapshotTaker:
                 return known[1]
         self.known[source] = known
         return known[1]
+
+    def _require_room(self, size: int) -> None:
+        """For the store and for one copy. Finding out by filling the disk would harm other work."""
+        self._room -= 2 * size
+        if self._room < 0:
+            what = f"{self._top} is too large to copy into the space that is free in {self._home.root}"
+            raise MurError("E-STO-004", what, "free some, or move large files into an ignored folder")
 
     def _add_text(self, path: str, content: bytes) -> None:
         self.manifest.entries[path] = (_FILE, self._blobs.add_bytes(content), 0)
