@@ -68,7 +68,7 @@ async def read_secret(reference: str, what: str) -> str:
     try:
         match kind:
             case "env" if not os.environ.get(where):
-                remedy = "set it in the `env` of the client's entry for this server"
+                remedy = "export it for the server, or keep it in a file and write file:PATH in its place"
                 raise missing(f"{quoted(where)} is not set", remedy)
             case "env" | "text":
                 secret = os.environ[where] if kind == "env" else where
