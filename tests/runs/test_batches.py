@@ -101,7 +101,9 @@ def test_heartbeats_reach_the_trace_and_a_waiting_call(mur):
 
     run_id = server.start("sleep 1")
     result = server.raw("mur_job_status", {"run_id": run_id, "wait_seconds": 30}, progress_callback=note)
-    assert len(heard) >= 3 and heard == sorted(heard) and "turn/heartbeat" in heard[0][1]
+    assert len(heard) >= 3
+    assert heard == sorted(heard)
+    assert "turn/heartbeat" in heard[0][1]
     events = [event["event_type"] for event in trace(result.structured_content["jobs"][0])]
     assert events.count("turn/heartbeat") >= 5
     assert [name for name in events if name != "turn/heartbeat"] == [
@@ -127,9 +129,11 @@ def test_a_gigabyte_of_output_leaves_memory_flat_and_counts_what_was_dropped(ser
     before = psutil.Process(server_process.pid).memory_info().rss
     job = server_process.job("echo HEAD; head -c 1000000000 /dev/zero | tr '\\0' x; echo TAIL")
     assert psutil.Process(server_process.pid).memory_info().rss - before < 30 << 20
-    assert job["output_bytes"] == 1_000_000_010 and job["output"].endswith("xxTAIL\n")
+    assert job["output_bytes"] == 1_000_000_010
+    assert job["output"].endswith("xxTAIL\n")
     page = server_process.call("mur_job_output", run_id=job["run_id"])
-    assert page["text"].startswith("HEAD\n") and page["total_bytes"] <= 16 << 20
+    assert page["text"].startswith("HEAD\n")
+    assert page["total_bytes"] <= 16 << 20
     assert page["total_bytes"] + page["dropped_bytes"] == 1_000_000_010
     assert "bytes dropped here" in server_process.output(job["run_id"], grep="dropped")
 
@@ -175,7 +179,8 @@ def test_only_granted_variables_reach_a_job(mur):
 def test_capsule_tools_wait_or_give_a_handle(server):
     assert server.call("capsule_shell", task="echo hi", wait_seconds=30)["jobs"][0]["output"] == "hi\n"
     handle = server.call("capsule_shell", task="sleep 600", wait_seconds=0.1)
-    assert handle["status"] == "dispatched" and "empty folder" in handle["note"]
+    assert handle["status"] == "dispatched"
+    assert "empty folder" in handle["note"]
     assert [run["state"] for run in server.call("mur_job_status")["runs"]] == ["running", "done"]
 
 
@@ -184,16 +189,17 @@ def test_files_that_later_run_unconfined_are_flagged(server, mur):
     server.run("echo 2 > a; git -c user.name=a -c user.email=a@b commit -qam a", cwd=mur.project)
     assert "W-RUN-001" not in server.text
     warning = server.run("echo x > .git/hooks/pre-push; echo {} > .mcp.json", cwd=mur.project)["warnings"][-1]
-    assert "W-RUN-001" in warning and ".git/hooks/pre-push" in warning and ".mcp.json" in warning
+    assert "W-RUN-001" in warning
+    assert ".git/hooks/pre-push" in warning
+    assert ".mcp.json" in warning
 
 
 def test_one_jobs_failure_to_start_touches_no_other(server, mur):
     (doomed := mur.project / "doomed").mkdir()
     tasks = ["rmdir doomed", {"description": "true", "cwd": str(doomed)}, "true"]
     jobs = server.all_jobs(server.run(*tasks, cwd=mur.project, max_concurrency=1)["run_id"])
-    assert [job["state"] for job in jobs] == ["done", "failed", "done"] and "does not exist" in jobs[1][
-        "error"
-    ]
+    assert [job["state"] for job in jobs] == ["done", "failed", "done"]
+    assert "does not exist" in jobs[1]["error"]
 
 
 @pytest.mark.parametrize("mode", ["legacy", "auto"])

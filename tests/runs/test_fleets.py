@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tests.support.model import BILLED, SILENCE, Say, call
-from tests.support.mur import trace
+from tests.support.mur import trace, until
 
 
 def plan(*steps):
@@ -54,11 +54,10 @@ def test_a_fleet_fixes_a_failing_test_over_two_rounds_in_a_worktree(server, mur,
         "develop", goal="Make check.py pass", loop=True, cwd=mur.project, isolation="worktree"
     )
     assert (status["state"], status["round"], status["counts"]) == ("done", 2, {"done": 6})
-    assert "saw the fix" in status["result"] and "1 file changed" in status["diffstat"]
-    assert (
-        mur.git("show", f"{status['branch']}:calc.py").endswith("a + b")
-        and mur.git("status", "--short") == ""
-    )
+    assert "saw the fix" in status["result"]
+    assert "1 file changed" in status["diffstat"]
+    assert mur.git("show", f"{status['branch']}:calc.py").endswith("a + b")
+    assert mur.git("status", "--short") == ""
     assert "+def add(a, b): return a + b" in server.output(status["run_id"], what="diff")
     kinds = re.findall(r"(?m)^\S+Z (\S+)", server.output(status["run_id"], what="channel"))
     assert kinds == ["result", "delegation", "result", "delegation", "result", "check"] * 2 + ["settlement"]
@@ -83,11 +82,10 @@ def test_independent_steps_run_together_and_a_goal_means_one_round(server, mur, 
 def test_a_bad_plan_goes_back_once_and_then_everyone_gets_the_goal(server, mur, model, bad, reason):
     model.script(bad, bad, "worked")
     status = server.fleet(team(mur, router="boss"), goal="the goal")
-    assert (
-        reason in model.requests[1].task
-        and [asked.task[:8] for asked in model.requests[2:]] == ["the goal"] * 2
-    )
-    assert status["state"] == "done" and "no usable plan" in status["warnings"][-1]
+    assert reason in model.requests[1].task
+    assert [asked.task[:8] for asked in model.requests[2:]] == ["the goal"] * 2
+    assert status["state"] == "done"
+    assert "no usable plan" in status["warnings"][-1]
 
 
 def test_only_an_explicit_verdict_or_a_marker_on_its_own_line_ends_a_loop(server, mur, model):
@@ -95,7 +93,8 @@ def test_only_an_explicit_verdict_or_a_marker_on_its_own_line_ends_a_loop(server
     assert server.fleet(team(mur, ["a"], router="boss", goal="g"))["round"] == 3
     model.script("not FINISHED yet", call("post_message", text="FINISHED"), "posted")
     status = server.fleet(team(mur, ["a"], goal="g", loop={"done_when": "marker:FINISHED"}))
-    assert status["round"] == 2 and "message a: FINISHED" in server.output(status["run_id"], what="channel")
+    assert status["round"] == 2
+    assert "message a: FINISHED" in server.output(status["run_id"], what="channel")
     assert (
         server.fleet(team(mur, ["a"], router="boss", goal="g", loop={"done_when": "queue-empty"}))["round"]
         == 1
@@ -143,12 +142,14 @@ def test_a_members_truncation_reaches_the_router_and_the_caller(server, mur, mod
     cut = Say("half").events("chat")[:2]
     model.script(cut, '{"done": true}', cut)
     looped = server.fleet(team(mur, ["a"], router="boss", goal="g"))
-    assert "stream interrupted" in model.requests[1].task and "stream interrupted" in looped["warnings"][-1]
+    assert "stream interrupted" in model.requests[1].task
+    assert "stream interrupted" in looped["warnings"][-1]
     once = server.fleet("team", goal="g")
     assert (once["state"], once["stop_reason"]) == (
         "stopped",
         "stream_interrupted",
-    ) and "output truncated" in once["result"]
+    )
+    assert "output truncated" in once["result"]
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
@@ -176,7 +177,8 @@ def test_needs_are_checked_at_dispatch_and_the_remedy_works(server, mur, model):
     )
     assert not model.requests
     mur.cli(*refusal.partition("— mur-mcp ")[2].split())
-    assert server.fleet(fleet, goal="g")["state"] == "done" and "write_file" in model.requests[0].tools
+    assert server.fleet(fleet, goal="g")["state"] == "done"
+    assert "write_file" in model.requests[0].tools
     mur.configure(fleet_run={"fleets": ["develop"]})
     assert server.error("fleet_run", fleet=fleet, goal="g").startswith("not authorized:")
 
@@ -191,7 +193,8 @@ def test_an_agent_runs_a_fleet_on_its_own_budget_but_not_in_a_cycle(mur, model):
         )
     )
     status = server.run("outer", agent=mur.agent("lead"))
-    assert "would form a cycle" in status["jobs"][0]["output"] and status["cost_usd"] == 0.44
+    assert "would form a cycle" in status["jobs"][0]["output"]
+    assert status["cost_usd"] == 0.44
     assert server.run("outer", agent="lead", cost_usd=0.2)["cost_usd"] == 0.22
     assert "fleet_run" not in server.call("mur_catalog", name="boss")["capsules"][0]["tools"]
 
@@ -203,7 +206,8 @@ def test_the_command_line_runs_a_fleet_and_names_stale_flags(mur):
     text = mur.cli(
         "fleet", "run", fleet, "--loop", "--run-id", "mine", "--deadline", "1m", "--max-iterations", "1"
     )
-    assert "run mine — state: done" in text and "done in 3 rounds" in text
+    assert "run mine — state: done" in text
+    assert "done in 3 rounds" in text
     assert text.count("stale: --max-iterations: 1 in the command line — IGNORED — ") == 1
     assert "did not pass" in mur.cli("fleet", "run", fleet, "touch f", code=1)
 
@@ -216,7 +220,11 @@ def test_a_link_that_one_member_plants_grants_the_next_nothing(server, mur, mode
     )
     fleet = mur.fleet(members=["shell", "offline"], router=mur.agent("boss"))
     status = server.fleet(fleet, goal="g", cwd=mur.repository({"f": ""}), isolation="worktree")
-    assert status["counts"] == {"done": 2, "failed": 1} and not list(outside.iterdir())
+    planting, following = server.all_jobs(status["run_id"])[1:]
+    assert planting["state"] == "done"
+    # Where /tmp has a layer, the write goes there.
+    assert following["state"] == "failed" or "tmp_writes" in following
+    assert not list(outside.iterdir())
 
 
 def test_fleets_nest_at_most_three_deep(server, mur, model):
@@ -232,3 +240,44 @@ def test_fleets_nest_at_most_three_deep(server, mur, model):
     model.script(deeper)
     assert "at most 3 deep" in server.job("0", agent="n0")["output"]
     assert len(server.call("mur_job_status")["runs"]) == 4
+
+
+def test_a_message_to_a_fleet_cancelled_in_its_check_reaches_an_agent(server, mur, model):
+    model.script("worked")
+    fleet = team(mur, ["a"], goal="g", loop={"done_when": "command:echo checking; test -e go || sleep 600"})
+    run_id = server.call("fleet_run", fleet=fleet, cwd=str(mur.project))["run_id"]
+    check = until(lambda: server.status(run_id).get("check"))
+    assert server.output(run_id, job=check, offset=0, wait_seconds=45) == "checking\n"
+    server.call("mur_job_cancel", run_id=run_id)
+    (mur.project / "go").touch()
+    status = server.resume(run_id, message="also mend the docs")
+    assert (status["state"], status["round"], status["check"]) == ("done", 2, -2)
+    assert "also mend the docs" in model.requests[-1].task
+
+
+def test_a_message_waits_for_an_agent_when_only_a_command_was_left(server, mur, model):
+    steps = plan(("1", "a", "write"), ("2", "shell", "echo up; test -e go || sleep 600", ["1"]))
+    model.script(lambda asked: steps if "Plan its next round" in asked.task else "worked")
+    fleet = mur.fleet(members=[mur.agent("a"), "shell"], router=mur.agent("boss"))
+    run_id = server.call("fleet_run", fleet=fleet, goal="g", cwd=str(mur.project))["run_id"]
+    until(lambda: server.output(run_id, what="channel", grep="to shell"))
+    server.call("mur_job_cancel", run_id=run_id)
+    (mur.project / "go").touch()
+    assert server.resume(run_id, message="in French")["state"] == "done"
+    assert re.match("(?s)write.*in French", model.requests[-1].task)
+
+
+def test_a_single_round_is_judged_too(server, mur, model):
+    fleet = mur.fleet(members=["shell"], loop={"done_when": "marker:FINISHED"})
+    assert "nobody wrote the marker" in server.fleet(fleet, goal="true")["settlement"]
+    assert server.fleet(fleet, goal="echo FINISHED")["state"] == "done"
+    model.script("work", '{"done": false}')
+    judged = team(mur, ["a"], router="boss", loop={"done_when": "the docs are clear"})
+    assert server.fleet(judged, goal="g")["state"] == "failed"
+
+
+def test_a_deadline_extends_a_running_fleet(server, mur):
+    fleet = mur.fleet(members=["shell"])
+    run_id = server.call("fleet_run", fleet=fleet, goal="sleep 1.6", deadline="1.5s")["run_id"]
+    server.call("mur_job_resume", run_id=run_id, deadline="1m")
+    assert server.wait(run_id)["state"] == "done"

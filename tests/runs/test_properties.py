@@ -19,6 +19,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits, Scope, resolve
 from mur_mcp.config.models import Model
 from mur_mcp.config.units import format_duration, parse_duration
+from mur_mcp.llm import Request
 from mur_mcp.llm.chat_api import ChatDraft
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.runs.supervisor import open_supervisor
@@ -85,18 +86,20 @@ def test_a_stream_assembles_the_same_however_it_is_split_and_never_early(text, c
     )
     for event in events[:cut]:
         draft.feed(event)
-    message, ending, _ = draft.conclude()
-    assert (ending, message.tool_calls) == ("interrupted", ()) and text.startswith(message.text)
+    message, ending, _ = draft.conclude(Request("", (), ()))
+    assert (ending, message.tool_calls) == ("interrupted", ())
+    assert text.startswith(message.text)
     for event in events[cut:]:
         draft.feed(event)
-    message = draft.conclude()[0]
+    message = draft.conclude(Request("", (), ()))[0]
     assert (message.text, [each.arguments for each in message.tool_calls]) == (text, calls)
 
 
 @given(st.text("`\n\r\x1b[0ma") | st.text())
 def test_no_text_closes_its_fence(text):
     opening, *body, closing = fenced(text).split("\n")
-    assert opening == closing and not any(opening in line or "\x1b" in line for line in body)
+    assert opening == closing
+    assert not any(opening in line or "\x1b" in line for line in body)
 
 
 def test_the_run_state_machine(server):

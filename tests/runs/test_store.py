@@ -9,9 +9,13 @@ import subprocess
 import time
 from contextlib import closing
 
+import anyio
 import pytest
 
-from tests.support.mur import PROGRAM, Gate
+from mur_mcp.config.home import Home
+from mur_mcp.errors import MurError
+from mur_mcp.runs.supervisor import open_supervisor
+from tests.support.mur import PROGRAM, Gate, new_marker, processes_with, until
 
 ONE = [{"description": "true"}]
 
@@ -46,18 +50,75 @@ def test_a_locked_store_refuses_new_work_and_keeps_results_for_later(server, mur
     assert len(server.call("mur_job_status")["runs"]) == 1
 
 
-def test_a_full_disk_is_named_and_loses_nothing(mur):
-    # A small disk that only the server sees.
-    script = 'mount -t tmpfs -o size=4m disk "$MUR_HOME" && cp -r "$0"/. "$MUR_HOME" && exec "$@"'
+def with_own_mounts(mur):
     private = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid())]
     if (
         not shutil.which("unshare")
         or subprocess.run([*private, "mount", "-t", "tmpfs", "disk", mur.home]).returncode
     ):
         pytest.skip("a private mount is not allowed here")
+    return private
+
+
+def test_a_full_disk_is_named_and_loses_nothing(mur):
+    # A small disk that only the server sees.
+    script = 'mount -t tmpfs -o size=4m disk "$MUR_HOME" && cp -r "$0"/. "$MUR_HOME" && exec "$@"'
+    private = with_own_mounts(mur)
     shutil.copytree(mur.home, mur.folder / "settings")
     server = mur.serve_process(program=[*private, "sh", "-c", script, str(mur.folder / "settings"), *PROGRAM])
     kept, job = server.job("echo kept"), server.job("head -c 9000000 /dev/zero")
-    assert job["state"] == "failed" and "E-STO-004" in job["error"]
+    assert job["state"] == "failed"
+    assert "E-STO-004" in job["error"]
     assert re.search("E-STO-004.* is full", server.error("parallel_jobs", jobs=ONE))
     assert server.output(kept["run_id"]) == "kept\n"
+
+
+def test_a_read_only_disk_is_not_told_to_free_space(mur):
+    mur.cli("run", "shell", "--task", "true")
+    script = 'mount --bind "$MUR_HOME" "$MUR_HOME" && mount -o remount,bind,ro "$MUR_HOME" && exec "$@"'
+    program = [*with_own_mounts(mur), "sh", "-c", script, "sh", *PROGRAM, "gc"]
+    said = subprocess.run(program, env=mur.env, capture_output=True, text=True).stderr
+    assert re.search("E-STO-004.*mount that disk writable", said), said
+
+
+def test_an_unknown_command_is_refused_and_ends_no_run(server, mur):
+    run_id = server.start("sleep 600")
+    with closing(sqlite3.connect(mur.home / "mcp/store.sqlite3", isolation_level=None)) as store:
+        for command in ('{"verb": "pause"}', "not JSON"):
+            store.execute(
+                "INSERT INTO commands (run, server, command) SELECT key, server, ? FROM runs", [command]
+            )
+        assert mur.cli("cancel", run_id, "--json")["stop_reason"] == "cancelled"
+        replies = store.execute("SELECT reply FROM commands LIMIT 2").fetchall()
+    assert ["does not know the command" in reply for (reply,) in replies] == [True, True]
+    assert server.job("true")["state"] == "done"
+
+
+def test_one_failed_statement_drops_no_other_write_and_is_not_called_damage(mur):
+    async def write():
+        async with open_supervisor(Home(mur.home), "cli") as supervisor:
+            db, insert = supervisor.store.db, "INSERT INTO servers VALUES (?, 1, '', '', 0, 0, 0)"
+            for name in "abbc":
+                db.post(insert, [name])
+            with pytest.raises(MurError, match=r"refused a statement \(UNIQUE"):
+                await db.write(lambda connection: connection.execute(insert, ["a"]))
+            return [owner.id for owner in supervisor.store.owners()]
+
+    assert anyio.run(write) == ["a", "b", "c"]
+
+
+def test_a_server_whose_home_was_deleted_stops_its_runs_and_records_new_ones(server, mur):
+    old = server.start(f"sleep {(marker := new_marker())}", "true", max_concurrency=1)
+    until(lambda: processes_with(marker))
+    shutil.rmtree(mur.home)
+    mur.configure()
+    run_id = server.job("echo new")["run_id"]
+    assert mur.cli("status", run_id, "--json")["jobs"][0]["output"] == "new\n"
+    assert "no run recorded" in server.error("mur_job_status", run_id=old)
+    until(lambda: not processes_with(marker))
+    assert mur.cli("cancel", server.start("sleep 600"), "--json")["stop_reason"] == "cancelled"
+
+
+def test_jobs_wait_their_turn_under_a_low_limit_of_open_files(mur):
+    server = mur.serve_process(program=["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *PROGRAM])
+    assert server.run(*["sleep 0.2"] * 200, max_concurrency=200)["counts"] == {"done": 200}

@@ -19,9 +19,8 @@ TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 @ERAS
 def test_tools_are_small_plain_and_annotated(mur, mode):
     server = mur.serve(mode=mode)
-    assert (server.client.protocol_version == "2026-07-28") == (
-        mode == "auto"
-    ) and "Do not poll" in server.client.instructions
+    assert (server.client.protocol_version == "2026-07-28") == (mode == "auto")
+    assert "Do not poll" in server.client.instructions
     tools = server.portal.call(server.client.list_tools).tools
     core = [
         [tool.name, tool.description, tool.input_schema]
@@ -31,7 +30,8 @@ def test_tools_are_small_plain_and_annotated(mur, mode):
     assert len(core) == 8
     assert len(json.dumps(core)) <= 7500
     for tool in tools:
-        assert tool.output_schema and not re.search(r'\$ref|anyOf|"null"', json.dumps(tool.input_schema))
+        assert tool.output_schema
+        assert not re.search(r'\$ref|anyOf|"null"', json.dumps(tool.input_schema))
     assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
         "mur_job_status",
         "mur_job_output",
@@ -48,7 +48,8 @@ def test_runs_logs_and_traces_are_resources(mur, mode):
         return server.portal.call(server.client.read_resource, address).contents[0].text
 
     assert uri in [resource.uri for resource in server.portal.call(server.client.list_resources).resources]
-    assert json.loads(read(uri))["state"] == "done" and read(f"{uri}/jobs/0/output") == "hi\n"
+    assert json.loads(read(uri))["state"] == "done"
+    assert read(f"{uri}/jobs/0/output") == "hi\n"
     assert "session_end" in read(f"{uri}/jobs/0/trace")
     for bad in ("mur://runs/none", f"{uri}/jobs/../../x", "file:///etc/passwd"):
         with pytest.raises(MCPError):
@@ -75,9 +76,9 @@ def test_an_approval_reaches_the_person_by_elicitation(mur, model, mode, action,
     server = mur.serve(mode=mode, elicitation_callback=person)
     status = server.call("capsule_agent", task="go", cwd=str(mur.project), wait_seconds=30)
     assert server.status(status["run_id"])["state"] == status["state"] == state
-    assert (
-        len(shown) == 1 and "write_file" in shown[0] and (mur.project / "f").exists() == (action == "accept")
-    )
+    assert len(shown) == 1
+    assert "write_file" in shown[0]
+    assert (mur.project / "f").exists() == (action == "accept")
     assert len(server.call("mur_job_status")["runs"]) == 1
 
 
@@ -139,7 +140,8 @@ def test_a_task_carries_an_approval(mur, model):
             taskId=task["taskId"],
             inputResponses={key: {"action": "accept", "content": {"approve": True}}},
         )
-        assert wire.settled(task)["status"] == "completed" and (mur.project / "f").exists()
+        assert wire.settled(task)["status"] == "completed"
+        assert (mur.project / "f").exists()
 
 
 def test_junk_on_the_stream_does_not_end_the_server(mur):

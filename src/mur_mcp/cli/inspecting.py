@@ -149,7 +149,7 @@ def gc(
             remedy = f"free a little space, for one by deleting logs in {supervisor.engine.home.runs}"
             raise MurError(error.code, error.what, remedy, error.file) from None
         for run in supervisor.store.runs_with_unsaved_work():
-            if not run.live:
+            if not run.live and upkeep.holds_unsaved_work(supervisor.store, run):
                 tell(f"kept run {run.id}: its changes cannot be saved, and are only in {run.folder}")
         return {"removed": removed}
 

@@ -1,5 +1,6 @@
 """The files that a job made: reading one, and applying an isolated job's changes to the user's folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -81,8 +82,13 @@ async def apply_changes(
         raise MurError("E-ARG-006", f"run {run.id} has no changes there: that job never got its copy")
     worktree = workspace.worktree
     checked_cwd(str(worktree.project), catalog.home, catalog.settings.roots)
+    if not worktree.owner.is_dir():
+        what = f"those changes are not on this machine: they were left in {worktree.owner}"
+        raise MurError("E-ARG-006", what, "fetch them from the node that ran the job")
     if not workspace.saved:
-        RunWriter.of(store.db, run).workspace_saved(number, await save_workspace(machine, worktree))
+        # Work whose branch cannot be made can still be applied.
+        with suppress(MurError):
+            RunWriter.of(store.db, run).workspace_saved(number, await save_workspace(machine, worktree))
     applied = await apply_workspace(machine, worktree)
     reply: AppliedChanges = {
         "run_id": run.id,

@@ -34,6 +34,8 @@ Reply = dict[str, Any]
 Until = Literal["end", "failure"]
 
 _CANCEL_SECS = 15
+# What a status spends on saving the changes that a dead server left.
+_SAVE_SECS = 10
 _EXIT_GRACE_SECS = 0.15
 
 
@@ -104,7 +106,8 @@ class Supervisor:
             )
         store = self.store
         if run.liveness() != "alive" and run.owner.liveness() == "dead":
-            await upkeep.save_left_work(store, self.machine, run)
+            with anyio.move_on_after(_SAVE_SECS):
+                await upkeep.save_left_work(store, self.machine, run)
         with store.db.snapshot():
             run = store.run(run_id)
             if run.asked:

@@ -39,7 +39,7 @@ async def collect(store: Store, machine: Machine, keep: float) -> int:
         await save_left_work(store, machine, run)
     cutoff, removed = time.time() - keep, 0
     for run in store.runs_quiet_since(cutoff):
-        if not run.live and not store.workspaces(run.key, only_unsaved=True):
+        if not run.live and not holds_unsaved_work(store, run):
             removed += await _remove(store, machine, run)
     folders = list(store.home.runs.iterdir())
     await machine.in_thread(_remove_strays, folders, store.run_folders(), min(cutoff, time.time() - 3600))
@@ -49,6 +49,12 @@ async def collect(store: Store, machine: Machine, keep: float) -> int:
             forget_owner_without_runs(store.db, owner)
     await collect_copies(machine)
     return removed
+
+
+def holds_unsaved_work(store: Store, run: RunRecord) -> bool:
+    """What a job left on a cluster's node is not in the run's folder."""
+    unsaved = store.workspaces(run.key, only_unsaved=True)
+    return any(each.worktree.owner.is_relative_to(run.folder) for each in unsaved)
 
 
 async def _remove(store: Store, machine: Machine, run: RunRecord) -> bool:
