@@ -41,7 +41,7 @@ class InProcess:
     async def admit_call(
         self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
     ) -> list[str]:
-        warnings = await admit_memory(self._machine, request.memory) if request.memory else []
+        warnings = await self._admit_memory(request.memory) if request.memory else []
         for capsule in capsules if request.ports == "private" else ():
             warnings += await admit_private_ports(self._machine, capsule)
         return warnings
@@ -49,15 +49,18 @@ class InProcess:
     async def run(self, spec: JobSpec, host: JobHost) -> None:
         await run_job(spec, host, self._machine)
 
+    async def _admit_memory(self, size: int) -> list[str]:
+        ceiling = await self._machine.host.memory_ceiling()
+        if ceiling is None:
+            return [warning("W-SEC-010", "`memory` is not enforced, since no cgroup bounds this host's jobs")]
+        require_under_ceiling(size, ceiling)
+        return []
 
-async def admit_memory(machine: Machine, size: int) -> list[str]:
-    ceiling = await machine.host.memory_ceiling()
-    if ceiling is None:
-        return [warning("W-SEC-010", "`memory` is not enforced, since no cgroup bounds this host's jobs")]
+
+def require_under_ceiling(size: int, ceiling: int) -> None:
     if size > ceiling:
         what = f"memory {format_size(size)} is above the ceiling of {format_size(ceiling)} for all jobs"
         raise Refusal(what, "ask for less; the operator can raise host.memory_ceiling_bytes")
-    return []
 
 
 async def admit_private_ports(machine: Machine, capsule: Capsule) -> list[str]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.errors import MurError
+from mur_mcp.runs.executor import require_under_ceiling
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.session.admission import admit_models
 from mur_mcp.session.machine import Machine
@@ -23,7 +25,8 @@ from mur_mcp.session.settlement import Settlement
 if TYPE_CHECKING:
     from mur_mcp.runs.cluster.link import Link
 
-_PROBE_SECS, _CONNECT_SECS = 0.8, 60
+_PROBE_SECS = 0.8
+_VACANT_SECS = 0.1
 
 
 class RayExecutor:
@@ -33,6 +36,7 @@ class RayExecutor:
         self._address, self._settings, self._machine, self._tasks = address, settings, machine, tasks
         self._joined, self._joining = False, threading.Lock()
         self._one_thread = anyio.CapacityLimiter(1)
+        self._vacated: deque[tuple[Link, float]] = deque()
         self._links: dict[str, Link] = {}
 
     async def admit(self, capsule: Capsule) -> list[str]:
@@ -54,7 +58,10 @@ class RayExecutor:
     async def admit_call(
         self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
     ) -> list[str]:
-        """A node checks `memory` and `ports` against itself."""
+        """A node checks `ports` against itself, and its own ceiling holds whatever `memory` says."""
+        ceiling = self._machine.settings.memory_ceiling_bytes
+        if request.memory and ceiling:
+            require_under_ceiling(request.memory, ceiling)
         if any(job.ready for job in jobs):
             what = "`ready` is refused on Ray, where a service and its followers may be on different nodes"
             raise MurError("E-RAY-001", what, "start the service in the job that uses it")
@@ -65,19 +72,29 @@ class RayExecutor:
 
     async def run(self, spec: JobSpec, host: JobHost) -> None:
         try:
-            await self._machine.in_thread(_import_ray)
+            if not self._joined:
+                await self._machine.in_thread(_import_ray)
         except ImportError as error:
             return host.emit(
                 Settlement.failed(MurError("E-RAY-001", f"Ray does not load: {error}", "reinstall it"))
             )
         from mur_mcp.runs.cluster.remote_job import RemoteJob
 
-        return host.emit(await RemoteJob(spec, host, self._machine).run(self._link))
+        job = RemoteJob(spec, host, self._machine)
+        ending = await job.run(self._link)
+        if job.link:
+            self._vacated.append((job.link, anyio.current_time()))
+        return host.emit(ending)
 
     async def _link(self) -> "Link":
-        from mur_mcp.runs.cluster.link import Link, place
+        from mur_mcp.runs.cluster.link import START_SECS, Link, place
 
-        with anyio.move_on_after(_CONNECT_SECS):
+        # Asking Ray costs as much as a short job, so the next job takes the place of one that has just ended.
+        while self._vacated:
+            link, since = self._vacated.popleft()
+            if not link.lost and anyio.current_time() - since < _VACANT_SECS:
+                return link
+        with anyio.move_on_after(START_SECS):
             if not self._joined:
                 await anyio.to_thread.run_sync(self._join, abandon_on_cancel=True, limiter=self._one_thread)
             node = await place()
@@ -86,7 +103,7 @@ class RayExecutor:
                 self._tasks.start_soon(self._links[node].listen)
             await self._links[node].opened
             return self._links[node]
-        raise MurError("E-RAY-001", f"no node of {self._address} took the job within {_CONNECT_SECS}s")
+        raise MurError("E-RAY-001", f"no node of {self._address} took the job within {START_SECS}s")
 
     def _join(self) -> None:
         import ray

@@ -27,7 +27,11 @@ class Withdrawn:
 
 @dataclass(frozen=True)
 class Records:
+    """Files of the job's folder."""
+
     files: Files
+    # Set on the last of them, if nothing stays on the node.
+    are_all: bool = False
 
 
 Frame = Event | Request | Withdrawn | Records

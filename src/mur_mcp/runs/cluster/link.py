@@ -1,6 +1,7 @@
 """The server's link to one node's actor."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,15 @@ from mur_mcp.runs.cluster.node import Node
 from mur_mcp.session.machine import Machine
 from mur_mcp.version import __version__
 
+START_SECS = 60
 # Ray would otherwise kill the fork server along with the actor, before it could kill the jobs' trees.
 _SPARE_THE_FORK_SERVER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 
 @dataclass(frozen=True)
 class Lost:
+    """The node will send no more frames."""
+
     why: str
 
 
@@ -40,6 +44,8 @@ _WHERE = ray.remote(num_cpus=0.01, scheduling_strategy="SPREAD")(node_id)
 
 
 class Link:
+    """The actor on one node, and the jobs that this server has there."""
+
     def __init__(self, node: str, machine: Machine, settings: RunSettings) -> None:
         self._machine, self._settings = machine, settings
         actor_class: Any = ray.remote(Node).options(
@@ -51,6 +57,7 @@ class Link:
             runtime_env=_SPARE_THE_FORK_SERVER,
         )
         self.actor = actor_class.remote(machine.settings)
+        self._serving = self.actor.serve.remote()
         self.opened = self.actor.open.remote(__version__)
         self.jobs: dict[str, MemoryObjectSendStream[Frame | Lost]] = {}
         self.lost = False
@@ -75,6 +82,9 @@ class Link:
 
     async def listen(self) -> None:
         """Hands each frame to its job, until the node dies or goes silent."""
+        # Starting the actor can take longer than it may later be silent. Its jobs report a failure.
+        with suppress(ray.exceptions.RayError), anyio.move_on_after(START_SECS):
+            await self.opened
         bound, why, heard = self._settings.stale_after, None, time.monotonic()
         while not why:
             try:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import cast
 
 import anyio
 import ray
@@ -20,8 +21,9 @@ from mur_mcp.runs.cluster.link import Link, Lost
 from mur_mcp.runs.replies.sizing import timestamp
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.output_log import bytes_written
-from mur_mcp.session.seam import Heartbeat, Iterated, JobHost, JobSpec
+from mur_mcp.session.seam import Extended, Heartbeat, Iterated, JobHost, JobSpec, SteeringHost, WorktreeOpened
 from mur_mcp.session.settlement import Settlement, Stopped
+from mur_mcp.session.workspace import Worktree
 
 
 async def _with_keys(capsule: Capsule) -> Capsule:
@@ -37,17 +39,21 @@ async def _with_keys(capsule: Capsule) -> Capsule:
 
 
 def _earlier_files(spec: JobSpec) -> transfer.Files:
-    work = None if spec.worktree else transfer.pack_work(spec.folder)
+    work = transfer.pack_work(spec.folder)
     return transfer.RecordsWatch(spec.folder).changed(everything=True) | (work or {})
 
 
 class RemoteJob:
+    """Starts a job on a node, and stands between its host there and its host here."""
+
     def __init__(self, spec: JobSpec, host: JobHost, machine: Machine) -> None:
         self._spec, self._host, self._machine = spec, host, machine
         self._key = os.urandom(6).hex()
         self._requests: dict[int, anyio.CancelScope] = {}
         self._iterations = spec.iterations
         self._last = (time.time(), "start")
+        self._worktree: Worktree | None = None
+        self.link: Link | None = None
 
     async def run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
         try:
@@ -74,21 +80,23 @@ class RemoteJob:
         spec, started = self._spec, time.monotonic()
         async with anyio.create_task_group() as preparing:
             preparing.start_soon(self._stop_before_start)
-            link = await find_link()
+            link = self.link = await find_link()
             spec = replace(spec, capsule=await _with_keys(await link.deliver(spec.capsule)))
             earlier = await self._machine.in_thread(_earlier_files, spec) if spec.folder.exists() else {}
             preparing.cancel_scope.cancel()
+        late = time.monotonic() - started
         if spec.deadline:
-            spec = replace(spec, deadline=(spec.deadline[0] - (time.monotonic() - started), spec.deadline[1]))
+            spec = replace(spec, deadline=(spec.deadline[0] - late, spec.deadline[1]))
         send, frames = anyio.create_memory_object_stream[Frame | Lost](math.inf)
         link.jobs[self._key] = send
         if link.lost:
             send.send_nowait(Lost("its worker died"))
         try:
             async with frames, send, anyio.create_task_group() as helpers:
-                helpers.start_soon(
-                    self._pass_on_stop, link, link.actor.start.remote(self._key, spec, earlier)
-                )
+                starting = link.actor.start.remote(self._key, spec, earlier)
+                helpers.start_soon(self._pass_on_stop, link, starting)
+                if spec.steered:
+                    helpers.start_soon(self._pass_on_steering, link, starting, late)
                 while not isinstance(frame := await frames.receive(), Settlement):
                     await self._take(link, frame, helpers)
                 helpers.cancel_scope.cancel()
@@ -106,7 +114,16 @@ class RemoteJob:
 
     async def _pass_on_stop(self, link: Link, starting: Awaitable[None]) -> None:
         await starting
-        link.actor.stop.remote(self._key, await self._host.stop_requested())
+        link.actor.tell.remote(self._key, await self._host.stop_requested())
+
+    async def _pass_on_steering(self, link: Link, starting: Awaitable[None], late: float) -> None:
+        """The node's clock started `late` seconds after ours."""
+        while True:
+            steering = await cast(SteeringHost, self._host).next_steering()
+            if isinstance(steering, Extended):
+                steering = Extended((steering.deadline[0] - late, steering.deadline[1]))
+            await starting
+            await link.actor.tell.remote(self._key, steering)
 
     async def _take(self, link: Link, frame: Frame | Lost, helpers: TaskGroup) -> None:
         match frame:
@@ -116,9 +133,15 @@ class RemoteJob:
                     f"{timestamp(self._last[0])} · {self._last[1]})"
                 )
                 raise MurError("E-RAY-001", what, f"resume it: {self._spec.resume_with}")
-            case Records(files):
-                await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
+            case Records(files, are_all):
+                if files:
+                    await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
+                if are_all and self._worktree:
+                    self._host.emit(WorktreeOpened(replace(self._worktree, owner=self._spec.folder)))
                 return
+            case WorktreeOpened(worktree):
+                self._worktree = worktree
+                self._host.emit(frame)
             case Request():
                 self._requests[frame.number] = scope = anyio.CancelScope()
                 helpers.start_soon(self._answer, link, frame, scope)

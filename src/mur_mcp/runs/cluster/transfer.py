@@ -12,12 +12,14 @@ from pathlib import Path
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
 from mur_mcp.session.disk_usage import entries
+from mur_mcp.session.records.folder import remove_tree
 
 # By relative path: the content, and whether it is a program.
 Files = dict[str, tuple[bytes, bool]]
 
 MOST_WORK_BYTES = 64 << 20
-_RECORDS = ("trace.jsonl", "out", "logs")
+# An agent CLI keeps its sessions in `cli`, and an isolated job's saved changes are in `changes`.
+_RECORDS, _WORK = ("trace.jsonl", "out", "logs", "cli"), ("work", "changes")
 _LIVE_BYTES_PER_SEC = 1 << 20
 
 
@@ -50,12 +52,24 @@ def unpack(files: Files, folder: Path) -> None:
 
 
 def pack_work(folder: Path) -> Files | None:
-    """A job's own work folder, or None if it is too large to travel."""
-    too_large = sum(found.st_size for _, found in _regular_files(folder / "work")) > MOST_WORK_BYTES
-    return None if too_large else pack(folder / "work")
+    """What a job made, or None if it is too large to travel."""
+    found = [each for name in _WORK for each in _regular_files(folder / name)]
+    if sum(status.st_size for _, status in found) > MOST_WORK_BYTES:
+        return None
+    return {str(path.relative_to(folder)): _entry(path, status) for path, status in found}
+
+
+def take_work(folder: Path) -> Files | None:
+    """The same, removing the folder if it can travel. A copy whose changes are not saved cannot."""
+    if (folder / "worktree.open").exists() or (work := pack_work(folder)) is None:
+        return None
+    remove_tree(folder)
+    return work
 
 
 class RecordsWatch:
+    """Finds the records of a job that have changed since they were last sent."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._sent: dict[Path, tuple[tuple[int, int], float]] = {}

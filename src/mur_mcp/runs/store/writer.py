@@ -22,10 +22,13 @@ _OF_ONE_ATTEMPT = (
     "resource_limit error advice output_bytes facts likeness"
 )
 _CHANNEL_CHARS = 4000
+# The second is version 1's.
+_WORKSPACE_TABLES = ("workspaces", "worktrees")
 
 
 def _assignments(values: dict[str, object]) -> tuple[str, list[object]]:
-    return ", ".join(f"{column} = ?" for column in values), [storable(value) for value in values.values()]
+    stored = [storable(value) if isinstance(value, str) else value for value in values.values()]
+    return " = ?, ".join(values) + " = ?", stored
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,8 @@ class RunWriter:
 
     def workspace_opened(self, number: int | None, worktree: Worktree) -> None:
         owner, record = str(worktree.owner), worktree_codec().dump_json(worktree).decode()
-        self._post("DELETE FROM worktrees WHERE run = ? AND job IS ? AND", self.key, number)
+        for table in _WORKSPACE_TABLES:
+            self._post(f"DELETE FROM {table} WHERE run = ? AND job IS ? AND", self.key, number)
         self._post(
             "INSERT OR REPLACE INTO workspaces SELECT ?, ?, ?, 1, ? WHERE", self.key, owner, number, record
         )
@@ -152,7 +156,7 @@ class RunWriter:
             self.set_run(branch=changes.branch, diffstat=changes.diffstat)
         else:
             self.set_job(number, branch=changes.branch, diffstat=changes.diffstat)
-        for table in ("workspaces", "worktrees"):
+        for table in _WORKSPACE_TABLES:
             self._post(f"UPDATE {table} SET open = 0 WHERE run = ? AND job IS ? AND", self.key, number)
 
     def settle_run(self, ending: Settlement | None) -> None:
