@@ -17,7 +17,8 @@ from tests.support.model import Say, ScriptedModel, call
 from tests.support.mur import cgroups_left_by, new_marker, processes_with, until
 from tests.support.wire import Wire
 
-KINDS = ("command", "worktree", "agent", "wasm")
+KINDS = ("command", "worktree", "copy", "graph", "service", "retry", "agent", "wasm")
+RETRIES = 1
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Run:
     # For each job, how often it was asked to run, and its result once one was seen.
     asked: Counter = field(default_factory=Counter)
     finished: dict = field(default_factory=dict)
+    applied: set = field(default_factory=set)
 
 
 class Soak:
@@ -36,7 +38,8 @@ class Soak:
         self.runs, self.pids, self.tally = [], [], Counter()
         self.repository = mur.repository({"f": ""})
         (tallies := mur.folder / "tallies").mkdir()
-        self.tallies = tallies
+        self.tallies, self.plain_folder = tallies, mur.folder / "plain"
+        self.plain_folder.mkdir()
         model.install(mur)
         model.script(self.reply)
         mur.configure(
@@ -52,12 +55,27 @@ class Soak:
         self.pids.append(wire.process.pid)
         return wire
 
-    def command(self, token):
+    def command(self, token, first=":", file="f"):
         pause = self.random.choice([0, 0, 0.05, 0.3, 1])
         return (
-            f"echo >> {self.tallies}/{token}; env -i setsid sleep {self.marker} & echo x > f; "
-            f"sleep {pause}; printf 'whole {token}'"
+            f"echo >> {self.tallies}/{token}; {first}; env -i setsid sleep {self.marker} & "
+            f"echo {token} > {file}; sleep {pause}; touch {self.tallies}/{token}.met; printf 'whole {token}'"
         )
+
+    def job(self, kind, tokens, number):
+        token, tallies = tokens[number], self.tallies
+        job = {"name": token, "description": token if kind in ("agent", "wasm") else self.command(token)}
+        if kind == "copy":
+            job["description"] = self.command(token, file=f"f-{token}")
+        elif kind == "retry":
+            job["description"] = self.command(token, f"test $(wc -c < {tallies}/{token}) -gt 1 || exit 1")
+        elif kind == "service" and number == 0:
+            job |= {"description": f"{job['description']}; exec sleep {self.marker}", "ready": "output:whole"}
+        elif kind in ("graph", "service") and number:
+            leaders = self.random.sample(tokens[:number], self.random.randint(1, number))
+            early = "; ".join(f"test -e {tallies}/{each}.met || touch {tallies}/early" for each in leaders)
+            job |= {"description": self.command(token, early), "after": leaders}
+        return job
 
     def reply(self, asked):
         has_result = any(message["role"] == "tool" for message in asked.messages)
@@ -67,15 +85,17 @@ class Soak:
 
     def dispatch(self, wire):
         kind = self.random.choice(KINDS)
-        tokens = [f"t{len(self.runs)}-{n}" for n in range(self.random.randint(1, 4))]
+        tokens = [f"t{len(self.runs)}-{n}" for n in range(self.random.randint(1 + (kind == "service"), 4))]
         options = {
             "worktree": {"cwd": str(self.repository), "isolation": "worktree"},
+            "copy": {"cwd": str(self.plain_folder), "isolation": "copy"},
+            "retry": {"retries": RETRIES},
             "agent": {"agent": "coder"},
             "wasm": {"agent": "wordcount"},
         }.get(kind, {})
-        tasks = tokens if kind in ("agent", "wasm") else list(map(self.command, tokens))
+        jobs = [self.job(kind, tokens, number) for number in range(len(tokens))]
         try:
-            run_id = wire.start(tasks, max_concurrency=2, **options)
+            run_id = wire.call("parallel_jobs", jobs=jobs, max_concurrency=2, **options)["run_id"]
         except RuntimeError as refusal:
             assert "the fork server did not start" in str(refusal)
         else:
@@ -86,6 +106,8 @@ class Soak:
         assert len(status["jobs"]) == len(run.tokens), status
         for job in status["jobs"]:
             number, token = job["job"], run.tokens[job["job"]]
+            if run.kind == "service" and number == 0:
+                continue  # it starts again for each follower that does
             if number in run.finished:
                 assert (job["state"], job["output"]) == ("done", run.finished[number]), (
                     f"a result was lost: {status}"
@@ -95,10 +117,15 @@ class Soak:
                 assert job["output"].endswith(expected), f"done, but not whole: {status}"
                 assert run.kind != "worktree" or job["diffstat"].startswith("1 file"), status
                 run.finished[number] = job["output"]
-            assert job["state"] != "failed" or job["error"][6:15] in ("E-RUN-014", "E-LLM-002"), status
+            assert job["state"] != "failed" or job.get("error", "")[6:15] in ("E-RUN-014", "E-LLM-002"), (
+                status
+            )
             tally = self.tallies / token
-            assert not tally.exists() or tally.stat().st_size <= run.asked[number], f"ran twice: {status}"
-        assert status["state"] != "done" or len(run.finished) == len(run.tokens), status
+            allowed = run.asked[number] + RETRIES * (run.kind == "retry")
+            assert not tally.exists() or tally.stat().st_size <= allowed, f"ran twice: {status}"
+        assert not (self.tallies / "early").exists(), f"a follower started early: {status}"
+        whole = len(run.tokens) - (run.kind == "service")
+        assert status["state"] != "done" or len(run.finished) == whole, status
         return status
 
     def resume(self, wire, run):
@@ -120,6 +147,21 @@ class Soak:
     def cancel(self, wire, run):
         self.tally["cancels"] += wire.call("mur_job_cancel", run_id=run.id).get("stop_reason") == "cancelled"
 
+    def apply(self, wire, run):
+        """A first apply is left under way, so that the next kill may hit it."""
+        self.check(wire, run)
+        for number in run.finished.keys() - run.applied if run.kind == "copy" else ():
+            wire.post("tools/call", name="mur_job_apply", arguments={"run_id": run.id, "job": number})
+            run.applied.add(number)
+            self.tally["applies"] += 1
+
+    def require_applied(self, run):
+        for number in run.applied:
+            wire, token = self.servers[0], run.tokens[number]
+            wire.call("mur_job_apply", run_id=run.id, job=number)
+            assert (self.plain_folder / f"f-{token}").read_text() == f"{token}\n"
+            assert wire.call("mur_job_apply", run_id=run.id, job=number)["files"] == []
+
     def kill(self):
         """The server, its fork server or both. Nothing counts as a kill unless it was there to be killed."""
         index = self.random.randrange(2)
@@ -140,6 +182,9 @@ class Soak:
             time.sleep(self.random.choice([0, 0, 0.01, 0.05]))
             action = self.random.choice([self.check, self.check, self.resume, self.resume, self.cancel])
             action(self.random.choice(self.servers), self.random.choice(self.runs[-8:]))
+        if copies := [run for run in self.runs if run.kind == "copy"]:
+            self.apply(self.random.choice(self.servers), self.random.choice(copies[-3:]))
+            time.sleep(self.random.choice([0, 0.005, 0.02]))
         self.kill()
 
     def settle(self):
@@ -150,8 +195,17 @@ class Soak:
     def require_no_leak(self):
         self.settle()
         until(lambda: not processes_with(self.marker))
-        left = [sorted(path.parents[1].iterdir()) for path in self.mur.home.glob("mcp/runs/*/*/work/.git")]
-        assert not left, f"worktrees leaked: {left}"
+        for run in self.runs:
+            self.require_applied(run)
+        left = [
+            *self.plain_folder.glob(".mur-apply-*"),
+            *(
+                path
+                for name in ("work/.git", "copy", "worktree.open")
+                for path in self.mur.home.glob(f"mcp/runs/*/*/{name}")
+            ),
+        ]
+        assert not left, f"copies leaked: {left}"
         counts = []
         for _ in range(3):
             for wire in self.servers * 12:
