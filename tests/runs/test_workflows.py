@@ -166,7 +166,7 @@ def test_retries_keep_each_attempts_output_and_a_late_pass_is_flaky(server):
     assert status["flaky_jobs"] == [0]
     run_id = status["run_id"]
     shown = [(each["state"], each.get("attempts"), each.get("flaky")) for each in server.all_jobs(run_id)]
-    assert shown == [("done", 2, True), ("failed", 3, None), ("done", None, None)]
+    assert shown == [("done", 2, True), ("failed", 3, None), ("done", 1, None)]
     assert [server.output(run_id, job=1, attempt=n) for n in (1, 2, 3)] == ["try 1\n", "try 2\n", "try 3\n"]
     assert server.call("mur_job_output", run_id=run_id, job=0, attempt=1)["state"] == "failed"
     assert "attempts are 1 to 3" in server.error("mur_job_output", run_id=run_id, job=1, attempt=4)

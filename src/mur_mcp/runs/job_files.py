@@ -1,6 +1,5 @@
 """The files that a job made: reading one, and applying an isolated job's changes to the user's folder."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -85,10 +84,12 @@ async def apply_changes(
     if not worktree.owner.is_dir():
         what = f"those changes are not on this machine: they were left in {worktree.owner}"
         raise MurError("E-ARG-006", what, "fetch them from the node that ran the job")
+    warnings = []
     if not workspace.saved:
-        # Work whose branch cannot be made can still be applied.
-        with suppress(MurError):
+        try:
             RunWriter.of(store.db, run).workspace_saved(number, await save_workspace(machine, worktree))
+        except MurError as error:
+            warnings.append(str(error))  # work whose branch cannot be made can still be applied
     applied = await apply_workspace(machine, worktree)
     reply: AppliedChanges = {
         "run_id": run.id,
@@ -97,7 +98,7 @@ async def apply_changes(
         "files_count": len(applied.files),
         "already_applied": applied.unchanged,
     }
-    warnings = list(applied.warnings)
+    warnings += applied.warnings
     state = run.state if number is None else store.job(run, number).state
     if state != "done":
         warnings.append(f"⚠ these are the changes of work that did not end as done: it is {state}")

@@ -88,7 +88,7 @@ class StatusReader:
         at = (
             _Cursor.parse(cursor) if cursor else _Cursor(self._store.last_change(run.key), show == "problems")
         )
-        counts, jobs = status["counts"], status["jobs"]
+        counts, jobs, retries = status["counts"], status["jobs"], self._store.request(run).retries
         rows = list(islice(self._listing(run, at), _MOST_JOBS + 1))
         # Both forms are charged for whichever is larger.
         room = REPLY_BYTES - _RESERVED_BYTES - max(json_size(status), len(wording.run_lines(status).encode()))
@@ -104,6 +104,8 @@ class StatusReader:
             while not jobs and size > _LEAST_OUTPUT and _cost(shown) > room:
                 size = max(_LEAST_OUTPUT, size // 2)
                 shown = with_alike(describe(job=job, output_size=size), alike)
+            if retries and job.started:
+                shown.setdefault("attempts", 1)
             if (cost := _cost(shown)) > room and jobs:
                 break
             jobs.append(shown)

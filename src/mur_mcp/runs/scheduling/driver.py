@@ -79,7 +79,7 @@ class RunDriver:
         self._slots, self._granted = slots, Slot(slots)
         self._is_fleet, self._writer = bool(plan.fleet), reporter.writer
         self._queued: dict[int, QueuedJob] = {}
-        self._changed = Signal()
+        self._slot_wanted, self._finished_or_halted = Signal(), Signal()
         self._standstill: Standstill | None = None
         self._leader_unrecorded = self._failure_told = False
         self._workload: Workload
@@ -114,11 +114,11 @@ class RunDriver:
 
     async def until_finished(self) -> None:
         while not self._machine.finished:
-            await self._changed.wait()
+            await self._finished_or_halted.wait()
 
     async def until_halted(self) -> Stop:
         while not self.halted:
-            await self._changed.wait()
+            await self._finished_or_halted.wait()
         return self.halted
 
     async def drive(self, workload: Workload) -> None:
@@ -153,7 +153,10 @@ class RunDriver:
             self._standstill = standstill
             self._writer.set_run(standstill=standstill)
             self.reporter.notify()
-        self._changed.set()
+        if self._machine.wants_slot:
+            self._slot_wanted.set()
+        elif self._machine.finished or self.halted:
+            self._finished_or_halted.set()
 
     def _carry_out(self, instruction: m.Instruction) -> None:
         match instruction:
@@ -181,7 +184,7 @@ class RunDriver:
         await anyio.sleep(_CALLERS_FIRST_SECS)
         while True:
             while not self._machine.wants_slot:
-                await self._changed.wait()
+                await self._slot_wanted.wait()
             if self._slots.borrowed_tokens >= _CROWD:
                 await anyio.sleep(_CALLERS_FIRST_SECS)
             await self._granted.take()

@@ -14,7 +14,7 @@ from mur_mcp.runs.store.records import Owner, RunRecord
 _SAVE_OWNER = "INSERT OR REPLACE INTO servers VALUES (?, ?, ?, ?, ?, ?, ?)"
 # One statement: with one for each job, the writing thread would queue for the GIL 10,000 times.
 _INSERT_JOBS = (
-    "INSERT INTO jobs (run, job, agent, task, cwd, name, after, ready, terminal) SELECT ?, key, "
+    f"INSERT INTO jobs (run, job, {', '.join(JobRequest._fields)}) SELECT ?, key, "
     + ", ".join(f"json_extract(value, '$[{index}]')" for index in range(len(JobRequest._fields)))
     + " FROM json_each(?)"
 )
