@@ -12,15 +12,17 @@ import pytest
 from tests.support.mur import free_port, trace, until
 
 pytestmark = pytest.mark.model
+# Read now: a server in this process replaces the environment.
+CACHE = Path(os.environ.get("MUR_TEST_CACHE", ""))
 
 
 @pytest.fixture
 def llama():
-    cache, port = Path(os.environ["MUR_TEST_CACHE"]), free_port()
+    port = free_port()
     command = [
-        cache / "llama/bin/llama-server",
+        CACHE / "llama/bin/llama-server",
         "-m",
-        cache / "smollm2.gguf",
+        CACHE / "smollm2.gguf",
         "--host",
         "127.0.0.1",
         "--port",
@@ -53,7 +55,7 @@ def use(mur, llama, api, tools, servers=None, **inference):
     mur.write("models.yaml", {"models": {"local": entry}})
     rules = [{"pattern": "*", "policy": "deny"}, *({"pattern": tool, "policy": "allow"} for tool in tools)]
     inference |= {"model_ref": "local", "system_prompt": "You are a helpful assistant."}
-    grants = {"filesystem": {"read": [os.environ["MUR_TEST_CACHE"]]}} if servers else {}
+    grants = {"filesystem": {"read": [str(CACHE)]}} if servers else {}
     return mur.agent(
         inference=inference,
         capabilities=grants,
@@ -74,7 +76,7 @@ def test_it_writes_a_file_through_an_mcp_call(server, mur, llama, api):
 
 
 def test_it_calls_a_tool_of_the_reference_time_server(mur, llama):
-    program = Path(os.environ["MUR_TEST_CACHE"], "time-server/bin/mcp-server-time")
+    program = CACHE / "time-server/bin/mcp-server-time"
     servers = {"time": {"command": str(program), "args": ["--local-timezone", "UTC"]}}
     agent = use(mur, llama, "chat", ["time__get_current_time"], servers, max_turns=2, max_tokens=100)
     job = mur.serve().job(
