@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import time
+from contextlib import ExitStack, contextmanager
 from statistics import median
+
+import psutil
 
 from bench.measuring import (
     EMPTY,
     against,
-    family,
     finish,
     megabytes,
     new_home,
@@ -39,34 +41,56 @@ def _xargs(count):
     subprocess.run(["xargs", "-P8", "-n1", "bash", "-c"], input=b"true\n" * count, check=True)
 
 
+BACKENDS = ("namespaces", "landlock")
+
+
+@contextmanager
+def _server_with(backend):
+    with new_home() as mur:
+        mur.configure(host={"sandbox": backend})
+        with warm_server(mur) as wire:
+            yield wire
+
+
 def batch():
-    ours, theirs, bare = [], [], []
-    with new_home() as mur, warm_server(mur) as wire, Wire(mur.env, yieldshell(), subprocess.DEVNULL) as peer:
+    ours, theirs, bare = {backend: [] for backend in BACKENDS}, [], []
+    with ExitStack() as stack:
+        wires = {backend: stack.enter_context(_server_with(backend)) for backend in BACKENDS}
+        env = stack.enter_context(new_home()).env
+        peer = stack.enter_context(Wire(env, yieldshell(), subprocess.DEVNULL))
         _yieldshell_batch(peer, 8)
         for _ in range(7):
-            ours.append(timed(finish, wire, ["true"] * 200))
+            for backend, wire in wires.items():
+                ours[backend].append(timed(finish, wire, ["true"] * 200))
             theirs.append(timed(_yieldshell_batch, peer, 200))
             bare.append(timed(_xargs, 200))
-    yield against("200 `true` jobs", median(ours), median(theirs), "mcp-yieldshell", 0.6)
-    yield against("200 `true` jobs", median(ours), median(bare), "xargs", 3)
+    for backend, times in ours.items():
+        work = f"200 `true` jobs, {backend}"
+        yield against(work, median(times), median(theirs), "mcp-yieldshell", 0.6)
+        yield against(work, median(times), median(bare), "xargs", 3)
 
 
 def profile(count=2000):
     """Where a short job's CPU time goes."""
 
     def seconds(wire):
-        server, helper = (process.cpu_times() for process in family(wire))
-        return [sum(server[:2]), sum(helper[:2]), sum(helper[2:4])]
+        server = psutil.Process(wire.process.pid)
+        helpers = [process.cpu_times() for process in server.children(recursive=True)]
+        return [
+            sum(server.cpu_times()[:2]),
+            *(sum(sum(times[part]) for times in helpers) for part in (slice(2), slice(2, 4))),
+        ]
 
-    with new_home() as mur, warm_server(mur) as wire:
-        before = seconds(wire)
-        finish(wire, ["true"] * count)
-        used = [(after - earlier) / count for earlier, after in zip(before, seconds(wire), strict=True)]
     started = sum(os.times()[2:4])
     _xargs(count)
     bare = (sum(os.times()[2:4]) - started) / count
-    for part, cost in zip(("the server", "the fork server", "the confined bash"), used, strict=True):
-        yield against(f"CPU for each job: {part}", cost, bare, "xargs and bash", None)
+    for backend in BACKENDS:
+        with _server_with(backend) as wire:
+            before = seconds(wire)
+            finish(wire, ["true"] * count)
+            used = [(after - earlier) / count for earlier, after in zip(before, seconds(wire), strict=True)]
+        for part, cost in zip(("the server", "its helpers", "the confined bash"), used, strict=True):
+            yield against(f"CPU for each job, {backend}: {part}", cost, bare, "xargs and bash", None)
 
 
 def scale():

@@ -202,7 +202,11 @@ def test_scope_read_only_and_allow_apply(backend, server, mur):
         == tasks[:1]
     )
     assert (
-        succeeding(server, ["cp /bin/true t && ./t"], agent=mur.shell(filesystem={"workdir_exec": False}))
+        succeeding(
+            server,
+            ["cp /bin/true t && ./t", f"cp /bin/true {mur.folder}/t && {mur.folder}/t"],
+            agent=mur.shell(filesystem={"workdir_exec": False}),
+        )
         == []
     )
     only_echo = mur.shell(shell={"allow": ["echo"]})
@@ -270,3 +274,32 @@ def test_a_cwd_that_holds_the_home_does_not_open_it(backend, server, mur):
     tasks = ["touch project/a", "cat home/config.yaml", "mv home moved", "touch home/planted"]
     assert succeeding(server, tasks, cwd=mur.folder) == tasks[:1]
     assert "W-RUN-002" in server.handle["warnings"][0]
+
+
+def test_the_usual_layout_has_everything_in_the_home_folder(backend, mur, user):
+    user.write(
+        {"code/app/f": "app", "code/other/f": "other", "dotfiles/tools/f": "tool", "dotfiles/ssh/key": "x"}
+    )
+    (user.home / ".pyenv").symlink_to("dotfiles/tools")
+    (user.home / ".ssh").symlink_to("dotfiles/ssh")
+    (mur.home / "config.yaml").rename(config := mur.folder / "config.yaml")
+    mur.home = user.home / ".mur"
+    mur.write("config.yaml", config.read_text())
+    server, cwd = mur.serve(env={"MUR_HOME": str(mur.home)}), user.home / "code/app"
+    works = ["touch a ~/code/app/b", "cat ~/.pyenv/f ../other/f", "mkdir -p ~/.config/new && touch ~/new"]
+    fails = ["touch ../other/a", "touch ~/code/a", "cat ~/dotfiles/ssh/key", f"cat {mur.home}/config.yaml"]
+    assert succeeding(server, works + fails, cwd=cwd) == works
+    assert sorted(path.name for path in cwd.iterdir()) == ["a", "b", "f"]
+    assert not (user.home / "new").exists()
+    assert server.job("touch a && ls")["output"] == "a\n"
+
+    gate = Gate(cwd)
+    run_id = server.start(f"{gate.command}; cat {user.home}/.later", cwd=cwd)
+    with gate.reached():
+        user.write({".later": "a login that is made while the job runs"})
+    assert server.wait(run_id)["state"] == "failed"
+
+    mur.configure(roots=[str(user.home)])
+    tasks = ["touch code/a", "touch vanishes", "cat .later"]
+    assert succeeding(server, tasks, cwd=user.home) == tasks[:1]
+    assert (user.home / "code/a").exists()

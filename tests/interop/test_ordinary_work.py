@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support import ordinary_work as work
-from tests.support.mur import REPOSITORY, Mur
+from tests.support.mur import Mur
 
 pytestmark = pytest.mark.interop
 
@@ -83,7 +83,12 @@ def test_it_works_in_a_plain_shell_and_as_a_job(name, servers, remote, tmp_path)
         work.check_job(line, backend, job)
 
 
-def test_the_docs_list_what_landlock_cannot_pass():
-    listed = (REPOSITORY / "docs/security.md").read_text()
-    for words in {line.landlock_advice for line in work.LINES.values()} - {None}:
-        assert words in listed
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if work.LINES[name].landlock_advice in ("/dev/ptmx", "[/proc]")]
+)
+def test_under_landlock_the_grant_that_is_named_lets_it_pass(name, mur):
+    mur.configure(host={"sandbox": "landlock", "allow_no_cgroup": True})
+    paths = ["/proc"] if name.startswith("chromium") else ["/dev/ptmx", "/dev/pts"]
+    mur.configure(capsules={"shell": {"capabilities": {"filesystem": {"write": paths}}}})
+    job = mur.serve().job(work.prepared(work.LINES[name]), cwd=work.make_project(mur.project))
+    assert job["state"] == "done", job["output"]

@@ -141,7 +141,7 @@ def _tmp_folders(policy: Policy, rules: Rules, host_mounts: list[str]) -> list[M
             and os.path.exists(f"{top}/.git")
         ):
             rules.setdefault(top, access_at(rules, top))
-    found = []
+    found, flags = [], mount_plan.flags_for(access_at(policy.own, str(policy.spec.tmp)) | CHANGE)
     for path in TMP_FOLDERS:
         plain = access_at(rules, path) == (NONE if policy.sealed else READ)
         if plain and path not in rules and os.path.realpath(path) == path and os.path.isdir(path):
@@ -149,7 +149,7 @@ def _tmp_folders(policy: Policy, rules: Rules, host_mounts: list[str]) -> list[M
             overlaid = not (policy.sealed or any(inside(parent_of(point), path) for point in host_mounts))
             for entry in () if overlaid or policy.sealed else entries_of(path):
                 rules.setdefault(entry.path, READ)
-            found.append(Mount(path, "tmp" if overlaid else "bare tmp", (), NO_DEVICES))
+            found.append(Mount(path, "tmp" if overlaid else "bare tmp", (), flags))
     return found
 
 

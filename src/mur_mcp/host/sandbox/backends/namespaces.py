@@ -112,7 +112,12 @@ class Namespaces(Backend):
         shared = policy.shared()
         if policy.spec.views:  # its overlays must go when the job does
             return self._new_template(policy, shared)
-        name = (shared, _tmp_layer(policy.spec), policy.network.unix_sockets is True)
+        name = (
+            shared,
+            _tmp_layer(policy.spec),
+            policy.network.unix_sockets is True,
+            policy.spec.capabilities.filesystem.workdir_exec,
+        )
         template = self._templates.get(name)
         if not template or time.monotonic() - template.made > _TEMPLATE_SECS:
             fresh = self._new_template(policy, shared)
