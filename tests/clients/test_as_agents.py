@@ -207,7 +207,8 @@ def test_an_acp_agents_commands_wait_for_approval(mur, on_landlock, server, cli,
     mur.cli("approve", run_id)
     until(lambda: '"ls"' in server.wait(run_id)["jobs"][0].get("question", '"ls"'))
     mur.cli("deny", run_id)
-    until(lambda: server.status(run_id)["state"] == "done")
+    until(lambda: server.status(run_id)["state"] == "done", 60)
+    assert server.output(run_id) == "Finished."
     assert (mur.project / "first").read_text() == "approved\n"
     assert server.status(run_id)["jobs"][0]["refused_calls"] == ["bash: refused by a person"]
 

@@ -51,13 +51,17 @@ async def admit_models(capsule: Capsule) -> list[str]:
 def _admit_agent_cli(capsule: Capsule, cli: CliModel) -> list[str]:
     program, manifest, file = quoted(cli.command), capsule.manifest, capsule.file.name
     restricts = any(rule.policy != "allow" for rule in manifest.entitlements.tools)
-    if cli.transport == "process" and (restricts or capsule.policy("*") != "allow"):
+    restricts |= capsule.policy("*") != "allow"
+    if restricts and cli.transport == "process":
         what = f"{program} runs its own tools, so a tool policy of ask or deny cannot be enforced on it"
         allow = f"mur-mcp agent perm tool-allow {capsule.name} '*'"
         raise MurError("E-MAN-004", what, f"use transport: acp or http, or allow every tool: {allow}", file)
     if not shutil.which(cli.command):
         raise MurError("E-RUN-006", f"the agent CLI {program} was not found")
     warnings = []
+    if restricts:
+        what = f"the tool policy holds only for the calls that {program} asks about"
+        warnings.append(warning("W-MAN-001", what, "to be sure, narrow its capabilities too", file))
     if cli.assumed:
         what = f"the agent CLI {program} is unknown, and is driven as if it were claude"
         remedy = "say which it is with inference.provider: claude or codex, or use transport: acp"

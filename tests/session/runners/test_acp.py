@@ -56,6 +56,10 @@ def test_any_other_ending_is_named_and_keeps_the_text(server, mur, last, state, 
     assert job["output"].startswith("half")
 
 
+def test_an_end_without_a_word_is_not_done(server, mur):
+    assert server.job(steps(), agent=agent(mur), cwd=mur.project)["stop_reason"] == "no_answer"
+
+
 def test_a_program_that_does_not_speak_acp_fails_with_its_own_words(server, mur):
     job = server.job("go", agent=agent(mur, inference={"args": ["-c", "exit('bad flag')"]}))
     assert "exited with code 1" in job["error"]
@@ -77,6 +81,7 @@ def test_its_requests_meet_the_tool_policy(server, mur):
         until(lambda job=job: server.status(job["run_id"])["state"] == "done")
         assert server.output(job["run_id"]) == chosen
     job = server.job(steps(("ask", "edit")), agent=name, cwd=mur.project)
+    assert "only for the calls that" in str(server.handle["warnings"])
     assert job["output"] == "reject_once"
     assert job["refused_calls"] == ["edit_file: refused by the tool policy"]
 
@@ -117,4 +122,9 @@ def test_max_turns_and_the_spend_that_it_reports_bind_it(mur):
     status = server.run(task, agent=agent(mur, **keyed), cwd=mur.project, cost_usd=0.1)
     assert (status["stop_reason"], status["cost_usd"]) == ("cost_usd", 0.5)
     assert "not enforced within one job" in str(status["warnings"])
-    assert server.resume(status["run_id"], cost_usd=2, message=steps(("cost", 0.75)))["cost_usd"] == 0.75
+    assert (
+        server.resume(status["run_id"], cost_usd=2, message=steps(("cost", 0.75), ("say", "done")))[
+            "cost_usd"
+        ]
+        == 0.75
+    )

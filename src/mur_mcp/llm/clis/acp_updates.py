@@ -42,6 +42,8 @@ class Updates:
         self._between_replies = self._fresh = True
         self._restarts = 0
         self._charged = False
+        # Whether the last thing that it did was to speak, or to make a call that succeeded.
+        self._got_somewhere = False
         self.unasked_kinds: set[str] = set()
 
     @property
@@ -79,8 +81,8 @@ class Updates:
             self._emit(events.Called(call.kind, {"title": call.title, **details}))
         if update.status in ("completed", "failed") and not call.finished:
             call.finished = self._between_replies = True
-        if update.status == "completed" and not call.asked:
-            self.unasked_kinds.add(call.kind)
+            self._got_somewhere = update.status == "completed"
+            self.unasked_kinds |= set() if call.asked else {call.kind}
         return call
 
     def ending(self, response: schema.PromptResponse) -> Ended:
@@ -90,6 +92,8 @@ class Updates:
             output = counts.output_tokens + (counts.thought_tokens or 0)
             usage = Usage(max(counts.input_tokens, counts.total_tokens - output), output, read, written)
             self._emit(events.Used(_model_in(response.field_meta), usage, paid=self._charged))
+        if response.stop_reason == "end_turn" and not self._got_somewhere:
+            return Ended("no_answer")
         return Ended(_VERDICTS.get(response.stop_reason, "failed"), f"it ended as {response.stop_reason}")
 
     def _said(self, text: str, message: str | None, restarted: bool) -> None:
@@ -98,7 +102,7 @@ class Updates:
             restarted = True
         self._step()
         self._emit(events.Said(text, fresh=self._fresh or restarted))
-        self._message, self._fresh = message, False
+        self._message, self._fresh, self._got_somewhere = message, False, True
 
     def _step(self) -> None:
         if self._between_replies:

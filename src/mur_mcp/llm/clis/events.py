@@ -16,6 +16,7 @@ Verdict = Literal[
     "max_turns",
     "cost_usd",
     "refusal",
+    "no_answer",
     "no_login",
     "no_session",
 ]

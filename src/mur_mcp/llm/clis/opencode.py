@@ -32,7 +32,11 @@ class Opencode:
     def setup(self, launch: Launch) -> Setup:
         files = found(OPENCODE_CONFIG.path(), "opencode.json* config.json", "config/opencode")
         asked = [name for kind in launch.restricted for name in _PERMISSIONS.get(kind, ())]
-        settings = {"mcp": _without_mcp_servers(files), "permission": dict.fromkeys(asked, "ask")}
+        settings = {
+            "mcp": _without_mcp_servers(files),
+            "permission": dict.fromkeys(asked, "ask"),
+            "experimental": {"continue_loop_on_deny": True},
+        }
         env = {
             "XDG_CONFIG_HOME": str(launch.state.path / "config"),
             "XDG_DATA_HOME": str(launch.state.path / "data"),

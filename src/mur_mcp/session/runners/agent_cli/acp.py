@@ -188,7 +188,7 @@ class _Conversation:
         finally:
             self._spent_file.write_text(str(updates.spent))
             for kind in sorted(updates.unasked_kinds & launch.restricted):
-                host.emit(Warned(f"{self._name} ran a call of kind `{kind}` unasked, so no policy applied"))
+                host.emit(Warned(f"{self._name} made a call of kind `{kind}` unasked, so no policy applied"))
 
     async def session_update(self, session_id: str, update: Any, **_: Any) -> None:
         if self._updates and session_id == self._id:

@@ -142,6 +142,8 @@ def _stop(session: Session, model: CliModel, ended: Ended) -> Stop | None:
             return Stop("max_tokens", f"the reply met {model.command}'s own output limit; {resume}")
         case "cost_usd":
             return Stop("cost_usd", f"raise cost_usd, and {resume}")
+        case "no_answer":
+            return Stop("no_answer", f"it said nothing, or gave up at a failed or refused call; {resume}")
         case "refusal":
             return Stop("refusal", "the model declined the task; reword it, or use another model")
     return None
