@@ -2,12 +2,19 @@
 
 import sys
 
-from bench import agents, cluster, commands, components, footprint
+from bench import agents, cluster, commands, components, footprint, isolation, network, peers, workflows
 
 MEASURES = {
     "batch": commands.batch,
     "profile": commands.profile,
+    "peers": peers.one_launch,
+    "suite": peers.real_suite,
     "scale": commands.scale,
+    "graphs": workflows.graph_scaling,
+    "reply": workflows.problems_reply,
+    "tools": workflows.tool_sizes,
+    "isolation": isolation.copies,
+    "proxy": network.download,
     "handle": commands.handle,
     "wake": commands.wake,
     "start": footprint.start,

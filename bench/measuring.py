@@ -67,9 +67,9 @@ def p99(samples):
 
 
 def family(wire):
-    """The server and its fork server."""
+    """The server and its helpers."""
     server = psutil.Process(wire.process.pid)
-    helpers = [child for child in server.children() if _is_fork_server(child)]
+    helpers = [child for child in server.children(recursive=True) if _is_fork_server(child)]
     return [server, *helpers]
 
 

@@ -21,7 +21,10 @@ CODES = {
         "A network entry is malformed", 'write a host, *.suffix or an address, with or without :port, or "*"'
     ),
     "E-CAP-002": Code("A filesystem scope is malformed", "write a relative path without '..'"),
-    "E-CAP-003": Code("The containment floor is not met", "run `mur-mcp doctor`, or lower `containment`"),
+    "E-CAP-003": Code(
+        "The containment, back end or private ports that were asked for cannot be had",
+        "run `mur-mcp doctor`, or ask for less",
+    ),
     "E-ARG-001": Code("An argument is bad or unknown", "correct it and call again"),
     "E-ARG-002": Code("No run, job, capsule or fleet has that name", "pick one that exists"),
     "E-ARG-003": Code("The run_id is taken", "choose another run_id, or leave it out"),
@@ -53,7 +56,9 @@ CODES = {
     "E-RUN-014": Code("A process could not be started or was lost", "resume the job"),
     "E-RUN-099": Code("A fault in mur-mcp ended the job", "report it with $MUR_HOME/mcp/server.log"),
     "W-SEC-001": Code("The kernel does not confine the job, or only in part", "run `mur-mcp doctor`"),
-    "W-SEC-003": Code("A host list leaves subprocesses without network", 'use ["*"] to open it'),
+    "W-SEC-003": Code(
+        "A host list cannot be enforced, so processes get no network", 'run `mur-mcp doctor`, or use ["*"]'
+    ),
     "W-SEC-004": Code("A secret is written in a manifest", "use ${NAME} and set that variable"),
     "W-SEC-006": Code("A hook's limit has no effect", "remove it; only deadline_seconds applies to a hook"),
     "W-SEC-010": Code("The job runs under rlimits alone", "run `mur-mcp doctor`"),

@@ -14,4 +14,7 @@ cache=${MUR_TEST_CACHE:-$HOME/.cache/mur-mcp-test}
 export PATH=$cache/node22/bin:$cache/npm/node_modules/.bin:$PATH:$cache/installers/bin
 npm install --silent --ignore-scripts --prefix "$cache/npm" \
   @modelcontextprotocol/inspector@2.12.0 @modelcontextprotocol/conformance@0.2.0-alpha.12
-exec .venv/bin/pytest -m interop tests/interop --timeout 600
+.venv/bin/pytest -m interop tests/interop --timeout 600 -n 2 --dist loadfile
+# PostgreSQL, and Chromium with its own sandbox, refuse to run as root.
+.venv/bin/python tests/support/as_user.py \
+  .venv/bin/python -m pytest -p no:cacheprovider -m interop tests/interop/test_ordinary_work.py --timeout 600 -n 2
