@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.components import place, wat_tool
-from tests.support.mur import REPOSITORY, bootstrap_log, new_marker, processes_with, trace, until
+from tests.support.mur import PROGRAM, REPOSITORY, bootstrap_log, new_marker, processes_with, trace, until
 
 
 def lacking(what):
@@ -105,3 +105,12 @@ def test_doctor_gives_ubuntu_its_profile_and_warns_of_a_windows_drive(mur):
     assert re.match("landlock, since .*: Operation not permitted.*cannot write in /tmp", sandbox["detail"])
     assert re.search("userns,.*apparmor_parser -r .*exposes more of the kernel", sandbox["fix"])
     assert "/mnt/c is a Windows drive" in finding(mur, "wsl", "windows drive")["detail"]
+
+
+@pytest.mark.needs("files")
+def test_landlock_works_with_few_descriptors_beside_a_crowded_folder(mur):
+    for number in range(300):
+        (mur.folder / str(number)).touch()
+    mur.configure(host=mur._settings.get("host", {}) | {"sandbox": "landlock"})
+    server = mur.serve_process(program=["prlimit", "--nofile=256", *PROGRAM])
+    assert server.run(*[f"cat {mur.folder}/{{0,299}}"] * 20, max_concurrency=20)["counts"] == {"done": 20}

@@ -16,7 +16,7 @@ log_out() {
 
 echo "== systemd as it comes, through pystemd"
 run_tests tester :/opt/pystemd "tests/vm tests/host/test_{limits,confinement,lesser_hosts,sandbox}.py \
-  -k 'not io_max_throttles and not namespaces_are_refused and not ubuntu'"
+  -k 'not io_max_throttles and not namespaces_are_refused and not ubuntu and not few_descriptors'"
 
 run_tests tester "" "tests/host/network/test_{jobs,proxy,routes}.py -k 'ignores_the_proxy or sealed or redirect or \
   service or refusal_is_shown or only_if_listed or listed_port or ipv6 or inward or host_header or offline'"

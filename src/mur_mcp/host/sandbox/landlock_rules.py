@@ -1,7 +1,9 @@
 """Landlock rulesets. Landlock only grants, so a path is kept out by granting its neighbours one by one."""
 
 import ctypes
+import errno
 import os
+import resource
 import stat
 import struct
 import time
@@ -31,6 +33,7 @@ TRUNCATE_ABI, SCOPES_ABI, UNIX_ABI = 3, 6, 9
 _RIGHTS_BY_ABI = {1: 13, 2: 14, TRUNCATE_ABI: 15, 5: 16, UNIX_ABI: 17}
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 _FRESH_SECS = 10
+_SHARE_OF_FILES = 8
 
 
 @cache
@@ -56,32 +59,51 @@ def rights_for(allowed: int) -> int:
     return sum(rights for bit, rights in _RIGHTS.items() if allowed & bit)
 
 
-class OpenRules:
-    """The rules for a policy in which the longest matching path decides. They hold their files open."""
+class PathRules:
+    """The rules for a policy in which the longest matching path decides."""
 
     def __init__(self, policy: Mapping[str, int]) -> None:
-        self.entries: list[bytes] = []
-        self._descriptors: list[int] = []
+        self._held: list[tuple[int, bytes]] = []
         self._listed: dict[str, int] = {}
         self._made = time.monotonic()
-        for path, rights in self._grants(policy):
-            with suppress(OSError):
-                self._descriptors.append(descriptor := os.open(path, os.O_PATH | os.O_NOFOLLOW))
+        self._named = set(policy)
+        self._paths = list(self._grants(policy))
+
+    def hold_open(self) -> None:
+        """Spares later rulesets the opening of each file, if the server has descriptors to spare."""
+        if len(self._paths) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_FILES:
+            for descriptor, rights in self._each_opened():
+                self._held.append((kept := os.dup(descriptor), struct.pack("=Qi", rights, kept)))
+
+    def entries(self) -> Iterator[bytes]:
+        """Each is good until the next is asked for."""
+        if self._held:
+            return (entry for _, entry in self._held)
+        return (struct.pack("=Qi", rights, descriptor) for descriptor, rights in self._each_opened())
+
+    def __del__(self) -> None:
+        for descriptor, _ in self._held:
+            os.close(descriptor)
+
+    def _each_opened(self) -> Iterator[tuple[int, int]]:
+        for path, rights in self._paths:
+            try:
+                descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            except OSError as error:
+                if (
+                    error.errno == errno.EMFILE
+                ):  # the job would fail later, with a denial that explains nothing
+                    raise
+                continue
+            try:
                 mode = os.fstat(descriptor).st_mode
                 rights &= _handled() if stat.S_ISDIR(mode) else _handled() & _FOR_FILES
-                diverted = (
-                    rights & _WRITE_FILE
-                    and path in policy
-                    and os.readlink(f"/proc/self/fd/{descriptor}") != path
-                )
+                written = rights & _WRITE_FILE and path in self._named
+                diverted = written and os.readlink(f"/proc/self/fd/{descriptor}") != path
                 if rights and not (diverted or stat.S_ISLNK(mode)):
-                    self.entries.append(struct.pack("=Qi", rights, descriptor))
-
-    def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-
-    __del__ = close
+                    yield descriptor, rights
+            finally:
+                os.close(descriptor)
 
     def fresh(self) -> bool:
         try:
@@ -116,7 +138,7 @@ class OpenRules:
                     yield from self._around(entry.path, rights, inside)
 
 
-def ruleset(rules: Sequence[OpenRules], *, abstract_sockets: bool, handled: int = -1) -> int:
+def ruleset(rules: Sequence[PathRules], *, abstract_sockets: bool, handled: int = -1) -> int:
     """Returns its descriptor. It denies only the `handled` rights."""
     scopes = (_SCOPE_SIGNALS if handled == -1 else 0) | (0 if abstract_sockets else _SCOPE_ABSTRACT_SOCKETS)
     attributes = struct.pack("QQQ", _handled() & handled, 0, scopes if abi() >= SCOPES_ABI else 0)
@@ -124,8 +146,11 @@ def ruleset(rules: Sequence[OpenRules], *, abstract_sockets: bool, handled: int 
     descriptor: int = syscall(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"Landlock: {os.strerror(ctypes.get_errno())}")
-    for part in rules:
-        for entry in part.entries:
+    try:
+        for entry in (entry for part in rules for entry in part.entries()):
             # A rule that the kernel refuses is a grant withheld, so the result needs no check.
             syscall(_ADD_RULE, descriptor, 1, entry, 0)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor

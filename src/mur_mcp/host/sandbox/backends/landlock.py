@@ -14,7 +14,7 @@ from mur_mcp.host.process.spawner import Launch, Spawner
 from mur_mcp.host.sandbox import landlock_rules
 from mur_mcp.host.sandbox.access import CHANGE, LIST, NONE, WRITE, access_at
 from mur_mcp.host.sandbox.backend import Backend, Confinement
-from mur_mcp.host.sandbox.landlock_rules import CONNECT, UNIX_ABI, OpenRules, abi, rights_for
+from mur_mcp.host.sandbox.landlock_rules import CONNECT, UNIX_ABI, PathRules, abi, rights_for
 from mur_mcp.host.sandbox.own_folders import ShortTmp, furnish_home
 from mur_mcp.host.sandbox.policy import SERVICE_MANAGERS, Policy, SharedRules
 
@@ -33,10 +33,10 @@ class Landlock(Backend):
     name = "landlock"
 
     def __init__(self) -> None:
-        self._layers: WeakKeyDictionary[SharedRules, dict[bool, tuple[FileIO, OpenRules]]] = (
+        self._layers: WeakKeyDictionary[SharedRules, dict[bool, tuple[FileIO, PathRules]]] = (
             WeakKeyDictionary()
         )
-        self._around_private: OpenRules | None = None
+        self._around_private: PathRules | None = None
 
     async def start(self, spawner: Spawner) -> None:
         """It needs nothing of the fork server, and names what the kernel lacks in `gaps`."""
@@ -73,9 +73,10 @@ class Landlock(Backend):
         if not (self._around_private and self._around_private.fresh()):
             # Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
             closed = dict(zip(policy.private, (NONE, rights_for(LIST)), strict=True))
-            self._around_private = OpenRules({"/": _EVERYTHING} | closed)
+            self._around_private = PathRules({"/": _EVERYTHING} | closed)
+            self._around_private.hold_open()
         shared = self._shared_ruleset(policy)
-        parts = [self._around_private, OpenRules(rights)]
+        parts = [self._around_private, PathRules(rights)]
         return os.dup(shared.fileno()), landlock_rules.ruleset(parts, abstract_sockets=True)
 
     def _shared_ruleset(self, policy: Policy) -> FileIO:
@@ -83,12 +84,10 @@ class Landlock(Backend):
         layers = self._layers.setdefault(shared, {})
         if connects not in layers or not layers[connects][1].fresh():
             rights = {path: rights_for(access) for path, access in shared.rules.items()}
-            parts = [OpenRules(rights | dict.fromkeys(policy.private, _EVERYTHING))]
+            parts = [PathRules(rights | dict.fromkeys(policy.private, _EVERYTHING))]
             if connects and abi() >= UNIX_ABI:
-                parts.append(OpenRules({"/": CONNECT} | dict.fromkeys(SERVICE_MANAGERS + shared.denied, 0)))
+                parts.append(PathRules({"/": CONNECT} | dict.fromkeys(SERVICE_MANAGERS + shared.denied, 0)))
             layers[connects] = FileIO(landlock_rules.ruleset(parts, abstract_sockets=connects)), parts[0]
-            for part in parts:
-                part.close()
         return layers[connects][0]
 
 

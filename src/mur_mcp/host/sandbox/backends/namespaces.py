@@ -24,7 +24,7 @@ from mur_mcp.host.sandbox import file_tree, landlock_rules
 from mur_mcp.host.sandbox.access import CHANGE, inside
 from mur_mcp.host.sandbox.backend import Backend, Confinement
 from mur_mcp.host.sandbox.file_tree import TMP_FOLDERS, TMPDIR, SharedTree
-from mur_mcp.host.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, OpenRules, abi
+from mur_mcp.host.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, PathRules, abi
 from mur_mcp.host.sandbox.mount_plan import Mount, entries_of, flags_for
 from mur_mcp.host.sandbox.own_folders import furnish_home
 from mur_mcp.host.sandbox.policy import Policy, SharedRules
@@ -265,7 +265,7 @@ class _Confinement(Confinement):
         own = [path for path, access in policy.own.items() if access & CHANGE]
         rules = {f"{root}/.": REFER} | {f"{root}{path}": CONNECT for path in (TMPDIR, "/dev/shm", *own)}
         return landlock_rules.ruleset(
-            [OpenRules(rules)], abstract_sockets=bool(self._network), handled=CONNECT | REFER
+            [PathRules(rules)], abstract_sockets=bool(self._network), handled=CONNECT | REFER
         )
 
     async def root(self) -> int:
