@@ -214,16 +214,15 @@ def test_the_command_line_runs_a_fleet_and_names_stale_flags(mur):
 
 @pytest.mark.needs("files")
 def test_a_link_that_one_member_plants_grants_the_next_nothing(server, mur, model):
+    # Under namespaces .git holds a mount, and cannot be swapped at all.
+    mur.configure(host={"sandbox": "landlock", "allow_no_cgroup": True})
     (outside := mur.folder / "outside").mkdir()
     model.script(
         plan(("1", "shell", f"rm -r .git; ln -s {outside} .git"), ("2", "offline", "touch .git/x", ["1"]))
     )
     fleet = mur.fleet(members=["shell", "offline"], router=mur.agent("boss"))
     status = server.fleet(fleet, goal="g", cwd=mur.repository({"f": ""}), isolation="worktree")
-    planting, following = server.all_jobs(status["run_id"])[1:]
-    assert planting["state"] == "done"
-    # Where /tmp has a layer, the write goes there.
-    assert following["state"] == "failed" or "tmp_writes" in following
+    assert status["counts"] == {"done": 2, "failed": 1}
     assert not list(outside.iterdir())
 
 

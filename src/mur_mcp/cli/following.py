@@ -18,12 +18,20 @@ _SERVING = "only services are left, and they are ready; Ctrl-C stops them"
 
 
 async def follow(
-    supervisor: Supervisor, start: Callable[[], Awaitable[Handle]], shown: Show = "all"
+    supervisor: Supervisor,
+    start: Callable[[], Awaitable[Handle]],
+    shown: Show = "all",
+    told: set[str] | None = None,
 ) -> Status:
-    """Returns the last status. Ctrl-C cancels the run; any other signal ends it as a server's exit."""
+    """Returns the last status. Ctrl-C cancels the run; any other signal ends it as a server's exit.
+
+    The warnings that it prints on the way are added to `told`.
+    """
+    told = set() if told is None else told
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         handle = await start()
         run_id = handle["run_id"]
+        told.update(handle.get("warnings", ()))
         tell(
             f"run {run_id}: {handle['status']}",
             *filter(None, [handle.get("note")]),
@@ -40,7 +48,7 @@ async def follow(
 
         async with anyio.create_task_group() as helpers:
             helpers.start_soon(obey_signals)
-            await _until_ended(supervisor, run_id, set(handle.get("warnings", ())))
+            await _until_ended(supervisor, run_id, told)
             helpers.cancel_scope.cancel()
     return await supervisor.status(run_id, show=shown)
 

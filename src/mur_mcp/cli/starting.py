@@ -126,9 +126,13 @@ def run(
     }
     given = flow.batch_arguments(None, [{"description": task, "ready": ready, "terminal": terminal}], flags)
 
+    told: set[str] = set()
+
     async def work(supervisor: Supervisor) -> tuple[Status, Log]:
         request = supervisor.request(manifest=file and str(file), **given.options)
-        status = await follow(supervisor, lambda: supervisor.dispatch(request, given.batch, run_id))
+        status = await follow(
+            supervisor, lambda: supervisor.dispatch(request, given.batch, run_id), told=told
+        )
         return status, await Log.find(supervisor.store, status["run_id"], 0, "output")
 
     status, log = supervised(work, capsules)
@@ -139,7 +143,7 @@ def run(
         job = status["jobs"][0]
         tell(
             *filter(None, (job.get("error"), job.get("advice"), job.get("branch"), job.get("diffstat"))),
-            *status.get("warnings", ()),
+            *(warning for warning in status.get("warnings", ()) if warning not in told),
         )
         print(status.get("settlement", ""), file=sys.stdout if status["state"] == "stopped" else sys.stderr)
     raise exit_as(status)

@@ -18,7 +18,7 @@ _ROOTS_SECS = 1
 
 
 async def empty_folder_hint(call: Call, status: Status) -> str | None:
-    failed = [job["job"] for job in status["jobs"] if job["state"] == "failed"]
+    failed = [job["job"] for job in status["jobs"] if job["state"] == "failed" and "error" not in job]
     if not failed:
         return None
     store = call.supervisor.store

@@ -89,6 +89,8 @@ class StatusReader:
             _Cursor.parse(cursor) if cursor else _Cursor(self._store.last_change(run.key), show == "problems")
         )
         counts, jobs, retries = status["counts"], status["jobs"], self._store.request(run).retries
+        if at.only_problems and counts.get("done") and not run.live:
+            status["hint"] = "show=all gives the results of the jobs that passed"
         rows = list(islice(self._listing(run, at), _MOST_JOBS + 1))
         # Both forms are charged for whichever is larger.
         room = REPLY_BYTES - _RESERVED_BYTES - max(json_size(status), len(wording.run_lines(status).encode()))
