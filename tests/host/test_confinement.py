@@ -136,7 +136,7 @@ def test_a_sealed_job_has_only_programs_its_folders_and_its_grants(mur, user):
     user.write({"notes": "x", "data/f": "x", ".cargo/bin/tool": "x"})
     server, sealed = mur.serve(), mur.shell(containment="sealed", filesystem={"read": ["~/data"]})
     works = [
-        "echo x > f && git init -q && whoami",
+        "echo x > f && tar cf t f && whoami",
         "cat ~/data/f ~/.cargo/bin/tool",
         "touch /tmp/a ~/a $TMPDIR/a",
         "perl -MPOSIX -e 1",

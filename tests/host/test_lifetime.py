@@ -105,6 +105,7 @@ def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process):
     assert "E-RUN-014" in server_process.wait(run_id)["jobs"][0]["error"]
     assert not processes_with(marker)
     until(lambda: not cgroups_left_by(server_process.pid))
+    assert server_process.job("one two", agent="wordcount")["state"] == "done"
     assert server_process.job("echo again")["output"] == "again\n"
     assert server_process.call("mur_job_resume", run_id=run_id)["jobs"] == 1
 

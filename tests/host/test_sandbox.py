@@ -179,3 +179,13 @@ async def test_a_loopback_is_shared_by_key_and_published_to_the_host(mur):
         assert await run(service, ask_proxy.format(proxy_port)) == (0, "HTTP/1.1 403")
         assert "HTTP" not in (await run(follower, ask_proxy.format(proxy_port)))[1]
     assert service.aftermath.denied_hosts == ("other.invalid:443",)
+
+
+@pytest.mark.needs("cgroup")
+async def test_a_command_still_starts_in_a_job_that_is_out_of_processes(mur, backend):
+    async with (
+        sandboxes(mur, backend) as make,
+        make.open(OPEN | {"resources": {"cgroup_pids_max": 10}}) as sandbox,
+    ):
+        await run(sandbox, "for n in {1..9}; do sleep 600 & done")
+        assert await run(sandbox, "echo room for one") == (0, "room for one\n")

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Runs in the guest, as root, and runs the tests as an ordinary user in a login session.
 set -eu
+echo "127.0.0.1 localhost" >/etc/hosts
 
 run_tests() {
   runuser --login "$1" --command "cd /src && MUR_TEST_GUEST=1 PYTHONPATH=/src/src:/src/site$2 \

@@ -69,8 +69,10 @@ class ProcessTree:
     @property
     def exits(self) -> list[str]:
         """For a first process, which needs room in the scope for itself and the command."""
-        roomy = self.scope and self.scope.resources.cgroup_pids_max >= _ROOM_TO_SPAWN
-        return self.scope.exits if self.scope and roomy else []
+        if not self.scope:
+            return []
+        taken = self.scope.task_count() if self._started else 0
+        return self.scope.exits if self.scope.resources.cgroup_pids_max - taken >= _ROOM_TO_SPAWN else []
 
     def members(self) -> list[int]:
         if self.scope:

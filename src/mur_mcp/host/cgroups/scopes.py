@@ -1,5 +1,6 @@
 """One cgroup scope for each job, beneath one for the server, on v2 or v1."""
 
+import errno
 import itertools
 import os
 from abc import ABC, abstractmethod
@@ -61,6 +62,9 @@ class Scope:
             return [int(pid) for pid in kernel.read(f"{self.folders['pids']}/cgroup.procs").split()]
         except OSError:
             return []
+
+    def task_count(self) -> int:
+        return int(kernel.read(f"{self.folders['pids']}/pids.current"))
 
     def usage(self) -> tuple[float | None, int | None]:
         """CPU seconds and peak memory, where the kernel counts them."""
@@ -204,20 +208,18 @@ class Tree(ABC):
     def set_ceiling(self, size: int) -> bool:
         """False, with nothing changed, if the jobs hold more than that and cannot give it back."""
         memory = self.folders["memory"]
-        # v1 refuses such a limit itself, where v2 would kill a job to meet it.
-        if (
-            self.version == 2
-            and size < self.ceiling
-            and kernel.counters(f"{memory}/memory.stat")["anon"] > size
-        ):
-            return False
         try:
+            # v1 refuses such a limit itself, where v2 would kill a job to meet it.
+            lowers = self.version == 2 and size < self.ceiling
+            if lowers and kernel.counters(f"{memory}/memory.stat")["anon"] > size:
+                return False
             # v1 wants its bound on memory and swap together to stay the larger.
             if self.version == 1 and self.limits_swap and size > self.ceiling:
                 kernel.write(f"{memory}/{self.swap_file}", size)
             self._limit_memory(memory, size)
-        except OSError:
-            return False
+        except OSError as error:
+            # A tree that went with its fork server holds nothing. The next is given the ceiling anew.
+            return error.errno in (errno.ENOENT, errno.ENODEV)
         self.ceiling = size
         return True
 

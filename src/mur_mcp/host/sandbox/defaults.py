@@ -103,7 +103,7 @@ class Defaults:
                 names.append("/".join(parts[:depth]))
         # Cargo reads it from any folder beneath the home folder, and fails if it cannot.
         if (cargo := self.settings.copies.get(CARGO)) and not cargo.lost_secret:
-            names.append(CARGO)
+            names.append(cargo.source)
         authorities = [
             os.environ.get(name, "") for name in CA_VARIABLES.split()
         ] + self.settings.certificates()

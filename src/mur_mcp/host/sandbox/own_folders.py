@@ -4,16 +4,18 @@ import glob
 import os
 import stat
 import tempfile
+import time
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 
+from mur_mcp.host.identity import process_identity
 from mur_mcp.host.sandbox.access import inside
 from mur_mcp.host.sandbox.policy import Policy
 
 # `pip install --user` writes in these, so they are the job's own.
 USER_INSTALLS = (".local/bin", ".local/lib")
+_ABANDONED_SECS = 86400
 
 
 def furnish_home(policy: Policy) -> str:
@@ -22,24 +24,25 @@ def furnish_home(policy: Policy) -> str:
     # One that a job has used may hold links of its making, which must not be written through.
     if os.listdir(home):
         return home
-    files, linked = dict(shared.home_files), list[str]()
+    files = dict(shared.home_files)
     if packages := shared.home_entries.get(".local/lib"):
         for site in glob.glob("python*/site-packages", root_dir=packages):
             files[f".local/lib/{site}/user.pth"] = f"import site; site.addsitedir({f'{packages}/{site}'!a})\n"
-    for name, text in files.items():
-        Path(_with_parents(home, name)).write_bytes(os.fsencode(text))
+    links: dict[str, str] = {}
     for name, target in shared.home_entries.items():
-        if name not in USER_INSTALLS and not any(inside(name, above) for above in linked):
-            with suppress(FileExistsError):
-                os.symlink(target, _with_parents(home, name))
-                linked.append(name)
+        if name not in USER_INSTALLS and not any(inside(name, above) for above in links):
+            links[name] = target
+    for folder in sorted(
+        {name[:end] for name in (*files, *links) for end, char in enumerate(name) if char == "/"}
+    ):
+        os.mkdir(f"{home}/{folder}")
+    for name, text in files.items():
+        with open(f"{home}/{name}", "wb", buffering=0) as file:
+            file.write(os.fsencode(text))
+    for name, target in links.items():
+        with suppress(FileExistsError):
+            os.symlink(target, f"{home}/{name}")
     return home
-
-
-def _with_parents(home: str, name: str) -> str:
-    if "/" in name:
-        os.makedirs(f"{home}/{os.path.dirname(name)}", exist_ok=True)
-    return f"{home}/{name}"
 
 
 class ShortTmp:
@@ -69,11 +72,11 @@ class ShortTmp:
 
 async def sweep_short_tmp(top: str) -> None:
     """Removes those of servers that were killed."""
-    import psutil
-
     with suppress(OSError, ValueError):
         for name in os.listdir(top) if _is_ours(top) else ():
-            if "." in name and not psutil.pid_exists(int(name.partition(".")[0], 16)):
+            # A server in another pid namespace may share the folder, so a missing pid is not proof enough.
+            old = time.time() - os.lstat(f"{top}/{name}").st_mtime > _ABANDONED_SECS
+            if old and not process_identity(int(name.partition(".")[0], 16)):
                 await _remove(f"{top}/{name}")
 
 

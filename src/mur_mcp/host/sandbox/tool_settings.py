@@ -59,6 +59,8 @@ class ToolSettings:
         self._stamps: dict[str, tuple[int, int] | None] = {}
         for name, (variable, clean) in _FILES.items():
             self._copy(name, self._locate(name, variable), clean)
+        if CARGO not in self.copies:
+            self._copy(CARGO, self._locate(".cargo/config"), clean_toml)
         self._copy_git(".config/git/config", self._locate(".config/git/config"))
         self._copy_git(".gitconfig", self._locate(".gitconfig", "GIT_CONFIG_GLOBAL"))
 
