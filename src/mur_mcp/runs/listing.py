@@ -2,25 +2,26 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Literal
 
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.limits import KEYS, InForce
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.runs.planning import access, scopes
 from mur_mcp.runs.replies.sizing import REPLY_BYTES, fitting_warnings, head_within, json_size
+from mur_mcp.runs.replies.types import CatalogEntry, CatalogListing
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.session.fence import inert, one_line
 
-Fields = dict[str, Any]
+Group = Literal["capsules", "fleets"]
 
 
 async def list_catalog(
     supervisor: Supervisor, name: str | None, cursor: str | None, *, paged: bool
-) -> Fields:
+) -> CatalogListing:
     catalog = supervisor.catalog()
     capsules, fleets = catalog.capsule_entries(), catalog.fleet_entries()
-    entries = [
+    entries: list[tuple[Group, Entry]] = [
         *(("capsules", entry) for entry in capsules.values()),
         *(("fleets", entry) for entry in fleets.values()),
     ]
@@ -32,22 +33,22 @@ async def list_catalog(
         raise MurError(
             "E-ARG-001", f"cursor {quoted(cursor)} is not one of ours", "pass next_cursor as given"
         )
-    listing: Fields = {"capsules": [], "fleets": []}
+    listing: CatalogListing = {"capsules": [], "fleets": []}
     if warnings := [*catalog.config.warnings, *catalog.config.stale]:
         listing["warnings"] = fitting_warnings(warnings, 800)
     start = int(cursor or 0)
     for index, (group, entry) in enumerate(entries[start:], start):
         described = await _describe(supervisor, catalog, group, entry, detailed=name is not None)
         if paged and index > start and json_size(listing) + json_size(described) > REPLY_BYTES - 400:
-            return listing | {"left_out": len(entries) - index, "next_cursor": str(index)}
+            return {**listing, "left_out": len(entries) - index, "next_cursor": str(index)}
         listing[group].append(described)
     return listing
 
 
 async def _describe(
-    supervisor: Supervisor, catalog: Catalog, group: str, entry: Entry, *, detailed: bool
-) -> Fields:
-    fields: Fields = {"name": entry.name, "kind": "fleet" if group == "fleets" else "capsule"}
+    supervisor: Supervisor, catalog: Catalog, group: Group, entry: Entry, *, detailed: bool
+) -> CatalogEntry:
+    fields: CatalogEntry = {"name": entry.name, "kind": "fleet" if group == "fleets" else "capsule"}
     if detailed:
         fields["file"] = str(entry.file)
     try:
@@ -55,12 +56,14 @@ async def _describe(
             supervisor, catalog, entry, fields, detailed
         )
     except MurError as error:
-        return fields | {"cannot_start": head_within(inert(str(error)), 900)}
-    return fields | ({"warnings": fitting_warnings(warnings, 1500 if detailed else 500)} if warnings else {})
+        return {**fields, "cannot_start": head_within(inert(str(error)), 900)}
+    if warnings:
+        fields["warnings"] = fitting_warnings(warnings, 1500 if detailed else 500)
+    return fields
 
 
 async def _capsule(
-    supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool
+    supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: CatalogEntry, detailed: bool
 ) -> Sequence[str]:
     capsule = catalog.declared(entry)
     grants = capsule.manifest.capabilities
@@ -72,7 +75,9 @@ async def _capsule(
     fields["limits"] = _limits(scopes.for_capsule(catalog, capsule, None), billable=capsule.kind == "agent")
     if detailed:
         fields["resources"] = grants.resources.model_dump(exclude_none=True)
-        fields["network"] = "open" if grants.network.open else "closed"
+        fields["network"] = (
+            "open" if grants.network.open else _brief(", ".join(grants.network.allow)) or "closed"
+        )
     if supervisor.via == "mcp":
         access.require_target(catalog, entry)
     capsule = catalog.resolved(entry)
@@ -84,7 +89,7 @@ async def _capsule(
 
 
 async def _fleet(
-    supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: Fields, detailed: bool
+    supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: CatalogEntry, detailed: bool
 ) -> Sequence[str]:
     fleet = catalog.fleet(entry.name)
     spec, bounds = fleet.spec, scopes.for_fleet(catalog, fleet, None)
@@ -92,8 +97,12 @@ async def _fleet(
         "description": _brief(spec.description or spec.display_name),
         "members": list(spec.members[:24]),
     }
-    optional = {"router": spec.router, "goal": spec.goal, "done_when": spec.loop.done_when}
-    fields |= {key: _brief(value) for key, value in optional.items() if value}
+    if spec.router:
+        fields["router"] = _brief(spec.router)
+    if spec.goal:
+        fields["goal"] = _brief(spec.goal)
+    if spec.loop.done_when:
+        fields["done_when"] = _brief(spec.loop.done_when)
     fields["limits"] = _limits(bounds, billable=True)
     plan = await supervisor.engine.plan(
         "RUN", supervisor.request(fleet=entry.name, goal="any"), (), nested=True

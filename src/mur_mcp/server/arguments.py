@@ -44,6 +44,11 @@ def _job_list(value: object) -> object:
     return jobs
 
 
+def _without_docstring(schema: dict[str, Any]) -> None:
+    """A caller pays for every word of a schema."""
+    schema.pop("description", None)
+
+
 def _name_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -68,7 +73,11 @@ JobChoice = Annotated[int | str | None, BeforeValidator(_number_or_name), WithJs
 
 
 class Arguments(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+    """What every tool's arguments have in common."""
+
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, defer_build=True, json_schema_extra=_without_docstring
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -85,6 +94,8 @@ class Arguments(BaseModel):
 
 
 class Bounded(Arguments):
+    """The limits that a call may set."""
+
     deadline: str | None = Field(default=None, description="Time limit, such as 90s or 1h30m")
     stuck: str | None = Field(
         default=None, description="Stop an agent after this long without progress, or off"
@@ -97,6 +108,8 @@ class Bounded(Arguments):
 
 
 class Job(Arguments):
+    """One entry of `jobs`."""
+
     description: str = Field(description="The task: a command line, or an agent's prompt")
     agent: str | None = None
     cwd: str | None = None
@@ -112,6 +125,8 @@ class Job(Arguments):
 
 
 class ParallelJobs(Bounded):
+    """For parallel_jobs."""
+
     jobs: Annotated[list[Job], BeforeValidator(_job_list)]
     agent: str = Field(default="shell", description="The capsule, for jobs that name none")
     cwd: Cwd = None
@@ -150,6 +165,8 @@ class ParallelJobs(Bounded):
 
 
 class FleetRun(Bounded):
+    """For fleet_run."""
+
     fleet: str
     goal: str | None = Field(default=None, description="Absent: the fleet loops on its own goal")
     cwd: Cwd = None
@@ -163,6 +180,8 @@ class FleetRun(Bounded):
 
 
 class Status(Arguments):
+    """For mur_job_status."""
+
     run_id: str | None = Field(default=None, description="Absent: list recent runs")
     wait_seconds: WaitForEnd = 0
     until: Until = Field(default="end", description="failure: the wait also ends when a job has failed")
@@ -171,6 +190,8 @@ class Status(Arguments):
 
 
 class Output(Arguments):
+    """For mur_job_output."""
+
     run_id: str
     job: JobChoice = None
     offset: int | None = Field(default=None, ge=0, description="Byte to start at")
@@ -185,11 +206,15 @@ class Output(Arguments):
 
 
 class RunOrJob(Arguments):
+    """For mur_job_cancel and mur_job_apply."""
+
     run_id: str
     job: JobChoice = None
 
 
 class Resume(Bounded):
+    """For mur_job_resume."""
+
     run_id: str
     job: JobChoice = None
     failed: bool = Field(default=False, description="Rerun the failed jobs, and what they skipped")
@@ -199,16 +224,22 @@ class Resume(Bounded):
 
 
 class CatalogQuery(Arguments):
+    """For mur_catalog."""
+
     name: str | None = None
     cursor: str | None = None
 
 
 class CapsuleOptions(Arguments):
+    """What a capsule's tool takes beside its own input."""
+
     cwd: Cwd = None
     wait_seconds: WaitForEnd = 0
 
 
 class CapsuleTask(CapsuleOptions):
+    """For a capsule that declares no input of its own."""
+
     task: str
 
 

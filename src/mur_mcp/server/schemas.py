@@ -51,8 +51,6 @@ def _of_type(kind: Any) -> Schema:
     return {"type": {str: "string", int: "integer", float: "number", bool: "boolean"}[kind]}
 
 
-_STRINGS, _STRING = _of_type(list[str]), _of_type(str)
-
 # Without a run_id the same tool lists runs.
 STATUS: Schema = _of_type(types.Status) | {"required": []}
 STATUS["properties"]["runs"] = {"type": "array", "items": {"type": "object"}}
@@ -67,16 +65,4 @@ del HANDLE["properties"]["jobs"]
 
 PAGE = _of_type(types.LogPage)
 APPLIED = _of_type(types.AppliedChanges)
-
-_ENTRY = {
-    "type": "object",
-    "properties": dict.fromkeys(("name", "kind", "description", "cannot_start"), _STRING)
-    | {"tools": _STRINGS, "limits": {"type": "object"}},
-    "required": ["name", "kind"],
-}
-_ENTRIES = {"type": "array", "items": _ENTRY}
-CATALOG: Schema = {
-    "type": "object",
-    "properties": {"capsules": _ENTRIES, "fleets": _ENTRIES, "next_cursor": _STRING, "warnings": _STRINGS},
-    "required": ["capsules", "fleets"],
-}
+CATALOG = _of_type(types.CatalogListing)

@@ -25,10 +25,14 @@ Request = ServerRequestContext[Any, Any]
 
 
 class TaskParams(RequestParams):
+    """Names a task."""
+
     task_id: str
 
 
 class UpdateParams(TaskParams):
+    """A person's answers to a task's questions."""
+
     input_responses: dict[str, ElicitResult] = Field(default_factory=dict)
 
 

@@ -20,6 +20,8 @@ _TAKES = {"agent": "a prompt", "command": "a command line", "script": "its input
 
 
 class Step(BaseModel):
+    """One member's task in a round's plan."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
 
     id: str | None = None

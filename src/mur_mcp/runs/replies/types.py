@@ -128,3 +128,33 @@ class AppliedChanges(TypedDict):
     files_count: int
     already_applied: int
     warnings: NotRequired[list[str]]
+
+
+class CatalogEntry(TypedDict, total=False):
+    """A capsule or a fleet."""
+
+    name: Required[str]
+    kind: Required[str]
+    description: str
+    file: str
+    tools: list[str]
+    limits: dict[str, str]
+    resources: dict[str, int]
+    network: str
+    model: str
+    members: list[str]
+    router: str
+    goal: str
+    done_when: str
+    cannot_start: str
+    warnings: list[str]
+
+
+class CatalogListing(TypedDict):
+    """What a caller may start."""
+
+    capsules: list[CatalogEntry]
+    fleets: list[CatalogEntry]
+    warnings: NotRequired[list[str]]
+    left_out: NotRequired[int]
+    next_cursor: NotRequired[str]
