@@ -78,13 +78,11 @@ def test_it_edits_an_isolated_copy_runs_a_command_is_cancelled_and_is_resumed(mu
 
 
 def test_a_429_is_retried_and_endless_ones_fail_the_job(server, cli, model):
-    model.replies(Reply(status=429), "Through.", Reply(status=429))
+    model.replies(Reply(status=429), cli.runs("true", "Through."), Reply(status=429))
     job = server.job("go", agent=cli.name)
-    assert (job["state"], job["output"]) == ("done", "Through."), job
-    assert bool(trace(job, "inference_retry")) == (cli.name != "opencode")
-    job = server.resume(job["run_id"], message="more")["jobs"][0]
-    assert job["state"] == "failed"
+    assert (job["state"], job["output"].strip()) == ("failed", "Through."), job
     assert "429" in job["error"]
+    assert bool(trace(job, "inference_retry")) == (cli.name != "opencode")
 
 
 def test_endless_cuts_never_pass_for_a_whole_reply(server, cli, model):
