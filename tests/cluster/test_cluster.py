@@ -100,8 +100,10 @@ def test_a_lost_nodes_jobs_fail_and_resume_only_when_asked(cluster, mur, fault):
 
 def test_remote_trees_die_with_the_server(cluster, mur):
     server, marker = mur.serve_process(), new_marker()
-    server.start(*[f"env -i setsid sleep {marker} & wait"] * 4)
-    until(lambda: len(processes_with(marker)) == 4, seconds=60)
+    run_id = server.start(*[f"env -i setsid sleep {marker} & echo began; wait"] * 4)
+    for job in range(4):
+        assert server.output(run_id, job=job, offset=0, wait_seconds=45) == "began\n", server.status(run_id)
+    until(lambda: len(processes_with(marker)) == 4)
     server.kill()
     until(lambda: not processes_with(marker), seconds=30)
 

@@ -21,7 +21,16 @@ from mur_mcp.runs.cluster.link import Link, Lost
 from mur_mcp.runs.replies.sizing import timestamp
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.records.output_log import bytes_written
-from mur_mcp.session.seam import Extended, Heartbeat, Iterated, JobHost, JobSpec, SteeringHost, WorktreeOpened
+from mur_mcp.session.seam import (
+    Extended,
+    Heartbeat,
+    Iterated,
+    JobHost,
+    JobSpec,
+    Steering,
+    SteeringHost,
+    WorktreeOpened,
+)
 from mur_mcp.session.settlement import Settlement, Stopped
 from mur_mcp.session.workspace import Worktree
 
@@ -54,6 +63,9 @@ class RemoteJob:
         self._last = (time.time(), "start")
         self._worktree: Worktree | None = None
         self.link: Link | None = None
+        self._started, self._deadline = time.monotonic(), spec.deadline
+        # What the caller asked before the job reached its node.
+        self._early_steering: list[Steering] = []
 
     async def run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
         try:
@@ -77,16 +89,17 @@ class RemoteJob:
         return replace(Settlement.failed(known), iterations=self._iterations, output_bytes=written)
 
     async def _run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
-        spec, started = self._spec, time.monotonic()
+        spec = self._spec
         async with anyio.create_task_group() as preparing:
             preparing.start_soon(self._stop_before_start)
+            preparing.start_soon(self._wait_out_deadline)
             link = self.link = await find_link()
             spec = replace(spec, capsule=await _with_keys(await link.deliver(spec.capsule)))
             earlier = await self._machine.in_thread(_earlier_files, spec) if spec.folder.exists() else {}
             preparing.cancel_scope.cancel()
-        late = time.monotonic() - started
-        if spec.deadline:
-            spec = replace(spec, deadline=(spec.deadline[0] - late, spec.deadline[1]))
+        late = time.monotonic() - self._started
+        if self._deadline:
+            spec = replace(spec, deadline=(self._deadline[0] - late, self._deadline[1]))
         send, frames = anyio.create_memory_object_stream[Frame | Lost](math.inf)
         link.jobs[self._key] = send
         if link.lost:
@@ -95,8 +108,7 @@ class RemoteJob:
             async with frames, send, anyio.create_task_group() as helpers:
                 starting = link.actor.start.remote(self._key, spec, earlier)
                 helpers.start_soon(self._pass_on_stop, link, starting)
-                if spec.steered:
-                    helpers.start_soon(self._pass_on_steering, link, starting, late)
+                helpers.start_soon(self._pass_on_steering, link, starting, late)
                 while not isinstance(frame := await frames.receive(), Settlement):
                     await self._take(link, frame, helpers)
                 helpers.cancel_scope.cancel()
@@ -106,11 +118,24 @@ class RemoteJob:
         return frame
 
     async def _stop_before_start(self) -> None:
-        seconds, stop = self._spec.deadline or (math.inf, None)
-        with anyio.move_on_after(seconds):
-            stop = await self._host.stop_requested()
-        assert stop
-        raise Stopped(stop)
+        raise Stopped(await self._host.stop_requested())
+
+    async def _wait_out_deadline(self) -> None:
+        """Until the job reaches its node, its deadline is kept here."""
+        while self._deadline:
+            with anyio.move_on_after(self._started + self._deadline[0] - time.monotonic()) as waiting:
+                steering = await self._next_steering()
+            if waiting.cancelled_caught:
+                raise Stopped(self._deadline[1])
+            if isinstance(steering, Extended):
+                self._deadline = steering.deadline
+            else:
+                self._early_steering.append(steering)
+
+    async def _next_steering(self) -> Steering:
+        if not self._spec.steered:
+            await anyio.sleep_forever()
+        return await cast(SteeringHost, self._host).next_steering()
 
     async def _pass_on_stop(self, link: Link, starting: Awaitable[None]) -> None:
         await starting
@@ -119,7 +144,7 @@ class RemoteJob:
     async def _pass_on_steering(self, link: Link, starting: Awaitable[None], late: float) -> None:
         """The node's clock started `late` seconds after ours."""
         while True:
-            steering = await cast(SteeringHost, self._host).next_steering()
+            steering = self._early_steering.pop(0) if self._early_steering else await self._next_steering()
             if isinstance(steering, Extended):
                 steering = Extended((steering.deadline[0] - late, steering.deadline[1]))
             await starting
