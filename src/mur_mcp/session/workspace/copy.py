@@ -12,7 +12,7 @@ from anyio.from_thread import check_cancelled
 
 from mur_mcp.session.records.folder import remove_tree
 from mur_mcp.session.workspace.dependencies import relocate
-from mur_mcp.session.workspace.files import Blobs, copy_file, create_file, mark_of, walk_own
+from mur_mcp.session.workspace.files import Blobs, copy_file, create_file, mark_of, short_hash, walk_own
 from mur_mcp.session.workspace.manifest import Entry, Manifest, load_manifest
 from mur_mcp.session.workspace.store import ProjectStore
 from mur_mcp.session.workspace.worktree import Worktree
@@ -120,6 +120,9 @@ class Copy:
             with create_file(place) as file:
                 file.write(relocate(blobs.read(content), *paths))
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
+            # A time of its own, or Python would trust what a followed job compiled for its own copy.
+            seconds = max(0, mtime_ns // 10**9 - 1 - int(short_hash(place), 16) % 10**6)
+            os.utime(place, (seconds, seconds))
         else:
             # With its time, so that builds and caches in the ignored folders stay valid.
             self._marks[path] = mark_of(copy_file(blobs.path(content), place, mode, mtime_ns))

@@ -7,8 +7,9 @@ import shutil
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -158,8 +159,20 @@ def copy_content(source: int, target: int) -> None:
         chunk = chunk[os.write(target, chunk) :] or os.read(source, _CHUNK_BYTES)
 
 
+@cache
+def _clonefile() -> Callable[[bytes, bytes, int], int] | None:
+    """macOS's reflink, which must make the target itself."""
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "clonefile", None)
+
+
 def copy_file(source: str | Path, target: str | Path, mode: int, mtime_ns: int) -> os.stat_result:
     """Between folders of ours. On bare descriptors, which for a small file is half the system calls."""
+    if (clonefile := _clonefile()) and clonefile(os.fsencode(source), os.fsencode(target), 0) == 0:
+        os.chmod(target, stat.S_IMODE(mode))
+        os.utime(target, ns=(mtime_ns, mtime_ns))
+        return os.lstat(target)
     given = os.open(source, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         made = os.open(target, _NEW_FILE_FLAGS, 0o600)

@@ -211,4 +211,6 @@ def _apply(home: Home, worktree: Worktree) -> Applied:
                 copy, copy.touched()
             )
             changes.store(owner, blobs)
+        if not ChangeSet.exists(owner):
+            raise MurError("E-ARG-006", "the job never got its copy, so it has no changes", "resume it")
         return apply(worktree)

@@ -125,9 +125,8 @@ class Worktree:
         search = [str(self.counterpart(Path(folder))) if folder else "" for folder in os.get_exec_path()]
         env = (("PATH", os.pathsep.join(search)),) if search != os.get_exec_path() else ()
         advice = (
-            f"This job ran in a copy at another path. {closed} is closed to it, so what points there fails "
-            "(an editable install outside the project, an absolute path), and large ignored folders are "
-            "read-only or empty. `mur-mcp doctor` says whether this host can show a copy at the same path."
+            f"This job's copy had another path. {closed} is closed to it, so whatever points there fails, "
+            "such as an editable install outside the project. Large ignored folders are read-only or empty."
         )
         read = (seen_at, *shared.values())
         return Placement(work, read, git_folder, (closed,), (), env, measured, base.size, advice)
