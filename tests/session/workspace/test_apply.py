@@ -2,13 +2,27 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.mur import until
 from tests.support.projects import apply, done, git, large, refused_apply, repository, tree, write
 
 LINES = "".join(f"{number}\n" for number in range(1, 10))
+DIES_AT_SECOND_DRAFT = """
+import os, sys
+from mur_mcp.cli.entry import main
+wanted, seen = sys.argv.pop(1), []
+def watch(event, arguments):
+    if event == wanted and str(arguments[0]).startswith(".mur-apply-"):
+        seen.append(event)
+        if len(seen) == 2:
+            os.kill(os.getpid(), 9)
+sys.addaudithook(watch)
+main()
+"""
 
 
 def test_a_dirty_folder_is_merged_and_its_index_and_head_are_left_alone(server, mur):
@@ -79,27 +93,21 @@ def test_a_resumed_job_is_applied_on_top_of_its_first_attempt(server, mur):
     assert (project / "f").read_text() == "xx" + LINES.replace("9", "user")
 
 
-@pytest.mark.parametrize("moment", ["drafts", "renames"])
-def test_an_apply_that_is_killed_half_way_loses_nothing_and_can_be_finished(server, mur, moment):
-    names = [f"d/{number:03}" for number in range(400)]
-    project = write(mur.project, dict.fromkeys(names, "old\n") | {"a": LINES})
-    job = done(server, "for f in d/*; do echo new > $f; done; sed -i s/1/job/ a", project, "copy")
-    merged = LINES.replace("9", "user")
-    write(project, {"a": merged})
-    process = mur.popen("apply", job["run_id"], "--job", 0)
-    reached = {
-        "drafts": lambda: len(os.listdir(project)) > 2,
-        "renames": lambda: "job" in (project / "a").read_text(),
-    }
-    while not reached[moment]():
-        assert process.poll() is None, process.communicate()
-    process.kill()
-    until(lambda: process.poll() is not None)
-    assert "old\n" in {(project / name).read_text() for name in names} <= {"old\n", "new\n"}
-    mur.cli("apply", job["run_id"], "--job", 0)
-    assert {(project / name).read_text() for name in names} == {"new\n"}
-    assert (project / "a").read_text() == merged.replace("1", "job")
-    assert set(tree(project)) == {"a", "d", *names}
+@pytest.mark.parametrize(("event", "new_by_then"), [("open", []), ("os.rename", ["a"])])
+def test_an_apply_that_is_killed_half_way_can_be_finished(server, mur, event, new_by_then):
+    project = write(mur.project, {"a": LINES, "b": "old\n", "c": "old\n", "d/x": "old\n"})
+    task = "sed -i s/1/new/ a; echo new > b; rm -r c d; mkdir c; echo new | tee c/x d"
+    job = done(server, task, project, "copy")
+    write(project, {"a": LINES.replace("9", "user")})
+    command = ["apply", job["run_id"], "--job", "0"]
+    killed = subprocess.run([sys.executable, "-c", DIES_AT_SECOND_DRAFT, event, *command], env=mur.env)
+    assert killed.returncode == -signal.SIGKILL
+    assert [name for name in "ab" if "new" in (project / name).read_text()] == new_by_then
+    assert "user" in (project / "a").read_text()
+    mur.cli(*command)
+    files = {path: content for path, (_, content) in tree(project).items() if content is not False}
+    merged = LINES.replace("9", "user").replace("1", "new").encode()
+    assert files == {"a": merged, "b": b"new\n", "c/x": b"new\n", "d": b"new\n"}
 
 
 def test_apply_obeys_the_cwd_rules(server, mur):
