@@ -17,6 +17,8 @@ def _files(folder, count):
 
 def _project(mur, count):
     repository(mur.project, _files("src", count) | {".gitignore": "deps/\n"})
+    # Packed, as a clone is, and not by a collection that starts during the timing.
+    git(mur.project, "gc", "--quiet")
     # Git rereads every file that is as new as its index, which a project in use has few of.
     time.sleep(1)
     git(mur.project, "update-index", "--really-refresh", "--force-write-index")

@@ -6,7 +6,12 @@ import subprocess
 from pathlib import Path
 
 BACK_ENDS = ("namespaces", "landlock")
-_GIT_OPTIONS = ("user.name=Test", "user.email=test@example.invalid", "protocol.file.allow=always")
+_GIT_OPTIONS = (
+    "user.name=Test",
+    "user.email=test@example.invalid",
+    "protocol.file.allow=always",
+    "gc.auto=0",
+)
 
 
 def write(folder, files):
