@@ -20,4 +20,4 @@ def cost_per_job():
             mur.configure(executor={"ray": cluster.address})
             mur.env |= cluster.env
             remote = _per_job(mur)
-    yield against("a `true` job on Ray, in a batch of 200", remote, local, "in process", None)
+    yield against("a `true` job on Ray, in a batch of 200", remote, local, "in process", 3)
