@@ -1,10 +1,13 @@
 import functools
+import gc
 import json
 import os
 import subprocess
 import tempfile
+from unittest import mock
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from tests.support.model import ScriptedModel
 from tests.support.mur import PROGRAM, Mur
@@ -17,6 +20,20 @@ def host_findings():
             [*PROGRAM, "doctor", "--json"], env=os.environ | {"MUR_HOME": home}, capture_output=True
         )
     return {finding["topic"]: finding for finding in json.loads(done.stdout)["findings"]}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _check_each_schema_once():
+    """Each new client checks the same output schemas again, which costs more than its server does."""
+    check = Draft202012Validator.check_schema
+    check_text = functools.cache(lambda text: check(json.loads(text)))
+
+    def check_once(schema, **options):
+        return check(schema, **options) if options else check_text(json.dumps(schema))
+
+    with mock.patch.object(Draft202012Validator, "check_schema", staticmethod(check_once)):
+        gc.freeze()  # what collection imported lives for ever
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -172,7 +172,9 @@ class _Job:
     def _note_aftermath(self, sandbox: Sandbox) -> None:
         left = sandbox.aftermath
         self.denial = (
-            f"to reach what was refused, add: {grant_line(left.denied_hosts)}" if left.denied_hosts else None
+            f"to reach them, add the refused hosts to {grant_line(left.denied_hosts)}"
+            if left.denied_hosts
+            else None
         )
         self.host.emit(
             Noted(
