@@ -37,7 +37,8 @@ def test_a_job_writes_only_its_own_folders_and_reads_no_secret(backend, mur, use
         ".unknown/f",
     )
     user.write(dict.fromkeys((*secrets, ".cargo/bin/tool", "notes", "other/f"), "made up for this test"))
-    server, home = mur.serve_process(), user.home
+    server, home = mur.serve(), user.home
+    server.pid = os.getpid()
     other = server.job("echo private > f; echo private > $HOME/f")["folder"]
     allowed = [
         "touch a $HOME/a $TMPDIR/a; mv a $TMPDIR/b",
