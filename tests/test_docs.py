@@ -111,7 +111,7 @@ def test_command_examples_run(mur, name):
 
 
 def test_links_lead_somewhere():
-    for file in (REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")):
+    for file in (*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").glob("*.md")):
         for path, anchor in re.findall(r"\]\(([^):#]+)#?([^)]*)\)", file.read_text()):
             headings = re.findall("(?m)^#+ (.*)", (file.parent / path).read_text())
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Code(NamedTuple):
+    """What a code means, and its usual remedy."""
+
     meaning: str
     remedy: str
 
@@ -107,6 +109,8 @@ class Refusal(MurError):
 
 
 class CannotStart(Refusal):
+    """A member lacks something that its fleet needs."""
+
     prefix = "cannot start"
 
 

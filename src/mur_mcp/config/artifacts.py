@@ -38,6 +38,8 @@ def _schema(value: Any) -> Any:
 
 
 class ArtifactManifest(Section):
+    """The murmur.yaml of a tool, hook or skill."""
+
     open_ended = True
 
     name: Annotated[str, _matching(_SCOPED_NAME)]
@@ -61,6 +63,8 @@ class ArtifactManifest(Section):
 
 @dataclass(frozen=True)
 class Artifact:
+    """A declared tool, hook or skill, with its files found."""
+
     role: Literal["tool", "hook", "skill"]
     entry: ArtifactEntry
     manifest: ArtifactManifest

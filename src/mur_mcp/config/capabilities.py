@@ -42,6 +42,8 @@ HostPath = Annotated[str, AfterValidator(_absolute)]
 
 
 class ComponentLimits(Bounds):
+    """`limits`: the bounds on one WebAssembly call."""
+
     memory_bytes: Size = 512 * MIB
     table_elements: Count = 100_000
     instances: Count = 1_000
@@ -49,6 +51,8 @@ class ComponentLimits(Bounds):
 
 
 class Resources(Bounds):
+    """`resources`: the bounds on a job's processes and folders."""
+
     max_open_files: Count = 1024
     max_file_size_bytes: Size = 4 * GIB
     cpu_seconds: Count | None = None
@@ -62,6 +66,8 @@ class Resources(Bounds):
 
 
 class Shell(Section):
+    """`shell`: the programs that may be started, and their variables."""
+
     unimplemented = frozenset({"interpreter_runtime", "staged_runtime"})
 
     allow: tuple[Annotated[str, AfterValidator(_bare_name)], ...] = ()
@@ -70,10 +76,14 @@ class Shell(Section):
 
 
 class Allowed(Section):
+    """A block that is only an `allow` list."""
+
     allow: tuple[str, ...] = ()
 
 
 class Network(Section):
+    """`network`: the hosts and sockets within reach."""
+
     allow: tuple[Annotated[str, AfterValidator(hosts.checked)], ...] = ()
     # `own` asks only for the job's own sockets, even on a kernel that then cannot keep it from the host's.
     unix_sockets: Annotated[bool | Literal["own"], Field(union_mode="left_to_right")] = False
@@ -91,6 +101,8 @@ class Network(Section):
 
 
 class Filesystem(Section):
+    """`filesystem`: the paths that are granted or closed."""
+
     scope: RelativePath | None = None
     # Parts of the work folder that may not be written; "." is all of it.
     read_only: Annotated[tuple[RelativePath, ...], BeforeValidator(_whole_folder_if_true)] = ()
@@ -102,12 +114,16 @@ class Filesystem(Section):
 
 
 class Install(Section):
+    """`install`: Murmur's grant to install artifacts."""
+
     unimplemented = frozenset({"skill", "tool", "from"})
 
     tool: tuple[str, ...] = ()
 
 
 class Capabilities(Section):
+    """All that a capsule is granted."""
+
     unimplemented = frozenset({"peer_fetch", "plan", "harness", "state", "conversation"})
 
     limits: ComponentLimits = Field(default_factory=ComponentLimits)

@@ -31,6 +31,8 @@ _OWN_CODES = {"capabilities.network.allow": "E-CAP-001", "capabilities.filesyste
 
 @dataclass(frozen=True)
 class Checked(Generic[S]):
+    """A file's model, with what was unknown or stale in it."""
+
     value: S
     warnings: tuple[str, ...] = ()
     stale: tuple[str, ...] = ()

@@ -38,6 +38,8 @@ def _condition(done_when: str) -> str:
 
 
 class Loop(Section):
+    """`loop`: when a fleet is done."""
+
     trigger: str = "manual"
     done_when: Annotated[str, AfterValidator(_condition)] = ""
     deadline: Annotated[Duration | None, BeforeValidator(_zero_is_unset)] = None
@@ -52,6 +54,8 @@ class Loop(Section):
 
 
 class FleetFile(Section):
+    """All of fleet.yaml."""
+
     unimplemented = frozenset({"procedure", "parallel", "skills"})
 
     name: str
@@ -81,6 +85,8 @@ class FleetFile(Section):
 
 @dataclass(frozen=True)
 class Fleet:
+    """A fleet of the catalog, with its router settled."""
+
     name: str
     file: Path
     bundled: bool

@@ -16,6 +16,8 @@ JOB_DEADLINE, FLEET_DEADLINE, STUCK_AFTER = 30 * 60, 60 * 60, 10 * 60
 
 
 class Limits(Bounds):
+    """The `limits` block: time and money."""
+
     deadline: Duration | None = None
     stuck: Stuck | None = None
     cost_usd: Dollars | None = None
@@ -23,6 +25,8 @@ class Limits(Bounds):
 
 @dataclass(frozen=True)
 class Scope:
+    """The limits that one place sets."""
+
     source: Source
     limits: Limits
     # How to change a key here, with `{flag}`, `{key}` and `{value}` to fill in.
@@ -31,6 +35,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class Bound:
+    """One limit in force, with where it was set and how to change it."""
+
     key: Key
     value: float | None
     source: Source
@@ -53,6 +59,8 @@ class Bound:
 
 @dataclass(frozen=True)
 class InForce:
+    """The limits that hold for a job or a fleet."""
+
     deadline: Bound
     stuck: Bound
     cost_usd: Bound

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Section(BaseModel):
+    """A frozen block, in which a blank value is an absent one."""
+
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, defer_build=True)
 
     # Keys of the format that have no effect here; each draws a warning.

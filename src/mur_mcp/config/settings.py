@@ -11,6 +11,8 @@ from mur_mcp.config.units import Count, Duration, Size
 
 
 class HostSettings(Section):
+    """`host`: how this machine confines and bounds jobs."""
+
     allow_no_cgroup: bool = False
     sandbox: Literal["auto", "namespaces", "landlock", "seatbelt"] = "auto"
     # For all of a server's jobs together. Absent: three quarters of what the host gives the server.
@@ -21,6 +23,8 @@ class HostSettings(Section):
 
 
 class RunSettings(Section):
+    """`runs`: heartbeats, stopping and how long runs are kept."""
+
     heartbeat_interval_secs: Duration = 30
     heartbeat_stale_after_intervals: Count = 3
     abandon_after: Duration = 15 * 60
@@ -34,16 +38,22 @@ class RunSettings(Section):
 
 
 class ParallelJobsSettings(Section):
+    """`parallel_jobs`: what a calling model may start and approve."""
+
     targets: tuple[str, ...] | None = None
     allow_yes: bool = False
 
 
 class FleetRunSettings(Section):
+    """`fleet_run`: which fleets may be run, and by which agents."""
+
     fleets: tuple[str, ...] | None = None
     agents: tuple[str, ...] = ()
 
 
 class ExecutorSettings(Section):
+    """`executor`: where jobs run."""
+
     ray: str | None = None
 
 

@@ -11,6 +11,8 @@ from mur_mcp.host import kernel
 
 
 class Mount(NamedTuple):
+    """One line of the mount table."""
+
     root: str
     point: str
     type: str

@@ -66,11 +66,13 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    pass
+    """The job is still there."""
 
 
 @dataclass(frozen=True)
 class Iterated:
+    """An agent has had another reply from its model."""
+
     iterations: int
 
 
@@ -84,26 +86,36 @@ class Acted:
 
 @dataclass(frozen=True)
 class Spent:
+    """A model call cost this much."""
+
     usd: float
 
 
 @dataclass(frozen=True)
 class Posted:
+    """A message for the rest of the job's fleet."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Warned:
+    """A line for the run's warnings."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class WorktreeOpened:
+    """The job is about to get this copy, which must be on record first."""
+
     worktree: Worktree
 
 
 @dataclass(frozen=True)
 class WorktreeSaved:
+    """The changes in the job's copy are safe."""
+
     changes: Changes
 
 
@@ -171,12 +183,16 @@ Steering = Extended | Typed | Dismissed
 
 @dataclass(frozen=True)
 class Question:
+    """What a job asks of its caller, or of a person."""
+
     kind: Literal["approval", "input"]
     text: str
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The reply to a Question."""
+
     approved: bool
     text: str = ""
     # A client that answers for itself is not a person.
@@ -184,6 +200,8 @@ class Answer:
 
 
 class JobHost(Protocol):
+    """Whoever runs a job: it takes its events, and answers its requests."""
+
     def emit(self, event: Event) -> None:
         """Takes the job's next event; the last is its Settlement."""
 

@@ -29,6 +29,8 @@ _CARD_CHARS = 300
 
 @dataclass(frozen=True)
 class Stop:
+    """Why work was cut short, and how to go on."""
+
     reason: StopReason
     remedy: str
 
@@ -55,6 +57,8 @@ class Stopped(Exception):
 
 @dataclass(frozen=True)
 class Settlement:
+    """How a job or a run ended, with the card that says so."""
+
     state: EndState
     card: str
     stop: Stop | None = None

@@ -13,6 +13,8 @@ _KEPT_OUTPUT = 64 * 1024
 
 
 class Mount(NamedTuple):
+    """A folder that a guest sees."""
+
     folder: Path
     guest_path: str
     writable: bool
@@ -20,6 +22,8 @@ class Mount(NamedTuple):
 
 @dataclass(frozen=True)
 class Grants:
+    """What one call may use."""
+
     limits: ComponentLimits
     mounts: Sequence[Mount] = ()
     env: Mapping[str, str] = field(default_factory=dict)
@@ -38,7 +42,7 @@ class SharedMemory(Protocol):
 
 
 class CallDeadline(MurError):
-    pass
+    """A call outlasted deadline_seconds."""
 
 
 def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:
@@ -47,6 +51,8 @@ def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:
 
 
 class Call:
+    """One call under way, as its thread and the event loop both see it."""
+
     def __init__(
         self,
         name: str,
@@ -108,6 +114,8 @@ class Call:
 
 
 class HostRequest(NamedTuple):
+    """A guest has called one of its imports."""
+
     function: str
     arguments: Sequence[Any]
 

@@ -28,6 +28,8 @@ _UNSERVED = re.compile(r"unknown import: `([^`]+)`|imports [a-z ]+`([^`]+)`, but
 
 
 class Compiler:
+    """Compiles components, through a cache on disk."""
+
     def __init__(self, cache: Path) -> None:
         self.engine = private_api.new_engine()
         self.linking = Linking(self.engine)
@@ -64,6 +66,8 @@ def _brief(error: Exception) -> str:
 
 
 class Guest:
+    """A compiled component, instantiated afresh for each call."""
+
     def __init__(self, compiler: Compiler, path: Path, name: str) -> None:
         self._engine, self._component = compiler.engine, compiler.compile(path)
         self._linker = compiler.linking.linker_for(self._component, name)

@@ -101,6 +101,8 @@ def _refuse(interface: str, *_: Any) -> None:
 
 
 class Linking:
+    """Gives each component a linker with the imports that we serve."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._asker = engine, Component(engine, _ASKER)
         self._native = Linker(engine)

@@ -15,6 +15,8 @@ _NICENESS = 10
 
 
 class Outcome(NamedTuple):
+    """What a function returned or raised."""
+
     value: object = None
     error: Exception | None = None
 
@@ -23,6 +25,8 @@ _Work = tuple[Callable[[], object], Callable[[Outcome], object]]
 
 
 class Workers:
+    """Runs each function at once, on an idle thread or a new one."""
+
     def __init__(self) -> None:
         threading.stack_size(_STACK_BYTES)
         self._idle: list[SimpleQueue[_Work]] = []

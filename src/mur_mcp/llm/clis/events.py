@@ -26,6 +26,8 @@ _LONGEST_LINE = 64 << 20
 
 @dataclass(frozen=True)
 class Opened:
+    """The CLI has named its session."""
+
     session: str
 
 
@@ -36,6 +38,8 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Said:
+    """The agent has said something."""
+
     text: str
     # It takes the place of the text on show; else it follows it.
     fresh: bool = True
@@ -43,6 +47,8 @@ class Said:
 
 @dataclass(frozen=True)
 class Called:
+    """The agent has called one of its tools."""
+
     name: str
     arguments: dict[str, Any]
 
@@ -56,11 +62,15 @@ class Refused:
 
 @dataclass(frozen=True)
 class Retrying:
+    """The CLI is waiting to ask its model again."""
+
     why: str
 
 
 @dataclass(frozen=True)
 class Used:
+    """What the CLI reports that it has used."""
+
     model: str
     usage: Usage
     # The CLI will say itself what this cost, so an unknown price is not assumed.
@@ -78,6 +88,8 @@ class Charged:
 
 @dataclass(frozen=True)
 class Ended:
+    """The CLI's own account of how it ended."""
+
     verdict: Verdict
     detail: str = ""
 

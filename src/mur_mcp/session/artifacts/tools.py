@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ToolResult:
+    """What a tool artifact answered."""
+
     # Murmur's tool-result record.
     fields: dict[str, Any]
     # A native tool's.

@@ -20,6 +20,8 @@ def elapsed_ms(since: float) -> int:
 
 
 class Trace:
+    """Appends one session's events to a job's trace."""
+
     def __init__(self, path: Path) -> None:
         self.session_id = f"ses_{uuid7_hex()}"
         self._file = path.open("ab", buffering=0)
