@@ -11,9 +11,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from tests.test_standing_server import stand
 
 from tests.support.mur import REPOSITORY
+from tests.support.standing import stand
 
 pytestmark = pytest.mark.interop
 

@@ -9,16 +9,9 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
 from tests.support.mur import Gate, Server
+from tests.support.standing import stand
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
-
-
-def stand(mur, port=0):
-    process = mur.popen("serve", "--http", "--port", port)
-    url = next(
-        found[0] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/mcp", line))
-    )
-    return process, url, (mur.home / "mcp/http-token").read_text().strip()
 
 
 def test_the_token_the_origin_the_host_and_the_size_are_checked(mur):
