@@ -12,7 +12,7 @@ from mur_mcp.server.app import MurServer
 from mur_mcp.server.lifetime import serve
 from mur_mcp.server.page.launcher import write_launcher
 from mur_mcp.server.page.web import WebPage
-from mur_mcp.server.standing import _Uvicorn
+from mur_mcp.server.standing import HttpServer
 
 _HOSTS = ("127.0.0.1:*", "localhost:*")
 
@@ -31,6 +31,6 @@ def serve_page(port: int, announce: Callable[[str, Path], None]) -> NoReturn:
         url = page.url(f"http://127.0.0.1:{listener.getsockname()[1]}")
         config = uvicorn.Config(page, log_config=None, ws="none", lifespan="off", interface="asgi3")
         announce(url, write_launcher(server.supervisor.store.home, url, standing=False))
-        await _Uvicorn(config).serve([listener])
+        await HttpServer(config).serve([listener])
 
     serve((), transport)

@@ -91,7 +91,9 @@ def search(path: Path | None, words: str) -> Json:
     wanted, offsets, total = words.lower(), list[int](), 0
     with open_log(path) as file:
         for offset, data in blocks(file, 4 * len(words)):
-            if wanted not in (text := shown(data).lower()):
+            # Most blocks hold no terminal codes, and looking for them is the slow part.
+            text = shown(data) if b"\x1b" in data or b"\r" in data else data.decode(errors="replace")
+            if wanted not in (text := text.lower()):
                 continue
             for line, seen in zip(lines_of(data), text.split("\n"), strict=False):
                 if wanted in seen and (total := total + 1) <= _MOST_MATCHES:

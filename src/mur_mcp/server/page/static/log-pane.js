@@ -209,6 +209,7 @@ export class LogPane {
   /** @param {HTMLElement} element */
   #place(element) {
     this.#element = element;
+    element.style.setProperty("--above", `${Math.round(element.getBoundingClientRect().top + window.scrollY)}px`);
     const [anchor, chosen] = [this.#anchor, element.querySelector("[aria-current]")];
     const fromTop = (/** @type {Element} */ line) => line.getBoundingClientRect().top;
     // A scroll whose event has yet to come must not be undone.

@@ -1,0 +1,30 @@
+"""Parts of the page, in a tab or in a host's frame."""
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def confirm(page, name):
+    button(page, f"{name}…").click()
+    button(page.get_by_role("dialog"), name).click()
+
+
+def badge(page):
+    return page.locator(".badge")
+
+
+def notice(page):
+    return page.locator(".notice").last
+
+
+def log_lines(page):
+    return page.locator(".log-line")
+
+
+def job_rows(page):
+    return page.locator("a.job")
+
+
+def fact(page, name):
+    return page.locator(f".facts dt:text-is('{name}') + dd")
