@@ -33,7 +33,7 @@ def ui(
         from mur_mcp.server.page.launcher import standing_page
 
         return announce(*standing_page(Home.from_environment(), port or None))
-    from mur_mcp.server.page.alone import serve_page
+    from mur_mcp.server.page_server import serve_page
 
     return serve_page(port, announce)
 
