@@ -7,7 +7,7 @@ import { h } from "./dom.js";
 /** @type {[RegExp, string][]} */
 const DIFF_LINES = [
   [/^diff --git /, "file"],
-  [/^(index |new file |deleted file |(old|new) mode |similarity |(\+\+\+|---) ("?[ab]\/|\/dev\/null))/, "about"],
+  [/^(index |similarity |(\+\+\+|---) ("?[ab]\/|\/dev\/null))/, "about"],
   [/^@@/, "hunk"],
   [/^\+/, "added"],
   [/^-/, "removed"],

@@ -177,7 +177,8 @@ export class RunView {
         "li.step",
         { key: `${at} ${kind} ${sender}` },
         h("div.line", {}, h("strong", {}, sender), h("span.tag", {}, kind), h("span.sub", {}, clock(at))),
-        h("pre", {}, text),
+        // The fences are there for models.
+        h("pre", {}, text.replace(/\n`{3,}$/gm, "")),
       ),
     );
     return [
