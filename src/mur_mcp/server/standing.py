@@ -38,9 +38,6 @@ class HttpServer(uvicorn.Server):
         yield
 
 
-_Uvicorn = HttpServer
-
-
 def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":

@@ -39,6 +39,8 @@ class Stop:
         return cls(bound.key, bound.remedy)
 
     def card(self, iterations: int) -> str:
+        if self.reason == "skipped":
+            return f"⚠ skipped: it did not run · {self.remedy}"
         name = (
             self.reason
             if self.reason in ("cost_usd", "max_tokens", "max_turns")

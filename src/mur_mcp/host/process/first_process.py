@@ -63,9 +63,7 @@ class FirstProcess:
         # With no handler, a namespace's first process takes no signal from within it.
         for name in _HANDLED:
             _signal.signal(getattr(_signal, name), _signal.SIG_DFL)
-        low, high = sorted((channel.fileno(), own_mounts))
-        for start, end in ((3, low), (low + 1, high), (high + 1, (1 << 31) - 1)):
-            os.closerange(start, end)
+        calls.close_all_but(channel.fileno(), own_mounts)
         os.dup2(1, 2)
 
     def serve(self) -> None:

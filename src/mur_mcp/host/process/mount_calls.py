@@ -17,6 +17,7 @@ ROOT_ALIAS = 65532
 Entry = tuple[str, bytes | str | int]
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _OPENAT2, _SETATTR = 428, 429, 430, 431, 432, 437, 442
+_CLOSE_RANGE = 436
 _HERE, _EMPTY_PATH, _RECURSIVE, _CLONE, _BY_DESCRIPTORS = -100, 0x1000, 0x8000, 1 | os.O_CLOEXEC, 0x44
 _NO_SUID, _ATTRIBUTES, _DETACH = 2, 0xFFFF, 2
 UNBINDABLE, PRIVATE, SLAVE = 1 << 17, 1 << 18, 1 << 19
@@ -31,6 +32,14 @@ def checked(result: int, what: str) -> int:
     if result < 0:
         raise OSError(number := ctypes.get_errno(), f"{what}: {os.strerror(number)}")
     return result
+
+
+def close_all_but(*kept: int) -> None:
+    """Spares the three streams too. In conda's and uv's Python, os.closerange closes each number in turn."""
+    edges = [2, *sorted(kept), 1 << 31]
+    for below, above in zip(edges, edges[1:], strict=False):  # noqa: RUF007 (itertools is a costly import)
+        if above - below > 1:
+            checked(_syscall(_CLOSE_RANGE, below + 1, above - 1, 0), "close_range")
 
 
 def open_place(path: str, *, make: int = 0) -> int:

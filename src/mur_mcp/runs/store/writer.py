@@ -115,17 +115,16 @@ class RunWriter:
 
     def stop_jobs(self, stop: Stop, numbers: Sequence[int] | None = None, at: float | None = None) -> None:
         """Settles unfinished jobs, by default all, that have no session to do it."""
-        before, after = stop.card(-1).split("-1", 1)
         chosen = () if numbers is None else (json.dumps(numbers),)
         # The plus keeps SQLite from walking every queued job to find a few.
         which = f"+state IN (?, ?, ?) AND job {_AMONG}" if chosen else "state IN (?, ?, ?)"
         self._post(
             "UPDATE jobs SET state = 'stopped', changed = ?, stop_reason = ?, "
-            "settlement = ? || iterations || ?, ended_at = max(started_at, ?), "
+            "settlement = replace(?, '(-1 ', '(' || iterations || ' '), ended_at = max(started_at, ?), "
             f"likeness = CASE WHEN {STARTED} THEN NULL ELSE ? END, "
             "question = NULL, question_kind = NULL, question_id = NULL "
             f"WHERE run = ? AND {which} AND",
-            *(time.time_ns(), stop.reason, before, after, at or time.time(), stop.reason),
+            *(time.time_ns(), stop.reason, stop.card(-1), at or time.time(), stop.reason),
             *(self.key, *UNFINISHED, *chosen),
         )
 

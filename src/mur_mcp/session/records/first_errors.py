@@ -22,7 +22,7 @@ _ERROR = re.compile(
             r".*: undefined reference to ",  # ld
             r"\S+(\(\d+,\d+\):|:\d+:\d+ -) error TS\d+",  # tsc
             r"error(\[\w+\])?: |thread '.*panicked at ",  # cargo
-            r"E {3,}\w|FAILED |ERROR[ :]|FAIL: ",  # pytest, unittest
+            r"E {3,}(?!Use -v)\w|FAILED |ERROR[ :]|FAIL: ",  # pytest, unittest
             r"[\w.]*(Error|Exception)(: | \[)",  # Python, Node, Java
             r" +● (?!Console)",  # jest
             r" *--- FAIL: |panic: |\S+\.go:\d+:\d+: ",  # go
