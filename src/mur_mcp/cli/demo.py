@@ -19,7 +19,10 @@ from rich.live import Live
 
 from mur_mcp.cli.watch import run_view
 
-_BASH: dict[str, object] = {"shell": {"allow": ["bash"]}}
+# The jobs use this Python, which uvx keeps in a folder that is closed to them.
+_OUR_PYTHON = {"filesystem": {"read": [sys.prefix, sys.base_prefix]}}
+_BASH: dict[str, object] = {"shell": {"allow": ["bash"]}, **_OUR_PYTHON}
+_SETTINGS = {"host": {"allow_no_cgroup": True}, "capsules": {"shell": {"capabilities": _OUR_PYTHON}}}
 _CAPSULES: dict[str, dict[str, object]] = {
     "small": {
         "capabilities": _BASH | {"resources": {"cgroup_memory_bytes": "64MiB", "max_file_size_bytes": "1MiB"}}
@@ -137,7 +140,7 @@ async def _demonstrate(scratch: Path, console: Console) -> bool:
     for name, manifest in _CAPSULES.items():
         (folder := home / "capsules" / name).mkdir(parents=True)
         (folder / "murmur.yaml").write_text(json.dumps({"name": name, "version": "1.0.0", **manifest}))
-    (home / "config.yaml").write_text("host: {allow_no_cgroup: true}\n")
+    (home / "config.yaml").write_text(json.dumps(_SETTINGS, ensure_ascii=False), "utf-8")
     server = StdioServerParameters(
         command=sys.executable, args=["-m", "mur_mcp"], env={**os.environ, "MUR_HOME": str(home)}
     )
