@@ -212,6 +212,8 @@ class Soak:
                 self.dispatch(wire)
             for run in self.runs[-24:]:
                 self.servers[0].wait(run.id)
+            # Idle namespaces are kept for a moment, each with a process of its own.
+            until(lambda: all(len(family(wire)) <= 3 for wire in self.servers))
             counts.append(
                 sum(
                     process.num_fds()

@@ -43,6 +43,18 @@ _DUMPABLE = 4
 _HANDLED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE", "SIGXFSZ", "SIGQUIT", "SIGXCPU")
 
 
+def _can_spawn_a_session() -> bool:
+    """A Python that was built on an old libc, as conda's and uv's are, cannot."""
+    try:
+        os.posix_spawn("", ["none"], {}, setsid=True)
+    except (NotImplementedError, OSError) as error:
+        return isinstance(error, OSError)
+    return True
+
+
+_SPAWNS_SESSIONS = _can_spawn_a_session()
+
+
 class FirstProcess:
     """Takes `(number, signal or launch)` from the fork server, and answers `(number, kind, value)`."""
 
@@ -151,10 +163,10 @@ class Handle:
         self._limits: object = None
 
     def start(self, number: int, launch: Launch, descriptors: list[int]) -> bool:
-        """False if it is bound by other limits than this launch's, or the launch is too large."""
+        """False if it is bound by other limits than this launch's, or cannot start this one."""
         limits = (launch[5], launch[7], len(launch[8]), len(descriptors))
         request = marshal.dumps((number, launch))
-        if self._limits not in (None, limits) or len(request) > MOST_BYTES:
+        if not _SPAWNS_SESSIONS or self._limits not in (None, limits) or len(request) > MOST_BYTES:
             return False
         rights = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in descriptors)
         try:
