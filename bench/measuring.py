@@ -6,12 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-from tests.support.mur import Mur
+from tests.support.mur import Mur, is_fork_server
 from tests.support.wire import Wire
 
 CACHE = Path(os.environ.get("MUR_TEST_CACHE") or Path.home() / ".cache/mur-mcp-test")
@@ -69,13 +69,8 @@ def p99(samples):
 def family(wire):
     """The server and its helpers."""
     server = psutil.Process(wire.process.pid)
-    helpers = [child for child in server.children(recursive=True) if _is_fork_server(child)]
+    helpers = [child for child in server.children(recursive=True) if is_fork_server(child)]
     return [server, *helpers]
-
-
-def _is_fork_server(process):
-    with suppress(psutil.Error):
-        return "fork_server" in " ".join(process.cmdline())
 
 
 def megabytes(wire):

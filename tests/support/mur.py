@@ -46,6 +46,11 @@ def processes_with(marker):
     ]
 
 
+def is_fork_server(process):
+    with suppress(psutil.Error):
+        return "fork_server" in " ".join(process.cmdline())
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -151,7 +156,9 @@ class Server:
         until(lambda: not process.is_running())
 
     def fork_server(self):
-        return next(p for p in psutil.Process(self.pid).children() if "fork_server" in " ".join(p.cmdline()))
+        """The newest: a test's process may still have those of earlier servers."""
+        children = [p for p in psutil.Process(self.pid).children() if is_fork_server(p)]
+        return max(children, key=psutil.Process.create_time)
 
 
 def trace(job, event_type=None):
