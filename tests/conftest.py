@@ -32,7 +32,9 @@ def _check_each_schema_once():
         return check(schema, **options) if options else check_text(json.dumps(schema))
 
     with mock.patch.object(Draft202012Validator, "check_schema", staticmethod(check_once)):
-        gc.freeze()  # what collection imported lives for ever
+        # As in a server: what was imported lives for ever, and most of the rest dies young.
+        gc.freeze()
+        gc.set_threshold(20_000)
         yield
 
 

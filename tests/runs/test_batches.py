@@ -22,7 +22,9 @@ def test_two_calls_give_the_verdict_on_200_jobs_and_paging_loses_none(server):
     assert [job["output"].splitlines()[-1] for job in jobs] == [f"end of {n}" for n in range(200)]
 
 
-def test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running(server):
+def test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running(server_process):
+    server = server_process
+
     def timed(*tasks, **options):
         started = time.monotonic()
         run_id = server.start(*tasks, **options)

@@ -83,7 +83,7 @@ class Arguments(BaseModel):
     @classmethod
     def _blank_means_absent(cls, given: Any) -> Any:
         """Some models fill every optional argument with an empty string."""
-        if not isinstance(given, dict):
+        if not isinstance(given, dict) or all(given.values()):
             return given
         fields = cls.model_fields
         return {

@@ -34,10 +34,14 @@ def shell_argv(shell: str, line: str) -> list[str]:
     return [shell, "-c", f" {line}" if line.startswith(("-", "+")) else line]
 
 
+def shell_of(capsule: Capsule) -> str | None:
+    return next((program for program in capsule.manifest.capabilities.shell.allow if program in SHELLS), None)
+
+
 def task_argv(capsule: Capsule, line: str) -> list[str]:
     """The capsule's shell runs the line; without one, the line's first word must be an allowed program."""
     allowed = capsule.manifest.capabilities.shell.allow
-    shell = next((program for program in allowed if program in SHELLS), None)
+    shell = shell_of(capsule)
     argv = shell_argv(shell, line) if shell else split_words(line)
     if not argv or argv[0] not in allowed:
         remedy = f"it may run {', '.join(allowed)}; add others to capabilities.shell.allow in {capsule.file}"

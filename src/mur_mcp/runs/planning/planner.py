@@ -21,7 +21,7 @@ from mur_mcp.runs.planning import access, scopes
 from mur_mcp.runs.planning.plan import CHECK_CAPSULE, Plan
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.session.approval import allow_command
-from mur_mcp.session.commands import task_argv
+from mur_mcp.session.commands import shell_of, task_argv
 from mur_mcp.session.machine import Machine
 from mur_mcp.session.seam import Secrets
 from mur_mcp.session.workspace import require_isolable
@@ -166,9 +166,14 @@ class Planner:
 
 
 def _check_commands(jobs: Sequence[JobRequest], capsules: Mapping[str, Capsule]) -> None:
+    # A shell takes any line, so one of its jobs stands for all.
+    taking_any: set[str] = set()
     for job in jobs:
+        if job.agent in taking_any:
+            continue
         if (capsule := capsules[job.agent]).kind == "command":
             task_argv(capsule, job.task)
+            taking_any |= {job.agent} if shell_of(capsule) else set()
         elif job.ready or job.terminal:
             what = f"{'ready' if job.ready else 'terminal'} is for commands, and {capsule.name} runs none"
             raise MurError("E-ARG-001", what, "leave it out, or use a command capsule such as shell")
