@@ -24,6 +24,8 @@ def test_two_calls_give_the_verdict_on_200_jobs_and_paging_loses_none(server):
 
 def test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running(server_process):
     server = server_process
+    # As an editor does. Otherwise the client lists them after the handle has come, within the timed call.
+    server.portal.call(server.client.list_tools)
 
     def timed(*tasks, **options):
         started = time.monotonic()
