@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# It holds a call to one second, so no other test may run beside it.
+TIMED := tests/runs/test_batches.py::test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running
 
 .PHONY: demo test lint test-vm test-model test-cluster test-interop test-clients test-page bench soak wasm
 
@@ -8,7 +10,8 @@ demo: $(READY)
 	$(BIN)/mur-mcp demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest $(TIMED)
+	$(BIN)/pytest -n 2 --dist worksteal --deselect $(TIMED)
 
 lint: .venv/.ray
 	$(BIN)/ruff check .
