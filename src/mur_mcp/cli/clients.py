@@ -155,8 +155,8 @@ def _settings(client: Client, argv: list[str], env: dict[str, str]) -> dict[str,
     entry = {"command": argv[0], "args": argv[1:], "env": env}
     match client:
         case Client.codex:
-            # Without `required`, its first step does not wait for our tools.
-            return {"mcp_servers": {"mur": entry | {"required": True}}}
+            # Without `required`, its first step does not wait for our tools. With it, a slow start is fatal.
+            return {"mcp_servers": {"mur": entry | {"required": True, "startup_timeout_sec": 60}}}
         case Client.vscode:
             return {"servers": {"mur": {"type": "stdio", **entry}}}
         case Client.opencode:
