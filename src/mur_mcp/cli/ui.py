@@ -32,10 +32,11 @@ def ui(
     if standing:
         from mur_mcp.server.page.launcher import standing_page
 
-        return announce(*standing_page(Home.from_environment(), port or None))
-    from mur_mcp.server.page_server import serve_page
+        announce(*standing_page(Home.from_environment(), port or None))
+    else:
+        from mur_mcp.server.page_server import serve_page
 
-    return serve_page(port, announce)
+        serve_page(port, announce)
 
 
 def _open(launcher: Path) -> None:
