@@ -55,9 +55,11 @@ class Owners:
             raise older_owner(run)
         commands = self.store.commands
         number = await commands.send(run.key, run.owner.id, command.model_dump_json())
-        run = await self.wait_until(
-            run, _OWNER_REPLY_SECS, lambda run: bool(commands.reply_to(number)) or not run.live
-        )
+
+        def is_obeyed(run: RunRecord) -> bool:
+            return bool(commands.reply_to(number)) and not self._still_asks(run, command)
+
+        run = await self.wait_until(run, _OWNER_REPLY_SECS, lambda run: is_obeyed(run) or not run.live)
         reply = commands.reply_to(number)
         if not reply and run.live:
             what = (
@@ -72,6 +74,11 @@ class Owners:
             raise MurError(*failure)
         if command.verb != "cancel" and run.liveness() == "dead":
             raise MurError("E-ARG-006", f"the server that owned run {run.id} has died", "resume the run")
+
+    def _still_asks(self, run: RunRecord, command: Command) -> bool:
+        """An owner of the store's version 1 replies to an answer before it records that the job goes on."""
+        askers = self.store.jobs_in(run.key, ["blocked"]) if command.verb == "answer" else []
+        return any(asker.question_id == command.question_id for asker in askers)
 
 
 def older_owner(run: RunRecord) -> MurError:
