@@ -113,11 +113,11 @@ def test_command_examples_run(mur, name):
 def test_links_lead_somewhere():
     for file in (*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").glob("*.md")):
         for path, anchor in re.findall(r"\]\(([^):#]+)#?([^)]*)\)", file.read_text()):
-            headings = re.findall("(?m)^#+ (.*)", (file.parent / path).read_text())
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
-                file,
-                anchor,
-            )
+            target = file.parent / path
+            assert target.exists(), (file, path)
+            if anchor:
+                headings = re.findall("(?m)^#+ (.*)", target.read_text())
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (file, anchor)
 
 
 def test_the_python_example_prints_what_the_page_says(mur):

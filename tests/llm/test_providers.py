@@ -3,6 +3,7 @@
 import socket
 import socketserver
 import threading
+from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import urlsplit
 
@@ -310,8 +311,9 @@ class _Socks(socketserver.StreamRequestHandler):
             self.relay(model, self.request)
 
     def relay(self, source, sink):
-        while data := source.recv(65536):
-            sink.sendall(data)
+        with suppress(OSError):  # the other direction has ended, and closed both
+            while data := source.recv(65536):
+                sink.sendall(data)
 
 
 @pytest.mark.parametrize(
