@@ -12,7 +12,6 @@ from bench.measuring import (
     against,
     family,
     finish,
-    megabytes,
     new_home,
     timed,
     under,
@@ -29,6 +28,10 @@ def _to_tools_list(env, program):
         return time.perf_counter() - started
 
 
+def _family_megabytes(wire, measure):
+    return sum(getattr(process.memory_full_info(), measure) for process in family(wire)) / 1e6
+
+
 def start():
     # pip compiles an installed package, and has compiled the baseline's.
     compileall.compile_dir(REPOSITORY / "src", quiet=1)
@@ -39,14 +42,12 @@ def start():
         yield against("start to `tools/list`", median(ours), median(empty), "empty server", 1.1)
         with warm_server(mur) as wire, Wire(mur.env, EMPTY) as other:
             other.call("nothing")
-            yield against(
-                "idle memory, with the fork server",
-                megabytes(wire),
-                megabytes(other),
-                "empty server",
-                1.3,
-                "MB",
+            # The helpers are forks of one another, so most of what each has resident is the same pages.
+            resident, shares = (
+                [_family_megabytes(each, by) for each in (wire, other)] for by in ("rss", "pss")
             )
+            yield against("idle memory, with its helpers", *resident, "empty server", 1.3, "MB")
+            yield against("the same, counting shared pages once", *shares, "empty server", None, "MB")
 
 
 def idle(seconds=35):

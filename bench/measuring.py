@@ -74,7 +74,8 @@ def family(wire):
 
 
 def megabytes(wire):
-    return sum(process.memory_info().rss for process in family(wire)) / 1e6
+    """Of the server alone: helpers come and go, which would hide its growth."""
+    return psutil.Process(wire.process.pid).memory_info().rss / 1e6
 
 
 def _shown(value, unit):
