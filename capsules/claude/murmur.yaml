@@ -11,6 +11,7 @@ capabilities:
     allow: [ANTHROPIC_API_KEY, ANTHROPIC_AUTH_TOKEN, ANTHROPIC_BASE_URL, CLAUDE_CODE_OAUTH_TOKEN]
   resources:
     cgroup_pids_max: 1024
+    max_processes: 1024
 inference:
   transport: process
   command: claude

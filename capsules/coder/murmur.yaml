@@ -9,6 +9,7 @@ capabilities:
     unix_sockets: own
   resources:
     cgroup_pids_max: 1024
+    max_processes: 1024
     max_open_files: 65536
 inference:
   system_prompt: |

@@ -11,6 +11,7 @@ capabilities:
     allow: [CODEX_API_KEY]
   resources:
     cgroup_pids_max: 1024
+    max_processes: 1024
 inference:
   transport: process
   command: codex

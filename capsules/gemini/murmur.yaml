@@ -11,6 +11,7 @@ capabilities:
     allow: [GEMINI_API_KEY, GOOGLE_GEMINI_BASE_URL, GOOGLE_CLOUD_PROJECT]
   resources:
     cgroup_pids_max: 1024
+    max_processes: 1024
 inference:
   transport: acp
   command: gemini

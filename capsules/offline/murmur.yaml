@@ -6,4 +6,5 @@ capabilities:
     allow: [bash]
   resources:
     cgroup_pids_max: 1024
+    max_processes: 1024
     max_open_files: 65536

@@ -1,6 +1,7 @@
 """Hosts with no cgroup or no namespaces, and hosts that are not Linux."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -114,3 +115,40 @@ def test_landlock_works_with_few_descriptors_beside_a_crowded_folder(mur):
     mur.configure(host=mur._settings.get("host", {}) | {"sandbox": "landlock"})
     server = mur.serve_process(program=["prlimit", "--nofile=256", *PROGRAM])
     assert server.run(*[f"cat {mur.folder}/{{0,299}}"] * 20, max_concurrency=20)["counts"] == {"done": 20}
+
+
+def test_with_no_cgroup_a_user_has_room_for_a_browsers_threads_and_a_lower_bound_is_named():
+    """RLIMIT_NPROC does not bind root, so this runs as an ordinary user."""
+    threads = "import _thread, time; [_thread.start_new_thread(time.sleep, (60,)) for _ in range(400)]"
+    script = """
+        export MUR_HOME=$HOME/mur && mkdir "$MUR_HOME" && printf %s "$CONFIG" > "$MUR_HOME/config.yaml" && cd
+        exec "$@" jobs --json --agent shell "$LINE"
+    """
+
+    def job(**resources):
+        config = {
+            "host": {"allow_no_cgroup": True},
+            "capsules": {"shell": {"capabilities": {"resources": resources}}},
+        }
+        env = {
+            "PATH": os.environ["PATH"],
+            "CONFIG": json.dumps(config),
+            "LINE": f"ulimit -s 256; {sys.executable} -c '{threads}'",
+        }
+        command = [
+            sys.executable,
+            REPOSITORY / "tests/support/as_user.py",
+            "sh",
+            "-c",
+            script,
+            "sh",
+            *lacking("no-cgroup"),
+        ]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout)["jobs"][0]
+
+    assert job()["state"] == "done"
+    refused = job(max_processes=50)
+    assert refused["state"] == "failed"
+    assert "capabilities.resources.max_processes raises that" in json.dumps(refused)

@@ -24,6 +24,20 @@ _LOGIN = re.compile(
 )
 _TOOLS = re.compile(r"\b(npm|yarn|pip|uv|cargo|go|maven|git|proxy)\b", re.IGNORECASE)
 _SSH = re.compile(r"Permission denied \(publickey|Host key verification failed")
+_NO_TASK = re.compile(
+    r"(fork|pthread_create|spawn)\b[^\n]*(Resource temporarily unavailable|EAGAIN)|can't start new thread"
+    r"|unable to create (new )?native thread|failed to create new OS thread"
+)
+
+
+def process_limit_hint(output: str, most: int) -> str | None:
+    """For a job with no cgroup, where nothing counts the forks that were refused."""
+    if not _NO_TASK.search(output):
+        return None
+    return (
+        f"hint: with no cgroup, a job may add {most} processes and threads to those of your account; "
+        "capabilities.resources.max_processes raises that."
+    )
 
 
 def denial_hint(

@@ -160,6 +160,8 @@ class Sandbox:
 
     def denial_hint(self, output: str) -> str | None:
         enforcer, grants = self._job.enforcer, self.spec.capabilities
+        if not self._job.scope and (hint := hints.process_limit_hint(output, grants.resources.max_processes)):
+            return hint
         if not (enforcer and enforcer.backend.confines()):
             return None
         variables = [name for name in self._environments.redacted if name not in grants.env.allow]
