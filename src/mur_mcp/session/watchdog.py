@@ -18,7 +18,7 @@ from mur_mcp.session.settlement import Settlement, Stop
 # Most commands are over by then, and their watchers would be a good part of their cost.
 _WATCH_AFTER_SECS = 0.05
 # A deadline seen this late passed while the server was suspended; so may the job's own end have.
-_LATE_SECS = _CATCH_UP_SECS = 0.25
+_LATE_SECS, _CATCH_UP_SECS = 0.02, 0.25
 _DISMISSED = Settlement("done", "✓ done: the service was stopped once its followers had ended")
 
 
