@@ -237,7 +237,7 @@ class Engine:
             case "type":
                 if not (job and job.spec.terminal):
                     raise MurError("E-ARG-006", f"job {command.job} has no terminal open")
-                job.steer(Typed(command.text or ""))
+                job.tell(Typed(command.text or ""))
             case "extend":
                 call = scopes.call_scope(command.caller.via, driver.reporter.run_id, command.limits)
                 workload.extend(scopes.globally(Catalog(self.home), call).deadline, command.job)

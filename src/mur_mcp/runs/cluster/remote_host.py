@@ -1,7 +1,6 @@
 """A job's host on a node, which passes everything on to the server."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,34 +8,26 @@ from typing import cast
 
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Method, Records, Request, Withdrawn
-from mur_mcp.runs.scheduling.waiting import Signal
-from mur_mcp.session.seam import Answer, Event, Noted, Question, Steering, WorktreeSaved
-from mur_mcp.session.settlement import Settlement, Stop
+from mur_mcp.runs.scheduling.waiting import Orders, Signal
+from mur_mcp.session.seam import Answer, Event, Noted, Question, WorktreeSaved
+from mur_mcp.session.settlement import Settlement
 
 
-class RemoteHost:
+class RemoteHost(Orders):
     """The SteeringHost of a job whose run is in another process."""
 
     def __init__(self, folder: Path, send: Callable[[Frame], None]) -> None:
+        super().__init__()
         self.send = send
         self.settlement: Settlement | None = None
         self.saved: WorktreeSaved | None = None
         self._folder, self._records = folder, transfer.RecordsWatch(folder)
-        self._stop: Stop | None = None
-        self._steering: deque[Steering] = deque()
         self._answers: dict[int, object] = {}
-        self._numbers, self._changed = itertools.count(), Signal()
-
-    def tell(self, order: Stop | Steering) -> None:
-        if isinstance(order, Stop):
-            self._stop = self._stop or order
-        else:
-            self._steering.append(order)
-        self._changed.set()
+        self._numbers, self._answered = itertools.count(), Signal()
 
     def answer(self, number: int, value: object) -> None:
         self._answers[number] = value
-        self._changed.set()
+        self._answered.set()
 
     def send_records(self, *, everything: bool) -> None:
         if files := self._records.changed(everything=everything):
@@ -57,16 +48,6 @@ class RemoteHost:
     async def recorded(self) -> None:
         await self._request("recorded")
 
-    async def stop_requested(self) -> Stop:
-        while not self._stop:
-            await self._changed.wait()
-        return self._stop
-
-    async def next_steering(self) -> Steering:
-        while not self._steering:
-            await self._changed.wait()
-        return self._steering.popleft()
-
     async def permit_model_call(self) -> float | None:
         return cast(float | None, await self._request("permit_model_call"))
 
@@ -82,7 +63,7 @@ class RemoteHost:
         self.send(Request(number := next(self._numbers), method, arguments))
         try:
             while number not in self._answers:
-                await self._changed.wait()
+                await self._answered.wait()
         finally:
             if number not in self._answers:
                 self.send(Withdrawn(number))

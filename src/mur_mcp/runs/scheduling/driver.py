@@ -167,9 +167,9 @@ class RunDriver:
             case m.Retry(job):
                 self._retry(self.running.pop(job))
             case m.StopJob(job, stop):
-                self.running[job].request_stop(stop)
+                self.running[job].tell(stop)
             case m.Dismiss(job):
-                self.running[job].steer(Dismissed())
+                self.running[job].tell(Dismissed())
             case m.RecordReady(job):
                 self.running[job].slot.release()
                 self._writer.set_job(job, ready_at=time.time())

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -13,11 +12,11 @@ from mur_mcp.runs.scheduling import messages
 from mur_mcp.runs.scheduling.budget import Budget, ProgressWatch
 from mur_mcp.runs.scheduling.queued_job import QueuedJob
 from mur_mcp.runs.scheduling.reporter import RunReporter
-from mur_mcp.runs.scheduling.waiting import Signal, Slot
+from mur_mcp.runs.scheduling.waiting import Orders, Signal, Slot
 from mur_mcp.runs.store import Facts
 from mur_mcp.session import seam
 from mur_mcp.session.clock import Clock
-from mur_mcp.session.seam import Answer, JobSpec, Question, Steering
+from mur_mcp.session.seam import Answer, JobSpec, Question
 from mur_mcp.session.settlement import Settlement, Stop
 from mur_mcp.session.workspace import Changes, Worktree
 
@@ -53,10 +52,11 @@ class OpenQuestion:
     answer: Answer | None = None
 
 
-class RunningJob:
+class RunningJob(Orders):
     """The SteeringHost of one attempt."""
 
     def __init__(self, queued: QueuedJob, assignment: Assignment, slot: Slot, run: RunLinks) -> None:
+        super().__init__()
         self.queued, self.number, self.slot, self.run = queued, queued.number, slot, run
         self.spec, self.watch = assignment
         self.budget = Budget(queued.plan.job_costs.get(queued.request.agent), queued.spent_usd, run.budget)
@@ -64,26 +64,16 @@ class RunningJob:
         self.deadline = self.spec.deadline
         self.facts: Facts = {}
         self.question: OpenQuestion | None = None
-        self.stop: Stop | None = None
         self.settlement: Settlement | None = None
         self._began = run.clock.now()
-        self._steering: deque[Steering] = deque()
-        self._changed = Signal()
-
-    def request_stop(self, stop: Stop) -> None:
-        self.stop = self.stop or stop
-        self._changed.set()
-
-    def steer(self, steering: Steering) -> None:
-        self._steering.append(steering)
-        self._changed.set()
+        self._question_changed = Signal()
 
     def extend(self, seconds: float, stop: Stop) -> None:
         """Gives it at least `seconds` from now."""
         total = self.run.clock.now() - self._began + seconds
         if self.deadline and total > self.deadline[0]:
             self.deadline = (total, stop)
-            self.steer(seam.Extended(self.deadline))
+            self.tell(seam.Extended(self.deadline))
             self.run.reporter.writer.set_job(self.number, ends_monotonic=time.monotonic() + seconds)
 
     def answer(self, question_id: str, answer: Answer) -> bool:
@@ -92,7 +82,7 @@ class RunningJob:
             return False
         self.question.answer = answer
         self.run.handle(messages.Answered(self.number))
-        self._changed.set()
+        self._question_changed.set()
         return True
 
     def emit(self, event: seam.Event) -> None:
@@ -119,16 +109,6 @@ class RunningJob:
     async def recorded(self) -> None:
         await self.run.reporter.writer.db.flush()
 
-    async def stop_requested(self) -> Stop:
-        while not self.stop:
-            await self._changed.wait()
-        return self.stop
-
-    async def next_steering(self) -> Steering:
-        while not self._steering:
-            await self._changed.wait()
-        return self._steering.popleft()
-
     async def permit_model_call(self) -> float | None:
         # After a question that timed out, its slot may be another job's.
         await self.slot.take()
@@ -152,17 +132,17 @@ class RunningJob:
 
     async def _ask_caller(self, question: Question) -> Answer:
         while self.question:
-            await self._changed.wait()
+            await self._question_changed.wait()
         self.question = asked = OpenQuestion(question)
         try:
             self.run.handle(messages.Asked(self.number))
             while not asked.answer:
-                await self._changed.wait()
+                await self._question_changed.wait()
             return asked.answer
         finally:
             self.question = None
             self.run.handle(messages.Answered(self.number))
-            self._changed.set()
+            self._question_changed.set()
 
     @asynccontextmanager
     async def _without_slot(self) -> AsyncIterator[None]:

@@ -1,8 +1,12 @@
-"""Two small things that the driver and its jobs wait on."""
+"""What the driver and its jobs wait on."""
 
+from collections import deque
 from contextlib import suppress
 
 import anyio
+
+from mur_mcp.session.seam import Steering
+from mur_mcp.session.settlement import Stop
 
 
 class Signal:
@@ -19,6 +23,32 @@ class Signal:
     async def wait(self) -> None:
         self._event = self._event or anyio.Event()
         await self._event.wait()
+
+
+class Orders:
+    """What a running job has been told, until its session asks. Of several stops, the first counts."""
+
+    def __init__(self) -> None:
+        self.stop: Stop | None = None
+        self._steering: deque[Steering] = deque()
+        self._changed = Signal()
+
+    def tell(self, order: Stop | Steering) -> None:
+        if isinstance(order, Stop):
+            self.stop = self.stop or order
+        else:
+            self._steering.append(order)
+        self._changed.set()
+
+    async def stop_requested(self) -> Stop:
+        while not self.stop:
+            await self._changed.wait()
+        return self.stop
+
+    async def next_steering(self) -> Steering:
+        while not self._steering:
+            await self._changed.wait()
+        return self._steering.popleft()
 
 
 class Slot:
