@@ -11,7 +11,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest $(TIMED)
-	$(BIN)/pytest -n 2 --dist worksteal --deselect $(TIMED)
+	$(BIN)/pytest -n 3 --dist worksteal --deselect $(TIMED)
 
 lint: .venv/.ray
 	$(BIN)/ruff check .
