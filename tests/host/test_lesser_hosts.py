@@ -117,11 +117,11 @@ def test_landlock_works_with_few_descriptors_beside_a_crowded_folder(mur):
     assert server.run(*[f"cat {mur.folder}/{{0,299}}"] * 20, max_concurrency=20)["counts"] == {"done": 20}
 
 
-def test_with_no_cgroup_a_user_has_room_for_a_browsers_threads_and_a_lower_bound_is_named():
+def test_with_no_cgroup_a_user_has_room_for_a_browsers_threads_and_a_lower_bound_is_named(tmp_path):
     """RLIMIT_NPROC does not bind root, so this runs as an ordinary user."""
     threads = "import _thread, time; [_thread.start_new_thread(time.sleep, (60,)) for _ in range(400)]"
     script = """
-        export MUR_HOME=$HOME/mur && mkdir "$MUR_HOME" && printf %s "$CONFIG" > "$MUR_HOME/config.yaml" && cd
+        cd && export MUR_HOME=$(mktemp -d -p "$HOME") && printf %s "$CONFIG" > "$MUR_HOME/config.yaml"
         exec "$@" jobs --json --agent shell "$LINE"
     """
 
@@ -132,6 +132,7 @@ def test_with_no_cgroup_a_user_has_room_for_a_browsers_threads_and_a_lower_bound
         }
         env = {
             "PATH": os.environ["PATH"],
+            "HOME": str(tmp_path),
             "CONFIG": json.dumps(config),
             "LINE": f"ulimit -s 256; {sys.executable} -c '{threads}'",
         }
