@@ -1,6 +1,7 @@
 """Real toolchains and git filters in an isolated job: break the code in the copy, and its tests fail."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -20,6 +21,8 @@ from tests.support.projects import (
 )
 
 pytestmark = pytest.mark.interop
+# A server in this process strips the environment, and an install may need its proxies and certificates.
+TERMINAL = dict(os.environ)
 
 
 @pytest.fixture(params=BACK_ENDS)
@@ -28,7 +31,7 @@ def server(mur, request):
 
 
 def shell(folder, command):
-    subprocess.run(command, shell=True, cwd=folder, check=True, capture_output=True)
+    subprocess.run(command, shell=True, cwd=folder, env=TERMINAL, check=True)
 
 
 def require_tests_see_the_copy(server, project, test, source):
