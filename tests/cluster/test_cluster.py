@@ -128,6 +128,7 @@ def test_order_retries_terminals_and_deadlines_work_on_nodes(cluster, mur):
     assert server.output(status["run_id"], job=0, attempt=1) == "try\n"
     asking = {"description": "echo name?; read name; echo hello $name; sleep 5", "terminal": True}
     run_id = server.start(asking, deadline="4s")
+    until(lambda: server.status(run_id)["counts"] == {"running": 1})
     server.call("mur_job_resume", run_id=run_id, job=0, message="Ada", deadline="1m")
     assert "hello Ada" in server.wait(run_id)["jobs"][0]["output"]
     assert server.status(run_id)["state"] == "done"

@@ -194,6 +194,8 @@ def test_a_line_is_typed_into_a_terminal_from_any_server(server, mur):
     plain = server.start("echo up; sleep 600")
     server.output(plain, wait_seconds=45, offset=0)
     assert "terminal: true" in server.error("mur_job_resume", run_id=plain, job=0, message="x")
+    later = server.start(job("first", "sleep 600"), job("ask", "read name", terminal=True, after=["first"]))
+    assert "has not started" in server.error("mur_job_resume", run_id=later, job="ask", message="x")
 
 
 def test_a_deadline_extends_one_running_job(server, mur):

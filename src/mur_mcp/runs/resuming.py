@@ -102,6 +102,9 @@ class Resume:
         remedy = "wait for it, cancel it first, or pass a deadline to extend it"
         if self.job and self.message is not None and self.job.state == "running" and not self.job.terminal:
             remedy = "a line can be typed only into a job that was started with terminal: true"
+        elif self.job and self.message is not None and self.job.state == "queued" and self.job.terminal:
+            what = f"job {self.job.job} has not started, so it cannot read a line yet"
+            remedy = "wait for its prompt with mur_job_output and wait_seconds"
         return MurError("E-ARG-006", what, remedy)
 
     async def _requeue(self, again: list[JobRecord]) -> Handle:
