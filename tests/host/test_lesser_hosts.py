@@ -1,7 +1,6 @@
 """Hosts with no cgroup or no namespaces, and hosts that are not Linux."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -117,7 +116,7 @@ def test_landlock_works_with_few_descriptors_beside_a_crowded_folder(mur):
     assert server.run(*[f"cat {mur.folder}/{{0,299}}"] * 20, max_concurrency=20)["counts"] == {"done": 20}
 
 
-def test_with_no_cgroup_a_user_has_room_for_a_browsers_threads_and_a_lower_bound_is_named(tmp_path):
+def test_with_no_cgroup_a_user_has_room_for_a_browsers_threads_and_a_lower_bound_is_named(mur):
     """RLIMIT_NPROC does not bind root, so this runs as an ordinary user."""
     threads = "import _thread, time; [_thread.start_new_thread(time.sleep, (60,)) for _ in range(400)]"
     script = """
@@ -130,9 +129,8 @@ def test_with_no_cgroup_a_user_has_room_for_a_browsers_threads_and_a_lower_bound
             "host": {"allow_no_cgroup": True},
             "capsules": {"shell": {"capabilities": {"resources": resources}}},
         }
-        env = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(tmp_path),
+        env = mur.env | {
+            "HOME": str(mur.folder),
             "CONFIG": json.dumps(config),
             "LINE": f"ulimit -s 256; {sys.executable} -c '{threads}'",
         }
