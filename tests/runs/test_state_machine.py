@@ -157,6 +157,18 @@ def test_no_sequence_of_events_breaks_the_order_the_cap_or_a_services_life():
     assert min(seen[kind] for kind in m.Instruction.__args__) > 20, seen
 
 
+@pytest.mark.parametrize("stop", [m.Cancelled(0, CANCEL), m.Halted(CANCEL)])
+@pytest.mark.parametrize("stop_first", [True, False])
+def test_a_job_with_tries_left_is_stopped_whether_its_failure_or_the_stop_comes_first(stop, stop_first):
+    machine = StateMachine(1, explain)
+    machine.handle(m.Submitted([m.Submission(0, retries=1)]))
+    machine.handle(m.SlotGranted())
+    events = [m.Ended(0, "failed", True), stop][:: -1 if stop_first else 1]
+    instructions = [each for event in events for each in machine.handle(event)]
+    assert instructions[-2:] == [m.Retry(0), m.Drop(0, CANCEL)]
+    assert machine.state(0) is State.STOPPED
+
+
 def test_every_state_is_reached_and_left():
     assert {state for state, _ in TRANSITIONS} == set(State)
     assert set(TRANSITIONS.values()) == set(State)

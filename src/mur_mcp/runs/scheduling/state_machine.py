@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from mur_mcp.runs.scheduling import messages as m
-from mur_mcp.runs.scheduling.states import ENDED, TRANSITIONS, UNSTARTED, State, Trigger
+from mur_mcp.runs.scheduling.states import ENDED, TRANSITIONS, UNDER_WAY, UNSTARTED, State, Trigger
 from mur_mcp.runs.store.records import Standstill
 from mur_mcp.session.settlement import Stop, StopReason
 
@@ -26,6 +26,8 @@ class _Job:
     retries_left: int = 0
     # Why it cannot start, once a leader has ended without passing; its own followers get the same reason.
     skip: Stop | None = None
+    # What its attempt was told, while it is STOPPING.
+    stop: Stop | None = None
 
 
 class StateMachine:
@@ -138,12 +140,15 @@ class StateMachine:
 
     def _end(self, job: _Job, event: m.Ended) -> None:
         retry = event.state == "failed" and event.retryable and job.retries_left > 0
-        retry = retry and job.state is State.RUNNING and not self._failed_leader(job)
+        retry = retry and job.state is not State.DISMISSED and not self._failed_leader(job)
+        stop, job.stop = job.stop, None
         # A service that was on its way out when one of its followers was resumed starts again.
         needed = job.state is State.DISMISSED and job.open_followers > 0
         if (needed or retry) and self._move(job, Trigger.RETRY):
             job.retries_left -= not needed
             self._instructions.append(m.Retry(job.number))
+            if stop:  # with tries left it has not failed, whichever of its exit and the stop came first
+                self._stop(job, stop)
             self._admit(job)
         elif self._move(job, _ENDINGS[event.state]):
             self._instructions.append(m.RecordEnd(job.number))
@@ -158,6 +163,8 @@ class StateMachine:
 
     def _stop(self, job: _Job, stop: Stop) -> None:
         unstarted = job.state in UNSTARTED
+        if job.state in UNDER_WAY:
+            job.stop = job.stop or stop
         self._step(job.number, Trigger.STOP, (m.Drop if unstarted else m.StopJob)(job.number, stop))
 
     def _step(self, number: int, trigger: Trigger, instruction: m.Instruction) -> None:

@@ -51,7 +51,7 @@ _TABLE = (
     ({State.RUNNING, State.BLOCKED, State.SERVING}, Trigger.DISMISS, State.DISMISSED),
     (UNSTARTED, Trigger.STOP, State.STOPPED),
     (UNDER_WAY - {State.STOPPING}, Trigger.STOP, State.STOPPING),
-    ({State.RUNNING, State.DISMISSED}, Trigger.RETRY, State.WAITING),
+    ({State.RUNNING, State.DISMISSED, State.STOPPING}, Trigger.RETRY, State.WAITING),
     (UNDER_WAY, Trigger.PASS, State.DONE),
     (UNDER_WAY, Trigger.FAIL, State.FAILED),
     (UNDER_WAY, Trigger.CUT, State.STOPPED),
