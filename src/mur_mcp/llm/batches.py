@@ -11,7 +11,7 @@ from mur_mcp.llm.silence import SilenceWatch
 # After the finish reason only the usage is still to come.
 _USAGE_SECS = 2
 _FEW_STREAMS, _REST_SECS_PER_STREAM = 32, 0.001
-_STREAMS_PER_PASS = 2
+_STREAMS_PER_PASS, _CHUNKS_PER_TURN = 2, 64
 
 
 class Pacer:
@@ -24,13 +24,16 @@ class Pacer:
     async def rest(self, longest: float) -> None:
         if self.streams > _FEW_STREAMS:
             await anyio.sleep(min(self.streams * _REST_SECS_PER_STREAM, longest))
-            # A few for each pass of the event loop, so that a status call never waits behind them all.
-            async with self._turn:
-                await anyio.lowlevel.checkpoint()
+            await self.next_turn()
+
+    async def next_turn(self) -> None:
+        """A few get one in each pass of the event loop, so a status call never waits behind them all."""
+        async with self._turn:
+            await anyio.lowlevel.checkpoint()
 
 
 class Batches(httpx2.AsyncByteStream):
-    """Yields all that one read brought as one piece. `fill` must run beside its reader.
+    """Yields what one read brought in few pieces. `fill` must run beside its reader.
 
     It tells the watch of every byte, since the SSE parser hides the comments that some servers ping with.
     """
@@ -46,14 +49,17 @@ class Batches(httpx2.AsyncByteStream):
 
     async def fill(self) -> None:
         self._pacer.streams += 1
+        behind = False
         try:
             async for chunk in self._stream:
                 if not self._chunks:
-                    if self._draft.chars and not self._draft.finish_reason:
+                    if self._draft.chars and not (self._draft.finish_reason or behind):
                         self._watch.heard(progressed=False)
                         await self._pacer.rest(self._watch.shortest / 8)
                     self._arrived.set()
                 self._chunks.append(chunk)
+                if behind := len(self._chunks) >= _CHUNKS_PER_TURN:
+                    await self._pacer.next_turn()
         except Exception as error:
             self._failure = error
         finally:
