@@ -12,6 +12,10 @@ def main() -> None:
     gc.disable()
     # An editor waits on every start, so plain serving skips the command line's imports.
     if sys.argv[1:] in ([], ["serve"]) and "_MUR_MCP_COMPLETE" not in os.environ:
+        from pydantic import BaseModel
+
+        # The SDK defines some 500 models, and a server uses few. Each is now built on first use.
+        BaseModel.model_config["defer_build"] = True
         from mur_mcp.server.lifetime import serve
 
         serve()
