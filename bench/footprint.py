@@ -17,8 +17,11 @@ from bench.measuring import (
     under,
     warm_server,
 )
-from tests.support.mur import REPOSITORY
+from tests.support.mur import REPOSITORY, until
 from tests.support.wire import Wire
+
+# The server, the fork server, and the process that holds its pid namespace.
+_LASTING_PROCESSES = 3
 
 
 def _to_tools_list(env, program):
@@ -42,12 +45,17 @@ def start():
         yield against("start to `tools/list`", median(ours), median(empty), "empty server", 1.1)
         with warm_server(mur) as wire, Wire(mur.env, EMPTY) as other:
             other.call("nothing")
+
+            def memory(work, measure, most=None):
+                sizes = (_family_megabytes(each, measure) for each in (wire, other))
+                return against(work, *sizes, "empty server", most, "MB")
+
+            kept = memory("memory in the 2 s after a batch of 8, counting shared pages once", "pss")
+            until(lambda: len(family(wire)) <= _LASTING_PROCESSES)
+            yield memory("idle memory, with its helpers", "rss", 1.3)
             # The helpers are forks of one another, so most of what each has resident is the same pages.
-            resident, shares = (
-                [_family_megabytes(each, by) for each in (wire, other)] for by in ("rss", "pss")
-            )
-            yield against("idle memory, with its helpers", *resident, "empty server", 1.3, "MB")
-            yield against("the same, counting shared pages once", *shares, "empty server", None, "MB")
+            yield memory("the same, counting shared pages once", "pss")
+            yield kept
 
 
 def idle(seconds=35):
