@@ -75,11 +75,14 @@ def profile(count=2000):
 
     def seconds(wire):
         server = psutil.Process(wire.process.pid)
-        helpers = [process.cpu_times() for process in server.children(recursive=True)]
-        return [
-            sum(server.cpu_times()[:2]),
-            *(sum(sum(times[part]) for times in helpers) for part in (slice(2), slice(2, 4))),
-        ]
+        own, helpers = server.cpu_times(), [each.cpu_times() for each in server.children(recursive=True)]
+        return {
+            "the server's Python": own.user,
+            "its helpers' Python": sum(each.user for each in helpers),
+            "the kernel, for the server": own.system,
+            "the kernel, for the helpers": sum(each.system for each in helpers),
+            "the confined bash": sum(each.children_user + each.children_system for each in helpers),
+        }
 
     started = sum(os.times()[2:4])
     _xargs(count)
@@ -88,8 +91,8 @@ def profile(count=2000):
         with _server_with(backend) as wire:
             before = seconds(wire)
             finish(wire, ["true"] * count)
-            used = [(after - earlier) / count for earlier, after in zip(before, seconds(wire), strict=True)]
-        for part, cost in zip(("the server", "its helpers", "the confined bash"), used, strict=True):
+            used = {part: (total - before[part]) / count for part, total in seconds(wire).items()}
+        for part, cost in used.items():
             yield against(f"CPU for each job, {backend}: {part}", cost, bare, "xargs and bash", None)
 
 

@@ -43,10 +43,13 @@ def test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running(serv
 
 def test_runs_take_turns_at_the_cap(mur):
     mur.configure(runs={"max_concurrent_jobs": 1})
-    server, gate = mur.serve(), Gate(mur.project)
-    first = server.start(gate.command, *["echo a >> order"] * 6, cwd=mur.project)
+    server, gate, later = mur.serve(), Gate(mur.project), Gate(mur.project, "later")
+    first = server.start(gate.command, later.command, *["echo a >> order"] * 6, cwd=mur.project)
     with gate.reached():
         second = server.start(*["echo b >> order"] * 2, cwd=mur.project)
+    # A run asks for its first slot only once its handle is out.
+    with later.reached():
+        server.status(second)
     server.wait(first), server.wait(second)
     assert "".join((mur.project / "order").read_text().split()) in ("ababaaaa", "babaaaaa")
 

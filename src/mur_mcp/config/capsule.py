@@ -1,6 +1,7 @@
 """A capsule, resolved: everything that a job needs to know about it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -57,7 +58,7 @@ class Capsule:
         inference = self.manifest.inference
         return (inference and inference.command) or self.models[0].provider
 
-    @property
+    @cached_property
     def starts_processes(self) -> bool:
         grants = self.manifest.capabilities
         native = any(artifact.manifest.native for artifact in self.artifacts)
@@ -87,7 +88,7 @@ class Capsule:
         references = (each for server in self.mcp_servers.values() for each in server.references)
         return {each.partition(":")[2] for each in references if each.startswith(f"{kind}:")}
 
-    @property
+    @cached_property
     def has_hooks(self) -> bool:
         return any(artifact.role == "hook" for artifact in self.artifacts)
 
@@ -125,6 +126,6 @@ class Capsule:
         """An MCP server's tools are known only once it runs, so any name of its own counts."""
         return name in self.granted_tools or name.startswith(tuple(f"{each}__" for each in self.mcp_servers))
 
-    @property
+    @cached_property
     def tools(self) -> list[str]:
         return [tool for tool in self.granted_tools if self.policy(tool) != "deny"]

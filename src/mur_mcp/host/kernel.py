@@ -9,7 +9,10 @@ LINUX = sys.platform == "linux"
 def read(path: str) -> str:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return os.fsdecode(b"".join(iter(lambda: os.read(descriptor, 1 << 12), b"")))
+        content = b""
+        while more := os.read(descriptor, 1 << 12):
+            content += more
+        return os.fsdecode(content)
     finally:
         os.close(descriptor)
 

@@ -51,9 +51,10 @@ def cgroups_of(pid: int) -> dict[str, str]:
 
 def whole_disk(folder: Path) -> str:
     """`MAJOR:MINOR` of the disk beneath a folder that need not exist yet. Raises OSError if there is none."""
-    while not folder.exists():
-        folder = folder.parent
-    device = folder.stat().st_dev
+    try:
+        device = os.stat(folder).st_dev
+    except FileNotFoundError:
+        return whole_disk(folder.parent)
     if device not in _DISKS:
         _DISKS[device] = _disk_at(folder.resolve(), device)
     return _DISKS[device]

@@ -4,11 +4,13 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import cast
 
 import anyio
 from anyio.abc import TaskGroup
 
+from mur_mcp.callbacks import call_later
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.quota import DiskQuota
 from mur_mcp.session.records.trace import Trace
@@ -28,6 +30,7 @@ class Watchdog:
     def __init__(self, spec: JobSpec, host: JobHost, clock: Clock, trace: Trace) -> None:
         self._spec, self._host, self._clock, self._trace = spec, host, clock, trace
         self._started, self._deadline = clock.now(), spec.deadline
+        self._watching = False
         self._pause = anyio.CancelScope()
         self.interruption: Stop | Settlement | None = None
         # Set once the job has folders to measure.
@@ -38,9 +41,13 @@ class Watchdog:
     @asynccontextmanager
     async def over_work(self) -> AsyncIterator[None]:
         async with anyio.create_task_group() as group:
-            group.start_soon(self._watch, group)
-            yield
-            group.cancel_scope.cancel()
+            call_off = call_later(_WATCH_AFTER_SECS, partial(self._watch, group))
+            try:
+                yield
+            finally:
+                call_off()
+            if self._watching:
+                group.cancel_scope.cancel()
 
     @asynccontextmanager
     async def over_tidying(self, seconds: float) -> AsyncIterator[None]:
@@ -64,17 +71,17 @@ class Watchdog:
             await self._line_came.wait()
         return self._typed.popleft()
 
-    async def _watch(self, group: TaskGroup) -> None:
+    def _watch(self, group: TaskGroup) -> None:
         async def interrupt_at(cause: Callable[[], Awaitable[Stop | Settlement]]) -> None:
             found = await cause()
             self.interruption = self.interruption or found
             group.cancel_scope.cancel()
 
-        await anyio.sleep(_WATCH_AFTER_SECS)
+        self._watching = True
+        group.start_soon(interrupt_at, self._stop)
         group.start_soon(interrupt_at, self._breach)
         if self._spec.steered:
             group.start_soon(interrupt_at, self._dismissal)
-        await interrupt_at(self._stop)
 
     async def _stop(self) -> Stop:
         clock = self._clock

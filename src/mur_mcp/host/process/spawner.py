@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import anyio
 
+from mur_mcp.callbacks import Readiness
 from mur_mcp.errors import MurError
 from mur_mcp.host import kernel
 from mur_mcp.host.process import fork_server, seccomp
-from mur_mcp.host.process.readiness import Readiness
 
 _START_SECS = 30
 # What a full socket gives: macOS has the last two, for a message with descriptors.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import anyio
 
-from mur_mcp.host.process.readiness import Readiness
+from mur_mcp.callbacks import Readiness
 
 Sink = Callable[[bytes], object]
 

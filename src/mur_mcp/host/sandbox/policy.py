@@ -1,11 +1,11 @@
 """What one sandbox may touch, in terms that every back end can enforce."""
 
+import functools
 import os
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ class Policy:
         self.network: Network = spec.capabilities.network
         # The folders that hold every job's state. They are closed but for `own`.
         self.private, self.own = maker.private, own
-        self.cache = maker.caches / spec.name
+        self.cache = maker.cache(spec.name)
 
     def narrowed(self, spec: SandboxSpec) -> "Policy":
         return self._maker.policy(spec, self)
@@ -94,21 +94,21 @@ class PolicyMaker:
     """Makes policies, and keeps what many of them have in common."""
 
     def __init__(self, mur_home: Path) -> None:
-        self.caches = mur_home / "mcp/caches"
+        self.cache = functools.cache((mur_home / "mcp/caches").joinpath)
         self.short_tmp = f"{os.path.realpath('/var/tmp')}/mur-{os.getuid()}"
         self.private = (str(mur_home), self.short_tmp)
         self._shared: dict[Grants, tuple[SharedRules, Defaults, float]] = {}
 
-    @cached_property
+    @functools.cached_property
     def _defaults(self) -> Defaults:
         return Defaults()
 
     def policy(self, spec: SandboxSpec, outer: Policy | None = None) -> Policy:
         """With `outer`, it allows only what that does too."""
         files, cwd = spec.capabilities.filesystem, _scoped_folder(spec)
-        given = _given(spec, cwd, self.caches / spec.name)
-        if spec.starts_processes and not os.path.isdir(self.caches / spec.name):
-            os.makedirs(self.caches / spec.name, exist_ok=True)
+        given = _given(spec, cwd, cache := self.cache(spec.name))
+        if spec.starts_processes and not os.path.isdir(cache):
+            os.makedirs(cache, exist_ok=True)
         own = {path: access for path, access in given.items() if inside(path, self.private[0])}
         inode = 0 if str(cwd) in own or spec.views else cwd.stat().st_ino
         grants = Grants(

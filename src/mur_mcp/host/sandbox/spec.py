@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from mur_mcp.config.capabilities import Capabilities
@@ -56,6 +57,7 @@ class Aftermath:
     wrote_tmp: bool = False
 
 
+@lru_cache
 def tmp_layer_files(layer: Path, folder: str = "/tmp") -> Path:
     """Where the files lie that jobs wrote to /tmp, or to /var/tmp."""
     return layer / folder[1:].replace("/", "-")

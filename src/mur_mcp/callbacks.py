@@ -1,11 +1,16 @@
-"""A callback for as long as a descriptor is ready: the one use of asyncio beneath anyio in this package.
+"""Callbacks on the event loop: the one use of asyncio beneath anyio in this package.
 
-anyio offers only a task that waits again for each message. That was measured at three times the CPU, and a
-short job has a stream and three messages.
+anyio offers only tasks. One that waits for each message was measured at three times a callback's CPU, and one
+that sleeps until it is cancelled at a tenth of all that a short job costs the server.
 """
 
 import asyncio
 from collections.abc import Callable
+
+
+def call_later(seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
+    """Returns a function that calls it off."""
+    return asyncio.get_running_loop().call_later(seconds, callback).cancel
 
 
 class Readiness:
