@@ -11,7 +11,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.mur import PATIENCE, Gate, cgroups_left_by, new_marker, processes_with, until
+from tests.support.mur import (
+    PATIENCE,
+    Gate,
+    cgroups_left_by,
+    new_marker,
+    processes_with,
+    scopes_left_by,
+    until,
+)
 from tests.support.wire import Wire
 
 
@@ -42,7 +50,7 @@ def test_no_process_outlives_its_job(backend, mur, ending):
     assert status.get("stop_reason") == {"cancel": "cancelled", "deadline": "deadline"}.get(ending)
     assert not processes_with(marker)
     assert status["jobs"][0].get("killed_leftovers") == (3 if ending == "exit" else None)
-    assert not [scope for root in cgroups_left_by(os.getpid()) for scope in root.glob("**/job-*")]
+    assert not scopes_left_by(os.getpid(), "job-")
 
 
 def test_traps_run_on_a_cancel_and_git_leaves_no_lock(backend, server, mur):

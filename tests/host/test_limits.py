@@ -14,9 +14,9 @@ from tests.support.mur import (
     PATIENCE,
     Gate,
     bootstrap_log,
-    cgroups_left_by,
     new_marker,
     processes_with,
+    scopes_left_by,
     trace,
     until,
 )
@@ -210,4 +210,4 @@ def test_a_job_inherits_no_count_or_limit_from_the_one_before_it(server, mur):
     assert int(job["output"]) > 1024
     assert server.job("ulimit -Hn", agent=few)["output"] == "1024\n"
     # The empty cgroups that are kept for reuse go soon after the last job.
-    until(lambda: not [scope for root in cgroups_left_by(os.getpid()) for scope in root.glob("slot-*")])
+    until(lambda: not scopes_left_by(os.getpid(), "slot-"))

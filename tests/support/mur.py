@@ -69,6 +69,12 @@ def cgroups_left_by(pid):
     return [found for place in places for found in Path(place).glob(f"mur-mcp-*-{pid}-*")]
 
 
+def scopes_left_by(pid, prefix):
+    """Unlike a glob, a walk passes over a cgroup that is removed meanwhile."""
+    folders = (name for root in cgroups_left_by(pid) for _, names, _ in os.walk(root) for name in names)
+    return [name for name in folders if name.startswith(prefix)]
+
+
 class Gate:
     """A job waits at it until the test opens it."""
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support.mur import PROGRAM, cgroups_left_by, trace, until
+from tests.support.mur import PROGRAM, cgroups_left_by, scopes_left_by, trace, until
 
 pytestmark = [
     pytest.mark.vm,
@@ -58,7 +58,7 @@ def test_2_an_unbounded_fork_bomb_is_held_named_and_cleared(server_process, mur)
         agent=mur.shell(resources={"cgroup_pids_max": 32}),
     )
     assert job["resource_limit"] == "cgroup_pids_max"
-    assert not [scope for root in cgroups_left_by(server_process.pid) for scope in root.glob("**/job-*")]
+    assert not scopes_left_by(server_process.pid, "job-")
     assert server_process.job("true")["state"] == "done"
 
 
