@@ -5,19 +5,19 @@ from statistics import median
 from bench.measuring import against, finish, new_home, timed, warm_server
 from tests.support.cluster import Cluster
 
-
-def _per_job(mur):
-    with warm_server(mur) as wire:
-        return median(timed(finish, wire, ["true"] * 200) for _ in range(3)) / 200
+JOBS, ROUNDS = 200, 7
 
 
 def cost_per_job():
-    with new_home() as mur:
-        local = _per_job(mur)
-        with Cluster() as cluster:
-            cluster.add_node("one")
-            cluster.add_node("two")
-            mur.configure(executor={"ray": cluster.address})
-            mur.env |= cluster.env
-            remote = _per_job(mur)
-    yield against("a `true` job on Ray, in a batch of 200", remote, local, "in process", 3)
+    with new_home() as here, new_home() as there, Cluster() as cluster:
+        cluster.add_node("one")
+        cluster.add_node("two")
+        there.configure(executor={"ray": cluster.address})
+        there.env |= cluster.env
+        with warm_server(there) as on_ray, warm_server(here) as in_process:
+            rounds = [
+                [timed(finish, wire, ["true"] * JOBS) / JOBS for wire in (on_ray, in_process)]
+                for _ in range(ROUNDS)
+            ]
+    remote, local = map(median, zip(*rounds, strict=True))
+    yield against(f"a `true` job on Ray, in a batch of {JOBS}", remote, local, "in process", 3)

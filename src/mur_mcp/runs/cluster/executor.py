@@ -101,7 +101,7 @@ class RayExecutor:
             if node not in self._links or self._links[node].lost:
                 self._links[node] = Link(node, self._machine, self._settings)
                 self._tasks.start_soon(self._links[node].listen)
-            await self._links[node].opened
+            await self._links[node].open()
             return self._links[node]
         raise MurError("E-RAY-001", f"no node of {self._address} took the job within {START_SECS}s")
 

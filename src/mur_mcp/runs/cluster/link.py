@@ -58,19 +58,23 @@ class Link:
         )
         self.actor = actor_class.remote(machine.settings)
         self._serving = self.actor.serve.remote()
-        self.opened = self.actor.open.remote(__version__)
+        self._opened = self.actor.open.remote(__version__)
         self.jobs: dict[str, MemoryObjectSendStream[Frame | Lost]] = {}
         self.lost = False
         self._parcels: dict[str, Any] = {}
+        self._parcels_there: Path
+
+    async def open(self) -> None:
+        """Returns once the node takes jobs."""
+        self._parcels_there = await self._opened
 
     async def deliver(self, capsule: Capsule) -> Capsule:
         """Sends its files, once for each version of them. Returns it as the node must see it."""
-        there: Path = await self.opened
         names: dict[Path, str] = {}
 
         def move(path: Path) -> Path:
             names[path] = transfer.parcel_name(path)
-            return there / names[path] / path.name
+            return self._parcels_there / names[path] / path.name
 
         moved = transfer.relocated(capsule, move)
         for path, name in names.items():
@@ -84,7 +88,7 @@ class Link:
         """Hands each frame to its job, until the node dies or goes silent."""
         # Starting the actor can take longer than it may later be silent. Its jobs report a failure.
         with suppress(ray.exceptions.RayError), anyio.move_on_after(START_SECS):
-            await self.opened
+            await self.open()
         bound, why, heard = self._settings.stale_after, None, time.monotonic()
         while not why:
             try:

@@ -40,15 +40,16 @@ def pack(path: Path) -> Files:
 
 
 def unpack(files: Files, folder: Path) -> None:
+    top = os.path.realpath(folder)
     for name, (content, is_program) in files.items():
-        path = Path(os.path.realpath(folder / name))
-        if not path.is_relative_to(os.path.realpath(folder)):
+        path = os.path.realpath(os.path.join(top, name))
+        if not path.startswith(f"{top}/"):
             raise MurError("E-RAY-001", f"the file {name!r} would land outside {folder}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".mur-{os.urandom(4).hex()}")
-        draft.write_bytes(content)
-        draft.chmod(0o755 if is_program else 0o644)
-        draft.replace(path)
+        os.makedirs(above := os.path.dirname(path), exist_ok=True)
+        with open(draft := f"{above}/.mur-{os.urandom(4).hex()}", "wb") as file:
+            file.write(content)
+        os.chmod(draft, 0o755 if is_program else 0o644)
+        os.replace(draft, path)
 
 
 def pack_work(folder: Path) -> Files | None:
