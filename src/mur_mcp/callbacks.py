@@ -5,12 +5,34 @@ that sleeps until it is cancelled at a tenth of all that a short job costs the s
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
 
 
-def call_later(seconds: float, callback: Callable[[], object]) -> Callable[[], None]:
-    """Returns a function that calls it off."""
-    return asyncio.get_running_loop().call_later(seconds, callback).cancel
+@asynccontextmanager
+async def watched_after(
+    seconds: float, *watchers: Callable[[], Coroutine[Any, Any, None]]
+) -> AsyncIterator[None]:
+    """Runs the watchers beside the block once it has lasted that long, and until it ends."""
+    started = False
+
+    def start() -> None:
+        nonlocal started
+        started = True
+        for watcher in watchers:
+            group.start_soon(watcher)
+
+    async with anyio.create_task_group() as group:
+        timer = asyncio.get_running_loop().call_later(seconds, start)
+        try:
+            yield
+        finally:
+            timer.cancel()
+        if started:
+            group.cancel_scope.cancel()
 
 
 class Readiness:

@@ -123,15 +123,20 @@ def storage_error(error: Exception, place: object = None) -> MurError:
     )
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """The first error in a task group's, however deep."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 @contextmanager
 def first_error() -> Iterator[None]:
     """Raises what a task group has wrapped."""
     try:
         yield
     except ExceptionGroup as group:
-        error: Exception = group
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
+        error = unwrapped(group)
         raise error from error.__cause__
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mur_mcp.config.hosts import grant_line
-from mur_mcp.errors import DISK_ERRORS, MurError, storage_error
+from mur_mcp.errors import DISK_ERRORS, MurError, storage_error, unwrapped
 from mur_mcp.host import Sandbox, tmp_layer_files
 from mur_mcp.session.disk_usage import Walk
 from mur_mcp.session.machine import Machine
@@ -190,8 +190,7 @@ class _Job:
         self.host.emit(Warned(text))
 
     def _settle(self, error: BaseException) -> Settlement:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = unwrapped(error)
         if isinstance(error, Stopped):
             return Settlement.stopped(error.stop, self.totals.turns)
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:

@@ -8,9 +8,8 @@ from functools import partial
 from typing import cast
 
 import anyio
-from anyio.abc import TaskGroup
 
-from mur_mcp.callbacks import call_later
+from mur_mcp.callbacks import watched_after
 from mur_mcp.session.clock import Clock
 from mur_mcp.session.quota import DiskQuota
 from mur_mcp.session.records.trace import Trace
@@ -18,7 +17,7 @@ from mur_mcp.session.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpe
 from mur_mcp.session.settlement import Settlement, Stop
 
 # Most commands are over by then, and their watchers would be a good part of their cost.
-_WATCH_AFTER_SECS = 0.05
+WATCH_AFTER_SECS = 0.05
 # A deadline seen this late passed while the server was suspended; so may the job's own end have.
 _LATE_SECS, _CATCH_UP_SECS = 0.02, 0.25
 _DISMISSED = Settlement("done", "✓ done: the service was stopped once its followers had ended")
@@ -30,7 +29,6 @@ class Watchdog:
     def __init__(self, spec: JobSpec, host: JobHost, clock: Clock, trace: Trace) -> None:
         self._spec, self._host, self._clock, self._trace = spec, host, clock, trace
         self._started, self._deadline = clock.now(), spec.deadline
-        self._watching = False
         self._pause = anyio.CancelScope()
         self.interruption: Stop | Settlement | None = None
         # Set once the job has folders to measure.
@@ -40,14 +38,16 @@ class Watchdog:
 
     @asynccontextmanager
     async def over_work(self) -> AsyncIterator[None]:
-        async with anyio.create_task_group() as group:
-            call_off = call_later(_WATCH_AFTER_SECS, partial(self._watch, group))
-            try:
+        async def interrupt_at(cause: Callable[[], Awaitable[Stop | Settlement]]) -> None:
+            found = await cause()
+            self.interruption = self.interruption or found
+            work.cancel()
+
+        causes: list[Callable[[], Awaitable[Stop | Settlement]]] = [self._stop, self._breach]
+        causes += [self._dismissal] * self._spec.steered
+        with anyio.CancelScope() as work:
+            async with watched_after(WATCH_AFTER_SECS, *(partial(interrupt_at, cause) for cause in causes)):
                 yield
-            finally:
-                call_off()
-            if self._watching:
-                group.cancel_scope.cancel()
 
     @asynccontextmanager
     async def over_tidying(self, seconds: float) -> AsyncIterator[None]:
@@ -70,18 +70,6 @@ class Watchdog:
             self._line_came = anyio.Event()
             await self._line_came.wait()
         return self._typed.popleft()
-
-    def _watch(self, group: TaskGroup) -> None:
-        async def interrupt_at(cause: Callable[[], Awaitable[Stop | Settlement]]) -> None:
-            found = await cause()
-            self.interruption = self.interruption or found
-            group.cancel_scope.cancel()
-
-        self._watching = True
-        group.start_soon(interrupt_at, self._stop)
-        group.start_soon(interrupt_at, self._breach)
-        if self._spec.steered:
-            group.start_soon(interrupt_at, self._dismissal)
 
     async def _stop(self) -> Stop:
         clock = self._clock
@@ -113,5 +101,5 @@ class Watchdog:
 
     async def _breach(self) -> Settlement:
         while not self.quota:
-            await anyio.sleep(_WATCH_AFTER_SECS)
+            await anyio.sleep(WATCH_AFTER_SECS)
         return await self.quota.breach()

@@ -1,6 +1,8 @@
 """The server's link to one node's actor."""
 
+import pickle
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,7 @@ from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame
 from mur_mcp.runs.cluster.node import Node
 from mur_mcp.session.machine import Machine
+from mur_mcp.session.seam import JobSpec
 from mur_mcp.version import __version__
 
 START_SECS = 60
@@ -83,6 +86,12 @@ class Link:
                 self._parcels[name] = self._parcels.get(name) or self.actor.receive.remote(name, files)
             await self._parcels[name]
         return moved
+
+    def start(self, key: str, spec: JobSpec, earlier: transfer.Files) -> Awaitable[None]:
+        """The capsule goes as bytes, by which the node knows one that it has unpacked before."""
+        fields = {name: value for name, value in vars(spec).items() if name != "capsule"}
+        started: Awaitable[None] = self.actor.start.remote(key, pickle.dumps(spec.capsule), fields, earlier)
+        return started
 
     async def listen(self) -> None:
         """Hands each frame to its job, until the node dies or goes silent."""

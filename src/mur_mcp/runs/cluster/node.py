@@ -1,15 +1,18 @@
 """The actor on each node. It runs the same session code, under that node's own cgroups."""
 
 import os
+import pickle
 import time
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
+from mur_mcp.callbacks import watched_after
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
@@ -30,6 +33,9 @@ from mur_mcp.version import __version__
 
 _RECORDS_SECS = 0.5
 _LEFTOVERS_SECS = 14 * 86400
+_GATHER_SECS = 0.002
+
+_unpickled = lru_cache(16)(pickle.loads)
 
 
 class Node:
@@ -78,7 +84,8 @@ class Node:
     async def receive(self, name: str, files: transfer.Files) -> None:
         await self._machine.in_thread(transfer.unpack, files, self._folder / "parcels" / name)
 
-    async def start(self, key: str, spec: JobSpec, earlier: transfer.Files) -> None:
+    async def start(self, key: str, capsule: bytes, fields: dict[str, Any], earlier: transfer.Files) -> None:
+        spec = JobSpec(_unpickled(capsule), **fields)
         shared_tmp = spec.shared_tmp and self._folder / spec.shared_tmp.parent.name / spec.shared_tmp.name
         spec = replace(spec, folder=self._folder / key, shared_tmp=shared_tmp)
         self._jobs[key] = RemoteHost(spec.folder, partial(self._send, key))
@@ -97,6 +104,8 @@ class Node:
         with anyio.move_on_after(wait):
             while not self._outbox:
                 await self._changed.wait()
+        # Frames come in bursts, and each poll costs more than a frame does.
+        await anyio.sleep(_GATHER_SECS)
         frames, self._outbox = self._outbox, []
         return frames
 
@@ -120,10 +129,8 @@ class Node:
             for text in warnings:
                 host.emit(Warned(text))
             transfer.unpack(earlier, spec.folder)
-            async with anyio.create_task_group() as group:
-                group.start_soon(self._keep_sending_records, host)
+            async with watched_after(_RECORDS_SECS, partial(self._keep_sending_records, host)):
                 await run_job(spec, host, self._machine)
-                group.cancel_scope.cancel()
             host.send_records(everything=True)
             await self._hand_back_work(spec.folder, host)
         except Exception as error:
@@ -138,8 +145,8 @@ class Node:
 
     async def _keep_sending_records(self, host: RemoteHost) -> None:
         while True:
-            await anyio.sleep(_RECORDS_SECS)
             host.send_records(everything=False)
+            await anyio.sleep(_RECORDS_SECS)
 
     async def _hand_back_work(self, folder: Path, host: RemoteHost) -> None:
         if (work := await self._machine.in_thread(transfer.take_work, folder)) is None:

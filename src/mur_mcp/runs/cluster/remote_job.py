@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import anyio
@@ -12,8 +13,9 @@ import ray
 from anyio.abc import TaskGroup
 from pydantic import SecretStr
 
+from mur_mcp.callbacks import watched_after
 from mur_mcp.config.capsule import Capsule
-from mur_mcp.errors import MurError
+from mur_mcp.errors import MurError, unwrapped
 from mur_mcp.llm import check_key
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Records, Request, Withdrawn
@@ -32,6 +34,7 @@ from mur_mcp.session.seam import (
     WorktreeOpened,
 )
 from mur_mcp.session.settlement import Settlement, Stopped
+from mur_mcp.session.watchdog import WATCH_AFTER_SECS
 from mur_mcp.session.workspace import Worktree
 
 
@@ -71,14 +74,14 @@ class RemoteJob:
         try:
             return await self._run(find_link)
         except* Stopped as group:
-            stopped = group.exceptions[0]
+            stopped = unwrapped(group)
             assert isinstance(stopped, Stopped)
             ending = Settlement.stopped(stopped.stop, self._iterations)
         except* (MurError, OSError, ray.exceptions.RayError) as group:
-            ending = self._failed(group.exceptions[0])
+            ending = self._failed(unwrapped(group))
         return ending
 
-    def _failed(self, error: Exception) -> Settlement:
+    def _failed(self, error: BaseException) -> Settlement:
         cause = getattr(error, "cause", error)
         known = (
             cause
@@ -90,13 +93,10 @@ class RemoteJob:
 
     async def _run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
         spec = self._spec
-        async with anyio.create_task_group() as preparing:
-            preparing.start_soon(self._stop_before_start)
-            preparing.start_soon(self._wait_out_deadline)
+        async with watched_after(WATCH_AFTER_SECS, self._stop_before_start, self._wait_out_deadline):
             link = self.link = await find_link()
             spec = replace(spec, capsule=await _with_keys(await link.deliver(spec.capsule)))
             earlier = await self._machine.in_thread(_earlier_files, spec) if spec.folder.exists() else {}
-            preparing.cancel_scope.cancel()
         late = time.monotonic() - self._started
         if self._deadline:
             spec = replace(spec, deadline=(self._deadline[0] - late, self._deadline[1]))
@@ -106,11 +106,14 @@ class RemoteJob:
             send.send_nowait(Lost("its worker died"))
         try:
             async with frames, send, anyio.create_task_group() as helpers:
-                starting = link.actor.start.remote(self._key, spec, earlier)
-                helpers.start_soon(self._pass_on_stop, link, starting)
-                helpers.start_soon(self._pass_on_steering, link, starting, late)
-                while not isinstance(frame := await frames.receive(), Settlement):
-                    await self._take(link, frame, helpers)
+                starting = link.start(self._key, spec, earlier)
+                async with watched_after(
+                    WATCH_AFTER_SECS,
+                    partial(self._pass_on_stop, link, starting),
+                    partial(self._pass_on_steering, link, starting, late),
+                ):
+                    while not isinstance(frame := await frames.receive(), Settlement):
+                        await self._take(link, frame, helpers)
                 helpers.cancel_scope.cancel()
         finally:
             del link.jobs[self._key]

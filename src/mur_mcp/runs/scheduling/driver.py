@@ -11,7 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from mur_mcp.config.limits import Bound
-from mur_mcp.errors import MurError, storage_error
+from mur_mcp.errors import MurError, storage_error, unwrapped
 from mur_mcp.runs.attempt_files import keep_attempt
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.scheduling import endings
@@ -252,8 +252,7 @@ class RunDriver:
         return self.reporter.stop_because_of(reason, job, failed=self._machine.state(job) is State.FAILED)
 
     def _failure(self, error: BaseException) -> Settlement:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = unwrapped(error)
         if isinstance(error, OSError):
             error = storage_error(error)
         if not isinstance(error, MurError):

@@ -9,7 +9,7 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from mur_mcp.config.mcp_servers import McpServer
-from mur_mcp.errors import MurError
+from mur_mcp.errors import MurError, unwrapped
 from mur_mcp.session.agent.masking import MaskedLog
 from mur_mcp.session.agent.mcp.transports import Allowance, Streams, in_sandbox, over_http
 from mur_mcp.session.session import Session
@@ -83,6 +83,5 @@ class Connection:
 
 
 def _described(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = unwrapped(error)
     return str(error) if isinstance(error, MurError | MCPError) else f"{type(error).__name__}: {error}"
