@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Without bytecode, every pytest process would rewrite all the tests and its plugins again.
+unexport PYTHONDONTWRITEBYTECODE
 # It holds a call to one second, so no other test may run beside it.
 TIMED := tests/runs/test_batches.py::test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running
 
