@@ -5,6 +5,7 @@ import json
 import anyio
 import httpx2
 
+from mur_mcp.errors import first_error
 from mur_mcp.llm.batches import Batches, Pacer
 from mur_mcp.llm.draft import MOST_CHARS, Draft, StreamError
 from mur_mcp.llm.silence import Silence, SilenceWatch
@@ -64,12 +65,11 @@ async def _receive(
     assert isinstance(stream, httpx2.AsyncByteStream)
     response.stream = batches = Batches(stream, draft, watch, pacer)
     try:
-        async with anyio.create_task_group() as reading:
-            reading.start_soon(batches.fill)
-            trouble = await _take(response, draft)
-            reading.cancel_scope.cancel()
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
+        with first_error():
+            async with anyio.create_task_group() as reading:
+                reading.start_soon(batches.fill)
+                trouble = await _take(response, draft)
+                reading.cancel_scope.cancel()
     finally:
         with anyio.CancelScope(shield=True):
             await stream.aclose()
