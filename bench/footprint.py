@@ -12,6 +12,7 @@ from bench.measuring import (
     against,
     family,
     finish,
+    is_at_rest,
     new_home,
     timed,
     under,
@@ -19,9 +20,6 @@ from bench.measuring import (
 )
 from tests.support.mur import REPOSITORY, until
 from tests.support.wire import Wire
-
-# The server, the fork server, and the process that holds its pid namespace.
-_LASTING_PROCESSES = 3
 
 
 def _to_tools_list(env, program):
@@ -51,7 +49,7 @@ def start():
                 return against(work, *sizes, "empty server", most, "MB")
 
             kept = memory("memory in the 2 s after a batch of 8, counting shared pages once", "pss")
-            until(lambda: len(family(wire)) <= _LASTING_PROCESSES)
+            until(lambda: is_at_rest(wire))
             yield memory("idle memory, with its helpers", "rss", 1.3)
             # The helpers are forks of one another, so most of what each has resident is the same pages.
             yield memory("the same, counting shared pages once", "pss")

@@ -73,6 +73,14 @@ def family(wire):
     return [server, *helpers]
 
 
+def is_at_rest(wire):
+    """Only the server, the fork server and the holder of its pid namespace are left.
+
+    Idle namespaces are kept for a moment after a job, each with a process of its own.
+    """
+    return len(family(wire)) <= 3
+
+
 def megabytes(wire):
     """Of the server alone: helpers come and go, which would hide its growth."""
     return psutil.Process(wire.process.pid).memory_info().rss / 1e6

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from bench.measuring import MUR, family, new_home
+from bench.measuring import MUR, family, is_at_rest, new_home
 from tests.support.model import Say, ScriptedModel, call
 from tests.support.mur import cgroups_left_by, new_marker, processes_with, until
 from tests.support.wire import Wire
@@ -212,8 +212,7 @@ class Soak:
                 self.dispatch(wire)
             for run in self.runs[-24:]:
                 self.servers[0].wait(run.id)
-            # Idle namespaces are kept for a moment, each with a process of its own.
-            until(lambda: all(len(family(wire)) <= 3 for wire in self.servers))
+            until(lambda: all(map(is_at_rest, self.servers)))
             counts.append(
                 sum(
                     process.num_fds()
