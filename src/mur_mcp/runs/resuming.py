@@ -100,10 +100,11 @@ class Resume:
     def _still_running(self) -> MurError:
         what = f"run {self.run.id} is still running{', and no job of it can be rerun' * self.failed}"
         remedy = "wait for it, cancel it first, or pass a deadline to extend it"
-        if self.job and self.message is not None and self.job.state == "running" and not self.job.terminal:
+        addressed = self.job if self.message is not None else None
+        if addressed and addressed.state == "running" and not addressed.terminal:
             remedy = "a line can be typed only into a job that was started with terminal: true"
-        elif self.job and self.message is not None and self.job.state == "queued" and self.job.terminal:
-            what = f"job {self.job.job} has not started, so it cannot read a line yet"
+        elif addressed and addressed.state == "queued" and addressed.terminal:
+            what = f"job {addressed.job} has not started, so it cannot read a line yet"
             remedy = "wait for its prompt with mur_job_output and wait_seconds"
         return MurError("E-ARG-006", what, remedy)
 

@@ -44,7 +44,8 @@ class Watchdog:
             work.cancel()
 
         causes: list[Callable[[], Awaitable[Stop | Settlement]]] = [self._stop, self._breach]
-        causes += [self._dismissal] * self._spec.steered
+        if self._spec.steered:
+            causes.append(self._dismissal)
         with anyio.CancelScope() as work:
             async with watched_after(WATCH_AFTER_SECS, *(partial(interrupt_at, cause) for cause in causes)):
                 yield
