@@ -80,10 +80,13 @@ def test_no_proxy_goes_around_it(mur, proxy, site, monkeypatch):
 def test_its_failure_is_named_without_its_login_and_nothing_goes_around_it(mur, proxy, site, monkeypatch):
     refusing = Site(mur.stack, tunnelling([], b"HTTP/1.1 407 Login\r\n\r\n"))
     babbling = Site(mur.stack, lambda connection: connection.sendall(connection.recv(9)[::-1]))
+    # A connection that is closed with input unread is reset.
+    resetting = Site(mur.stack, lambda connection: connection.recv(1))
     for url, cause in {
         f"http://{LOGIN}@proxy.test:{refusing.port}": "it answered 407",
         f"http://{LOGIN}@proxy.test:{free_port()}": "Connection refused",
         f"socks5://{LOGIN}@proxy.test:{babbling.port}": "SOCKS",
+        f"socks5://{LOGIN}@proxy.test:{resetting.port}": "SOCKS",
         f"gopher://{LOGIN}@proxy.test": "its URL is not",
         f"http://{LOGIN}/@proxy.test": "its URL is not",
     }.items():

@@ -56,8 +56,9 @@ class Upstream:
         if not self.speaks_http:
             try:
                 return await self._open_socks_tunnel(stream, target)
-            except (ProtocolError, anyio.IncompleteRead, OverflowError):
-                raise OSError("it does not speak SOCKS 5") from None
+            # Whether a peer that hangs up is seen as an end or as a reset is a matter of timing.
+            except (ProtocolError, anyio.IncompleteRead, ConnectionError, OverflowError):
+                raise OSError("it hung up, or does not speak SOCKS 5") from None
         where = str(target).encode()
         await stream.send(head(b"CONNECT %s HTTP/1.1" % where, [(b"Host", where), *self.login]))
         reader = Reader(stream, of_request=False)
