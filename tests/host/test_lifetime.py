@@ -106,10 +106,11 @@ def test_no_process_outlives_its_server_and_a_new_one_resumes(mur, ending):
 
 
 @pytest.mark.needs("cgroup")
-def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process):
+@pytest.mark.parametrize("how", ["kill", "terminate"])
+def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process, how):
     run_id = server_process.start(stubborn(marker := new_marker()))
     all_started(marker)
-    server_process.fork_server().kill()
+    getattr(server_process.fork_server(), how)()
     assert "E-RUN-014" in server_process.wait(run_id)["jobs"][0]["error"]
     assert not processes_with(marker)
     until(lambda: not cgroups_left_by(server_process.pid))

@@ -204,9 +204,7 @@ class ForkServer:
     def _isolate(self) -> None:
         assert self._linux
         sys.path.append(os.path.dirname(__file__))
-        self._keeper = __import__("namespace_keeper").NamespaceKeeper(
-            self._requests.fileno(), self._watched, self._linux.restrict
-        )
+        self._keeper = __import__("namespace_keeper").NamespaceKeeper(self._watched, self._linux.restrict)
         # A new user namespace gave back every capability, and the keeper carries on in a new process.
         self._linux = Linux()
 

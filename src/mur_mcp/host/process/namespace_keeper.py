@@ -28,15 +28,14 @@ Mount = tuple[str, str, "tuple[Any, ...]", int, tuple[str, ...]]
 
 _USER, _MOUNT, _IPC, _PID, _NET = 0x10000000, 0x20000, 0x8000000, 0x20000000, 0x40000000
 _PDEATHSIG, _DUMPABLE, _SET_INTERFACE_FLAGS, _RECURSIVE = 1, 4, 0x8914, 0x4000
-_ENDINGS = (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP)
+# Lasts until its input closes, and passes on a request to end to the process $1.
+_STAND_IN = "trap 'kill $1; read _' TERM INT HUP; read _"
 
 
 class NamespaceKeeper:
     """Moves the fork server into a user namespace, where it may mount, and holds what it makes there."""
 
-    def __init__(
-        self, requests: int, watched: "select.poll", confine: "Callable[[list[int], bytes], None]"
-    ) -> None:
+    def __init__(self, watched: "select.poll", confine: "Callable[[list[int], bytes], None]") -> None:
         """The fork server passes what `watched` reports of a descriptor not its own to `answers`."""
         self._watched, self._confine = watched, confine
         uid, gid = os.getuid(), os.getgid()
@@ -48,14 +47,8 @@ class NamespaceKeeper:
             calls.checked(calls.libc.write(file, text.encode(), len(text)), name)
             os.close(file)
         calls.checked(calls.libc.mount(None, b"/", None, calls.SLAVE | _RECURSIVE, None), "mount")
-        # A process can return only to a pid namespace of this user namespace, so the work goes on in a child.
-        if child := os.fork():
-            os.close(requests)
-            for number in _ENDINGS:
-                _signal.signal(number, lambda *_: os.kill(child, _signal.SIGTERM))
-            os.waitpid(child, 0)
-            os._exit(0)
-        calls.libc.prctl(_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
+        # A process can return only to a pid namespace of this user namespace.
+        _carry_on_in_a_child()
         self._umask = os.umask(0)
         self._namespaces = os.open("/proc/self/ns", os.O_PATH)
         self._own_mounts, self._own_pids = self._current("mnt"), self._current("pid")
@@ -249,6 +242,19 @@ class NamespaceKeeper:
             os.close(tree)
             raise
         return tree
+
+
+def _carry_on_in_a_child() -> None:
+    """The process that the server started becomes a shell, which is small, and each ends with the other."""
+    reading, _held_until_exit = os.pipe()
+    if child := os.fork():
+        try:
+            os.dup2(reading, 0)
+            os.execv("/bin/sh", ["sh", "-c", _STAND_IN, "mur-mcp fork_server", str(child)])
+        finally:
+            os._exit(126)
+    os.close(reading)
+    calls.libc.prctl(_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
 
 
 def _unless_absent(mount: Mount, action: "Callable[[Mount], object]") -> None:
