@@ -1,8 +1,7 @@
 """The small single-threaded process that starts every job's processes, and kills them when the server dies.
 
-It runs as `python -I -S fork_server.py SOCKET_FD`, so it imports nothing of ours but `namespace_keeper`, by
-its file. A request is a length and a marshalled tuple. A reply is one line: `ID KIND VALUE`. Either may have
-descriptors attached.
+It runs under `python -I -S` with this folder on its path, so it imports none of our packages. A request is a
+length and a marshalled tuple. A reply is one line: `ID KIND VALUE`. Either may have descriptors attached.
 """
 
 import ctypes
@@ -203,7 +202,6 @@ class ForkServer:
 
     def _isolate(self) -> None:
         assert self._linux
-        sys.path.append(os.path.dirname(__file__))
         self._keeper = __import__("namespace_keeper").NamespaceKeeper(self._watched, self._linux.restrict)
         # A new user namespace gave back every capability, and the keeper carries on in a new process.
         self._linux = Linux()
@@ -305,5 +303,6 @@ class ForkServer:
             time.sleep(0.002)
 
 
-if __name__ == "__main__":
-    ForkServer(int(sys.argv[1])).serve()
+def main(requests: int) -> None:
+    ForkServer(requests).serve()
+    os._exit(0)  # the server waits for this, and the interpreter has nothing to finish

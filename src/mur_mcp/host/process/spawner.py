@@ -17,9 +17,11 @@ import anyio
 from mur_mcp.callbacks import Readiness
 from mur_mcp.errors import MurError
 from mur_mcp.host import kernel
-from mur_mcp.host.process import fork_server, seccomp
+from mur_mcp.host.process import seccomp
 
 _START_SECS = 30
+# Imported, since a script is compiled anew at every start.
+_RUN = "import sys; sys.path.append(sys.argv[1]); import fork_server; fork_server.main(int(sys.argv[2]))"
 # What a full socket gives: macOS has the last two, for a message with descriptors.
 _FULL = (errno.EAGAIN, errno.EMSGSIZE, errno.ENOBUFS)
 # macOS sends descriptors only with a message that fits its socket's buffer whole.
@@ -72,7 +74,7 @@ class Spawner:
         self._socket, theirs = socket.socketpair()
         try:
             self.process = subprocess.Popen(
-                [*wrapper, sys.executable, "-I", "-S", fork_server.__file__, str(theirs.fileno())],
+                [*wrapper, sys.executable, "-ISc", _RUN, os.path.dirname(__file__), str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
