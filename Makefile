@@ -13,7 +13,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest $(TIMED)
-	$(BIN)/pytest -n 3 --dist worksteal --deselect $(TIMED)
+	$(BIN)/pytest -n 4 --dist worksteal --preloaded --deselect $(TIMED)
 
 lint: .venv/.ray
 	$(BIN)/ruff check .

@@ -4,13 +4,20 @@ import json
 import os
 import subprocess
 import tempfile
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
 from jsonschema import Draft202012Validator
 
 from tests.support.model import ScriptedModel
-from tests.support.mur import PROGRAM, Mur
+from tests.support.mur import PROGRAM, Mur, Preloaded
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--preloaded", action="store_true", help="fork the program from a process that has done its imports"
+    )
 
 
 @functools.cache
@@ -45,9 +52,15 @@ def pytest_runtest_setup(item):
             pytest.skip(f"this host does not enforce {topic}: {finding['detail']}")
 
 
+@pytest.fixture(scope="session")
+def preloaded(request):
+    with ExitStack() as stack:
+        yield Preloaded(stack) if request.config.getoption("preloaded") else None
+
+
 @pytest.fixture
-def mur(tmp_path):
-    made = Mur(tmp_path)
+def mur(tmp_path, preloaded):
+    made = Mur(tmp_path, preloaded)
     if not host_findings()["cgroup"]["enforced"]:
         made.configure(host={"allow_no_cgroup": True})
     with made.stack:

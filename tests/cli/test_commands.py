@@ -11,7 +11,7 @@ import tomllib
 import pytest
 
 from tests.support.model import call
-from tests.support.mur import Gate, new_marker, processes_with, until
+from tests.support.mur import PROGRAM, Gate, new_marker, processes_with, until
 from tests.support.wire import Wire
 
 
@@ -79,7 +79,7 @@ def test_watch_shows_time_left_and_the_last_output(server, mur):
 
 @pytest.mark.parametrize("client", ["claude-desktop", "claude-code", "cursor", "vscode", "codex", "gemini"])
 def test_each_clients_entry_works_in_a_bare_environment(mur, client):
-    text = mur.popen("config", client).communicate()[0]
+    text = mur.popen("config", client, program=PROGRAM).communicate()[0]
     parsed = tomllib.loads(text) if client == "codex" else json.loads(text)
     entry = parsed[{"codex": "mcp_servers", "vscode": "servers"}.get(client, "mcpServers")]["mur"]
     assert os.path.isabs(entry["command"])
@@ -118,7 +118,7 @@ def test_serving_imports_nothing_heavy_and_never_ray(mur):
 def test_an_ascii_locale_changes_nothing(mur):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert "✓ done" in mur.cli("jobs", "true", env=ascii_only)
-    assert mur.serve_process(env=ascii_only).job("echo é")["output"] == "é\n"
+    assert mur.serve_process(env=ascii_only, program=PROGRAM).job("echo é")["output"] == "é\n"
 
 
 def test_a_closed_pipe_is_no_traceback(mur):

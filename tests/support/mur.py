@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -182,8 +183,26 @@ async def _in_process():
         yield MurServer(supervisor)
 
 
+class Preloaded:
+    """The tests' end of preloaded.py."""
+
+    SCRIPT = str(Path(__file__).with_name("preloaded.py"))
+
+    def __init__(self, stack):
+        self._address = stack.enter_context(tempfile.TemporaryDirectory(prefix="mur-")) + "/socket"
+        # Unbuffered output would hide a flush that the program lacks.
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+        command = [sys.executable, "-P", self.SCRIPT, "listen", self._address]
+        listener = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+        assert stack.enter_context(listener).stdout.readline()
+
+    def command(self, how):
+        return [sys.executable, "-IS", self.SCRIPT, how, self._address]
+
+
 class Mur:
-    def __init__(self, folder):
+    def __init__(self, folder, preloaded=None):
+        self.preloaded = preloaded
         self.folder, self.home, self.project = folder, folder / "home", folder / "project"
         self.home.mkdir()
         self.project.mkdir()
@@ -232,24 +251,28 @@ class Mur:
         server = self.stack.enter_context(self.portal.wrap_async_context_manager(_in_process()))
         return Server(self.portal, self.connect(server, **options))
 
-    def serve_process(self, *arguments, env=None, program=PROGRAM, **options):
+    def serve_process(self, *arguments, env=None, program=None, **options):
         """For tests of the process boundary: stdio, signals, crashes, memory."""
         log = self.folder / f"server-{os.urandom(3).hex()}.log"
-        says_its_pid = ["-c", 'echo $$ >&2; exec "$@"', "sh", *program, *arguments]
+        if self.preloaded and not program:
+            command, *words = self.preloaded.command("tell-pid")
+        else:
+            command, *words = "/bin/sh", "-c", 'echo $$ >&2; exec "$@"', "sh", *(program or PROGRAM)
         parameters = StdioServerParameters(
-            command="/bin/sh", args=says_its_pid, env=self.env | (env or {}), cwd="/"
+            command=command, args=[*words, *arguments], env=self.env | (env or {}), cwd="/"
         )
         client = self.connect(stdio_client(parameters, self.stack.enter_context(log.open("w"))), **options)
         return Server(self.portal, client, int(log.read_text().split()[0]), log)
 
-    def popen(self, *arguments, env=None, **options):
+    def popen(self, *arguments, env=None, program=None, **options):
+        program = program or (self.preloaded.command("run") if self.preloaded else PROGRAM)
         options = {
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
             "stderr": subprocess.PIPE,
         } | options
         process = subprocess.Popen(
-            [*PROGRAM, *map(str, arguments)], env=self.env | (env or {}), text=True, **options
+            [*program, *map(str, arguments)], env=self.env | (env or {}), text=True, **options
         )
         self.stack.enter_context(process)
         self.stack.callback(process.terminate)

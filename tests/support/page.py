@@ -24,8 +24,8 @@ _OFF_THE_NETWORK = [
 class Site:
     """A running `mur-mcp ui`."""
 
-    def __init__(self, mur, *arguments, env=None):
-        self.process = mur.popen("ui", "--json", *(arguments or ["--no-open"]), env=env)
+    def __init__(self, mur, *arguments, **options):
+        self.process = mur.popen("ui", "--json", *(arguments or ["--no-open"]), **options)
         line = self.process.stdout.readline()
         assert line, self.process.stderr.read()
         self.url = json.loads(line)["url"]

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import httpx2
 import pytest
 
-from tests.support.mur import until
+from tests.support.mur import PROGRAM, until
 from tests.support.page import Site, waits_for_approval
 
 RUNS = {"op": "runs"}
@@ -50,7 +50,7 @@ def test_the_browser_is_given_a_file_that_no_job_can_read(mur, server):
     opened, browser = mur.folder / "opened", mur.folder / "browser"
     browser.write_text(f'#!/bin/sh\necho "$@" > {opened}.new; mv {opened}.new {opened}\n')
     browser.chmod(0o755)
-    site = Site(mur, "--open", env={"BROWSER": str(browser)})
+    site = Site(mur, "--open", env={"BROWSER": str(browser)}, program=PROGRAM)
     until(opened.exists)
     assert site.token not in opened.read_text()
     launcher = Path(urlsplit(opened.read_text().strip()).path)
