@@ -14,7 +14,7 @@ from mur_mcp.threads import Pending
 _FRESH_FACTOR, _LONGEST_FRESH_SECS = 10, 5
 
 
-def entries(root: Path) -> Iterator[os.DirEntry[str]]:
+def entries(root: str | Path) -> Iterator[os.DirEntry[str]]:
     """Everything beneath `root`. Unlike os.walk it does not recurse, since a job chooses the depth."""
     folders = [str(root)]
     while folders:

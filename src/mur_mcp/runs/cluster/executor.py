@@ -100,7 +100,7 @@ class RayExecutor:
             node = await place()
             if node not in self._links or self._links[node].lost:
                 self._links[node] = Link(node, self._machine, self._settings)
-                self._tasks.start_soon(self._links[node].listen)
+                self._tasks.start_soon(self._links[node].serve)
             await self._links[node].open()
             return self._links[node]
         raise MurError("E-RAY-001", f"no node of {self._address} took the job within {START_SECS}s")

@@ -1,10 +1,11 @@
-"""What a node tells the server, beyond a job's own events."""
+"""What a node and the server tell each other about a job: frames one way, and orders the other."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mur_mcp.runs.cluster.transfer import Files
-from mur_mcp.session.seam import Event
+from mur_mcp.session.seam import Event, JobSpec, Steering
+from mur_mcp.session.settlement import Stop
 
 Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]
 
@@ -34,4 +35,22 @@ class Records:
     are_all: bool = False
 
 
+@dataclass(frozen=True)
+class Start:
+    """A job for the node."""
+
+    spec: JobSpec
+    # What its earlier attempts left.
+    earlier: Files
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a request returned or raised."""
+
+    number: int
+    value: object
+
+
 Frame = Event | Request | Withdrawn | Records
+Order = Start | Reply | Stop | Steering

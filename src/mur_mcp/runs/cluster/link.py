@@ -1,12 +1,9 @@
 """The server's link to one node's actor."""
 
-import pickle
-import time
-from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 import ray
@@ -16,10 +13,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame
-from mur_mcp.runs.cluster.node import Node
+from mur_mcp.runs.cluster.frames import Frame, Order
+from mur_mcp.runs.cluster.node import GATHER_SECS, Node
+from mur_mcp.runs.scheduling.waiting import Signal
 from mur_mcp.session.machine import Machine
-from mur_mcp.session.seam import JobSpec
 from mur_mcp.version import __version__
 
 START_SECS = 60
@@ -59,11 +56,13 @@ class Link:
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
             runtime_env=_SPARE_THE_FORK_SERVER,
         )
-        self.actor = actor_class.remote(machine.settings)
-        self._serving = self.actor.serve.remote()
-        self._opened = self.actor.open.remote(__version__)
+        self._actor = actor_class.remote(machine.settings)
+        self._serving = self._actor.serve.remote()
+        self._opened = self._actor.open.remote(__version__)
         self.jobs: dict[str, MemoryObjectSendStream[Frame | Lost]] = {}
         self.lost = False
+        self._outbox: list[tuple[str, Order]] = []
+        self._ordered = Signal()
         self._parcels: dict[str, Any] = {}
         self._parcels_there: Path
 
@@ -83,38 +82,50 @@ class Link:
         for path, name in names.items():
             if name not in self._parcels:
                 files = await self._machine.in_thread(transfer.pack, path)
-                self._parcels[name] = self._parcels.get(name) or self.actor.receive.remote(name, files)
+                self._parcels[name] = self._parcels.get(name) or self._actor.receive.remote(name, files)
             await self._parcels[name]
         return moved
 
-    def start(self, key: str, spec: JobSpec, earlier: transfer.Files) -> Awaitable[None]:
-        """The capsule goes as bytes, by which the node knows one that it has unpacked before."""
-        fields = {name: value for name, value in vars(spec).items() if name != "capsule"}
-        started: Awaitable[None] = self.actor.start.remote(key, pickle.dumps(spec.capsule), fields, earlier)
-        return started
+    def send(self, key: str, order: Order) -> None:
+        """Orders arrive in the order that they were sent."""
+        self._outbox.append((key, order))
+        self._ordered.set()
 
-    async def listen(self) -> None:
-        """Hands each frame to its job, until the node dies or goes silent."""
+    async def serve(self) -> None:
+        """Carries orders and frames, until the node dies or goes silent."""
         # Starting the actor can take longer than it may later be silent. Its jobs report a failure.
         with suppress(ray.exceptions.RayError), anyio.move_on_after(START_SECS):
             await self.open()
-        bound, why, heard = self._settings.stale_after, None, time.monotonic()
-        while not why:
-            try:
-                with anyio.fail_after(max(0, heard + bound - time.monotonic())):
-                    frames = await self.actor.frames.remote(
-                        min(self._settings.heartbeat_interval_secs, bound / 2)
-                    )
-                heard = time.monotonic()
-                for key, frame in frames:
-                    if key in self.jobs:
-                        self.jobs[key].send_nowait(frame)
-            except TimeoutError:
-                why = f"no frame for {bound:g}s"
-            except ray.exceptions.RayError:
-                why = "its worker died"
+        try:
+            async with anyio.create_task_group() as directions:
+                directions.start_soon(self._send_orders)
+                await self._receive_frames()
+        except* TimeoutError:
+            why = f"no frame for {self._settings.stale_after:g}s"
+        except* ray.exceptions.RayError:
+            why = "its worker died"
         self.lost = True
         for job in self.jobs.values():
             job.send_nowait(Lost(why))
         # Should it wake, it must not go on with jobs that have been reported as failed.
-        await anyio.to_thread.run_sync(ray.kill, self.actor, abandon_on_cancel=True)
+        await anyio.to_thread.run_sync(ray.kill, self._actor, abandon_on_cancel=True)
+
+    async def _send_orders(self) -> NoReturn:
+        while True:
+            while not self._outbox:
+                await self._ordered.wait()
+            # A call costs more than a short job does, so it takes all the orders of a burst.
+            await anyio.sleep(GATHER_SECS)
+            orders, self._outbox = self._outbox, []
+            await self._actor.obey.remote(orders)
+
+    async def _receive_frames(self) -> NoReturn:
+        bound = self._settings.stale_after
+        while True:
+            with anyio.fail_after(bound):
+                frames = await self._actor.frames.remote(
+                    min(self._settings.heartbeat_interval_secs, bound / 2)
+                )
+            for key, frame in frames:
+                if key in self.jobs:
+                    self.jobs[key].send_nowait(frame)

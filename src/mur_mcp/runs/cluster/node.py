@@ -1,13 +1,11 @@
 """The actor on each node. It runs the same session code, under that node's own cgroups."""
 
 import os
-import pickle
 import time
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -17,7 +15,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, Records
+from mur_mcp.runs.cluster.frames import Frame, Order, Records, Reply, Start
 from mur_mcp.runs.cluster.remote_host import RemoteHost
 from mur_mcp.runs.executor import admit_private_ports
 from mur_mcp.runs.scheduling.waiting import Signal
@@ -26,16 +24,14 @@ from mur_mcp.session.clock import Clock
 from mur_mcp.session.job import run_job
 from mur_mcp.session.machine import Machine, open_machine
 from mur_mcp.session.records.folder import remove_tree
-from mur_mcp.session.seam import JobSpec, Steering, Warned
-from mur_mcp.session.settlement import Settlement, Stop
+from mur_mcp.session.seam import JobSpec, Warned
+from mur_mcp.session.settlement import Settlement
 from mur_mcp.session.workspace import collect_copies
 from mur_mcp.version import __version__
 
 _RECORDS_SECS = 0.5
 _LEFTOVERS_SECS = 14 * 86400
-_GATHER_SECS = 0.002
-
-_unpickled = lru_cache(16)(pickle.loads)
+GATHER_SECS = 0.005
 
 
 class Node:
@@ -84,20 +80,16 @@ class Node:
     async def receive(self, name: str, files: transfer.Files) -> None:
         await self._machine.in_thread(transfer.unpack, files, self._folder / "parcels" / name)
 
-    async def start(self, key: str, capsule: bytes, fields: dict[str, Any], earlier: transfer.Files) -> None:
-        spec = JobSpec(_unpickled(capsule), **fields)
-        shared_tmp = spec.shared_tmp and self._folder / spec.shared_tmp.parent.name / spec.shared_tmp.name
-        spec = replace(spec, folder=self._folder / key, shared_tmp=shared_tmp)
-        self._jobs[key] = RemoteHost(spec.folder, partial(self._send, key))
-        self._tasks.start_soon(self._run, key, spec, earlier)
-
-    async def tell(self, key: str, order: Stop | Steering) -> None:
-        if key in self._jobs:
-            self._jobs[key].tell(order)
-
-    async def answer(self, key: str, number: int, value: object) -> None:
-        if key in self._jobs:
-            self._jobs[key].answer(number, value)
+    async def obey(self, orders: list[tuple[str, Order]]) -> None:
+        for key, order in orders:
+            if isinstance(order, Start):
+                self._start(key, order.spec, order.earlier)
+            elif key not in self._jobs:
+                continue
+            elif isinstance(order, Reply):
+                self._jobs[key].answer(order.number, order.value)
+            else:
+                self._jobs[key].tell(order)
 
     async def frames(self, wait: float) -> list[tuple[str, Frame]]:
         """A long poll, because Ray Client cannot stream from an actor."""
@@ -105,9 +97,15 @@ class Node:
             while not self._outbox:
                 await self._changed.wait()
         # Frames come in bursts, and each poll costs more than a frame does.
-        await anyio.sleep(_GATHER_SECS)
+        await anyio.sleep(GATHER_SECS)
         frames, self._outbox = self._outbox, []
         return frames
+
+    def _start(self, key: str, spec: JobSpec, earlier: transfer.Files) -> None:
+        shared_tmp = spec.shared_tmp and self._folder / spec.shared_tmp.parent.name / spec.shared_tmp.name
+        spec = replace(spec, folder=self._folder / key, shared_tmp=shared_tmp)
+        self._jobs[key] = RemoteHost(spec.folder, partial(self._send, key))
+        self._tasks.start_soon(self._run, key, spec, earlier)
 
     def _send(self, key: str, frame: Frame) -> None:
         self._outbox.append((key, frame))

@@ -18,7 +18,7 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, unwrapped
 from mur_mcp.llm import check_key
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, Records, Request, Withdrawn
+from mur_mcp.runs.cluster.frames import Frame, Records, Reply, Request, Start, Withdrawn
 from mur_mcp.runs.cluster.link import Link, Lost
 from mur_mcp.runs.replies.sizing import timestamp
 from mur_mcp.session.machine import Machine
@@ -106,11 +106,11 @@ class RemoteJob:
             send.send_nowait(Lost("its worker died"))
         try:
             async with frames, send, anyio.create_task_group() as helpers:
-                starting = link.start(self._key, spec, earlier)
+                link.send(self._key, Start(spec, earlier))
                 async with watched_after(
                     WATCH_AFTER_SECS,
-                    partial(self._pass_on_stop, link, starting),
-                    partial(self._pass_on_steering, link, starting, late),
+                    partial(self._pass_on_stop, link),
+                    partial(self._pass_on_steering, link, late),
                 ):
                     while not isinstance(frame := await frames.receive(), Settlement):
                         await self._take(link, frame, helpers)
@@ -140,18 +140,16 @@ class RemoteJob:
             await anyio.sleep_forever()
         return await cast(SteeringHost, self._host).next_steering()
 
-    async def _pass_on_stop(self, link: Link, starting: Awaitable[None]) -> None:
-        await starting
-        link.actor.tell.remote(self._key, await self._host.stop_requested())
+    async def _pass_on_stop(self, link: Link) -> None:
+        link.send(self._key, await self._host.stop_requested())
 
-    async def _pass_on_steering(self, link: Link, starting: Awaitable[None], late: float) -> None:
+    async def _pass_on_steering(self, link: Link, late: float) -> None:
         """The node's clock started `late` seconds after ours."""
         while True:
             steering = self._early_steering.pop(0) if self._early_steering else await self._next_steering()
             if isinstance(steering, Extended):
                 steering = Extended((steering.deadline[0] - late, steering.deadline[1]))
-            await starting
-            await link.actor.tell.remote(self._key, steering)
+            link.send(self._key, steering)
 
     async def _take(self, link: Link, frame: Frame | Lost, helpers: TaskGroup) -> None:
         match frame:
@@ -189,5 +187,5 @@ class RemoteJob:
                 value = await getattr(self._host, request.method)(*request.arguments)
             except (MurError, Stopped) as error:
                 value = error
-            link.actor.answer.remote(self._key, request.number, value)
+            link.send(self._key, Reply(request.number, value))
         del self._requests[request.number]

@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,20 +23,26 @@ _RECORDS, _WORK = ("trace.jsonl", "out", "logs", "cli"), ("work", "changes")
 _LIVE_BYTES_PER_SEC = 1 << 20
 
 
-def _regular_files(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for each in map(Path, entries(path)) if path.is_dir() else [path]:
-        with suppress(FileNotFoundError):
-            if stat.S_ISREG((found := each.lstat()).st_mode):
-                yield each, found
+def _regular_files(folder: Path, names: Iterable[str]) -> dict[str, os.stat_result]:
+    """Those that have these names in `folder` or lie beneath them, by relative path."""
+    files, top = {}, f"{folder}/"
+    for path in (top + name for name in names):
+        for each in [entry.path for entry in entries(path)] if os.path.isdir(path) else [path]:
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((found := os.lstat(each)).st_mode):
+                    files[each.removeprefix(top)] = found
+    return files
 
 
-def _entry(path: Path, found: os.stat_result) -> tuple[bytes, bool]:
-    return path.read_bytes(), bool(found.st_mode & stat.S_IXUSR)
+def _entry(folder: Path, name: str, found: os.stat_result) -> tuple[bytes, bool]:
+    with open(f"{folder}/{name}", "rb", buffering=0) as file:
+        return file.read(), bool(found.st_mode & stat.S_IXUSR)
 
 
 def pack(path: Path) -> Files:
     """A folder or a file, under its own name."""
-    return {str(each.relative_to(path.parent)): _entry(each, found) for each, found in _regular_files(path)}
+    files = _regular_files(path.parent, [path.name])
+    return {name: _entry(path.parent, name, found) for name, found in files.items()}
 
 
 def unpack(files: Files, folder: Path) -> None:
@@ -54,10 +60,10 @@ def unpack(files: Files, folder: Path) -> None:
 
 def pack_work(folder: Path) -> Files | None:
     """What a job made, or None if it is too large to travel."""
-    found = [each for name in _WORK for each in _regular_files(folder / name)]
-    if sum(status.st_size for _, status in found) > MOST_WORK_BYTES:
+    files = _regular_files(folder, _WORK)
+    if sum(found.st_size for found in files.values()) > MOST_WORK_BYTES:
         return None
-    return {str(path.relative_to(folder)): _entry(path, status) for path, status in found}
+    return {name: _entry(folder, name, found) for name, found in files.items()}
 
 
 def take_work(folder: Path) -> Files | None:
@@ -73,17 +79,17 @@ class RecordsWatch:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._sent: dict[Path, tuple[tuple[int, int], float]] = {}
+        self._sent: dict[str, tuple[tuple[int, int], float]] = {}
 
     def changed(self, *, everything: bool) -> Files:
         """Files go whole, so unless `everything` is asked for, a large one goes less often."""
         files, now = {}, time.monotonic()
-        for path, found in (each for name in _RECORDS for each in _regular_files(self._folder / name)):
-            mark, (sent_mark, sent_at) = (found.st_size, found.st_mtime_ns), self._sent.get(path, (None, 0))
+        for name, found in _regular_files(self._folder, _RECORDS).items():
+            mark, (sent_mark, sent_at) = (found.st_size, found.st_mtime_ns), self._sent.get(name, (None, 0))
             if mark != sent_mark and (everything or now - sent_at > found.st_size / _LIVE_BYTES_PER_SEC):
                 with suppress(FileNotFoundError):
-                    files[str(path.relative_to(self._folder))] = _entry(path, found)
-                    self._sent[path] = mark, now
+                    files[name] = _entry(self._folder, name, found)
+                    self._sent[name] = mark, now
         return files
 
 
@@ -104,5 +110,6 @@ def relocated(capsule: Capsule, move: Callable[[Path], Path]) -> Capsule:
 
 def parcel_name(path: Path) -> str:
     """Changes when the files do."""
-    marks = [(str(each), found.st_size, found.st_ctime_ns) for each, found in _regular_files(path)]
-    return hashlib.sha256(repr(marks).encode()).hexdigest()[:24]
+    files = _regular_files(path.parent, [path.name])
+    marks = [(name, found.st_size, found.st_ctime_ns) for name, found in files.items()]
+    return hashlib.sha256(repr((str(path), marks)).encode()).hexdigest()[:24]
