@@ -109,6 +109,13 @@ def _unused_keys(value: object, data: object, prefix: str, path: Path) -> Iterat
             elif key not in value.foreign and (
                 not value.open_ended or get_close_matches(key, fields, 1, _MISSPELT)
             ):
-                yield warning(
-                    "W-SEC-019", f"unknown key {name}", f"{nearest(key, fields)} ({path})", path.name
-                )
+                yield warning("W-SEC-019", f"unknown key {name}", f"{_meant(key, value)} ({path})", path.name)
+
+
+def _meant(key: str, section: Section) -> str:
+    """A key is misplaced by one indent as often as it is misspelt."""
+    fields = type(section).model_fields
+    for name in fields:
+        if isinstance(inner := getattr(section, name), Section) and key in type(inner).model_fields:
+            return f"move it under `{name}`"
+    return nearest(key, fields)
