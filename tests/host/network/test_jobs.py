@@ -9,6 +9,7 @@ import pytest
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.hosts import grant_line
+from tests.support.model import call
 from tests.support.mur import Gate, free_port, trace, until
 from tests.support.network import dial, read_all
 from tests.support.sandboxes import run, sandboxes
@@ -136,6 +137,21 @@ def test_eight_jobs_hold_one_port_at_once(mur, scripted):
         assert scripted.output(batch["run_id"], job=number).split()[:2] == [str(number)] * 2
     with socket.create_server(("127.0.0.1", port)):
         assert "Address already in use" in scripted.job(serve(port, "x"), cwd=mur.project)["output"]
+
+
+def test_a_fleets_members_and_checks_have_private_ports(mur, model, scripted):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = taken.getsockname()
+        listen = f'{sys.executable} -ISc "import socket; socket.create_server({address})" && echo listened'
+        model.script(lambda asked: asked.last if asked.answered else call("bash", command=listen))
+        member = mur.agent(capabilities={"shell": {"allow": ["bash"]}, "network": {"allow": ["*"]}})
+        fleet = mur.fleet(members=[member], loop={"done_when": f"command:{listen}"})
+        private = scripted.fleet(fleet, goal="g", cwd=mur.project, ports="private")
+        assert private["state"] == "done"
+        assert "listened" in model.requests[-1].last
+        shared = scripted.fleet(fleet, goal="g", cwd=mur.project)
+        assert shared["state"] != "done"
+        assert "Address already in use" in model.requests[-1].last
 
 
 def test_private_ports_keep_the_capsules_network_and_not_the_hosts_loopback(mur, scripted, site):
