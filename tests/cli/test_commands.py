@@ -71,6 +71,8 @@ def test_watch_shows_time_left_and_the_last_output(server, mur):
     gate = Gate(mur.project)
     run_id = server.start(f"echo '[bold]latest'; {gate.command}", cwd=mur.project, deadline="10m")
     with gate.reached():
+        server.output(run_id, grep="latest", wait_seconds=20)
+        server.status(run_id)  # the server records all that it has done before it answers
         frame = mur.cli("watch", env={"COLUMNS": "160"})
     assert f"{run_id}  running  alive" in frame
     assert re.search(" (10m|9m5.s) ", frame)

@@ -157,6 +157,7 @@ def test_a_fleet_resumes_from_its_last_finished_step(server_process, mur, model,
     model.script(plan(("1", "a", "first"), ("2", "b", "second", ["1"])), "one", [SILENCE], "two")
     run_id = server_process.call("fleet_run", fleet=team(mur, router="boss"), goal="g")["run_id"]
     assert model.silent.wait(30)
+    server_process.status(run_id)  # the server records all that it has done before it answers
     running = mur.cli("fleet", "status", "team", "--json")
     assert (running["round"], running["jobs"][0]["agent"], running["jobs"][0]["state"]) == (1, "b", "running")
     if ending == "stop":
