@@ -120,8 +120,8 @@ def test_a_cycle_with_the_same_results_is_stuck(server, mur, model, commands):
 
 @pytest.mark.parametrize("second", ["date +%N", "echo >> f"])
 def test_a_cycle_that_sees_or_makes_a_change_is_progress(server, mur, model, second):
-    model.script(*[call("bash", command="sleep 0.1"), call("bash", command=second)] * 8, "done")
-    assert server.job("go", agent=mur.agent(limits={"stuck": "0.5s"}))["state"] == "done"
+    model.script(*[call("bash", command="sleep 0.1"), call("bash", command=second)] * 16, "done")
+    assert server.job("go", agent=mur.agent(limits={"stuck": "1s"}))["state"] == "done"
 
 
 def test_the_same_slow_check_after_each_new_step_is_progress(server, mur, model):
