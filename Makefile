@@ -3,17 +3,18 @@ BIN := .venv/bin
 READY := .venv/.ready
 # Without bytecode, every pytest process would rewrite all the tests and its plugins again.
 unexport PYTHONDONTWRITEBYTECODE
-# It holds a call to one second, so no other test may run beside it.
-TIMED := tests/runs/test_batches.py::test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running
 
-.PHONY: demo test lint test-vm test-model test-cluster test-interop test-clients test-page bench soak wasm
+.PHONY: demo test lint test-large test-vm test-model test-cluster test-interop test-clients test-page bench soak wasm
 
 demo: $(READY)
 	$(BIN)/mur-mcp demo
 
 test: $(READY)
-	$(BIN)/pytest $(TIMED)
-	$(BIN)/pytest -n 4 --dist worksteal --preloaded --deselect $(TIMED)
+	$(BIN)/pytest -n 4 --dist worksteal --preloaded
+
+# One at a time, since one of them holds a call to a second.
+test-large: $(READY)
+	$(BIN)/pytest -m large
 
 lint: .venv/.ray
 	$(BIN)/ruff check .

@@ -32,4 +32,4 @@ jobs:
       - run: make lint
         if: runner.os == 'Linux' && matrix.python == '3.11'
       - run: make demo
-      - run: make test
+      - run: make test test-large

@@ -178,6 +178,7 @@ def test_old_runs_are_collected_but_not_live_ones(server, mur):
     assert [run["run_id"] for run in server.call("mur_job_status")["runs"]] == [live]
 
 
+@pytest.mark.large
 def test_a_very_deep_tree_breaks_neither_its_job_nor_collection(server, mur):
     deep = "mkdir -p " + "d/" * 1500
     job = server.job(f"{deep}; cd $TMPDIR; {deep}", cwd=mur.repository({"f": ""}), isolation="worktree")

@@ -17,6 +17,7 @@ CAPTURED = Path(__file__).with_name("streams")
 
 
 @pytest.mark.parametrize("api", APIS)
+@pytest.mark.large
 def test_no_cut_at_any_byte_reads_as_complete_or_runs_a_partial_call(server, mur, model, api):
     model.install(mur, api=api)
     stream = b"".join(Say("é!", [("write_file", {"path": "f", "content": "whole"})]).events(api))

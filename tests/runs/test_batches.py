@@ -22,6 +22,7 @@ def test_two_calls_give_the_verdict_on_200_jobs_and_paging_loses_none(server):
     assert [job["output"].splitlines()[-1] for job in jobs] == [f"end of {n}" for n in range(200)]
 
 
+@pytest.mark.large
 def test_a_handle_comes_within_a_second_for_10000_jobs_and_with_256_running(server_process):
     server = server_process
     # As an editor does. Otherwise the client lists them after the handle has come, within the timed call.
@@ -131,6 +132,7 @@ def test_nothing_waits_on_a_person(server, mur):
     assert jobs[3]["output"].split() == ["0", "1", "2", "3"]
 
 
+@pytest.mark.large
 def test_a_gigabyte_of_output_leaves_memory_flat_and_counts_what_was_dropped(server_process):
     server_process.job("true")
     before = psutil.Process(server_process.pid).memory_info().rss

@@ -119,6 +119,7 @@ def test_a_server_whose_home_was_deleted_stops_its_runs_and_records_new_ones(ser
     assert mur.cli("cancel", server.start("sleep 600"), "--json")["stop_reason"] == "cancelled"
 
 
+@pytest.mark.large
 def test_jobs_wait_their_turn_under_a_low_limit_of_open_files(mur):
     server = mur.serve_process(program=["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *PROGRAM])
     assert server.run(*["sleep 0.2"] * 200, max_concurrency=200)["counts"] == {"done": 200}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.mur import PROGRAM, Gate, until
+from tests.support.mur import Gate, until
 from tests.support.standing import standing_servers
 
 
@@ -18,8 +18,7 @@ def ended_afterwards(mur):
 
 
 def test_two_bridges_share_one_server_and_its_work_outlives_them(mur):
-    config = mur.popen("config", "cursor", "--standing", program=PROGRAM).communicate()[0]
-    entry = json.loads(config)["mcpServers"]["mur"]
+    entry = json.loads(mur.popen("config", "cursor", "--standing").communicate()[0])["mcpServers"]["mur"]
 
     def bridge(_=None):
         return mur.serve_process(*entry["args"], program=[entry["command"]])
