@@ -10,7 +10,7 @@ from mur_mcp.llm.silence import SilenceWatch
 
 # After the finish reason only the usage is still to come.
 _USAGE_SECS = 2
-_FEW_STREAMS, _REST_SECS_PER_STREAM = 32, 0.001
+_FEW_STREAMS, _REST_SECS_PER_STREAM = 32, 0.0005
 _STREAMS_PER_PASS, _CHUNKS_PER_TURN = 2, 64
 
 
