@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -64,14 +65,17 @@ class DiskUsage:
 
     def __init__(self) -> None:
         self._walkers = ThreadPoolExecutor(2, "mur-disk")
-        self._walks: dict[Path, Walk] = {}
+        # The oldest first.
+        self._walks: OrderedDict[Path, Walk] = OrderedDict()
 
     def walk(self, folder: Path) -> Walk:
-        now = time.monotonic()
-        self._walks = {key: walk for key, walk in self._walks.items() if now < walk.fresh_until}
-        if folder not in self._walks:
-            self._walks[folder] = Walk(self._walkers, folder)
-        return self._walks[folder]
+        now, walks = time.monotonic(), self._walks
+        while walks and next(iter(walks.values())).fresh_until <= now:
+            walks.popitem(last=False)
+        if folder not in walks or walks[folder].fresh_until <= now:
+            walks[folder] = Walk(self._walkers, folder)
+            walks.move_to_end(folder)
+        return walks[folder]
 
     async def sizes(self, *folders: Path) -> list[int]:
         found: Pending[list[int]] = Pending()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from random import Random
 
 import anyio
 
@@ -45,9 +46,10 @@ class DiskQuota:
         baseline = await self.baseline.size() if isinstance(self.baseline, Walk) else self.baseline
         work = f"work {self.work[0]}{' (growth)' * (self.baseline != 0)}"
         sizes: dict[str, int] = {}
+        # Jobs in one folder keep one beat, and share the walk. The others must not all wake at once.
+        offset = Random(bytes(self.work[0])).uniform(0, interval)
         while sum(sizes.values()) <= self.limit:
-            # On a shared beat, so that jobs in one folder share the walk.
-            await clock.sleep(interval - clock.now() % interval)
+            await clock.sleep(interval - (clock.now() + offset) % interval)
             sizes[work] = max(0, sum([await disk.walk(each).size() for each in self.work]) - baseline)
             own = (folder.home, folder.tmp, states_folder(folder))
             sizes |= zip((f"{each.name} {each}" for each in own), await disk.sizes(*own), strict=True)
