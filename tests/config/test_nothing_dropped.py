@@ -67,6 +67,17 @@ def test_an_override_restricts_the_users_own_capsule(server, mur, settings):
     assert server.job("touch b", agent=mine, cwd=mur.project)["state"] == "failed"
 
 
+@pytest.mark.parametrize("key", ["capabilities.resources", "capabilities.resources.max_open_files"])
+def test_an_empty_key_in_an_override_says_what_it_discards(server, mur, key):
+    mur.configure(capsules={"shell": {"capabilities.filesystem": None}})
+    assert int(server.job("ulimit -n")["output"]) > 1024
+    assert "W-MAN-002" not in " ".join(server.handle.get("warnings", []))
+    mur.configure(capsules={"shell": {key: None}})
+    assert server.job("ulimit -n")["output"] == "1024\n"
+    assert f"'{key}' is empty" in " ".join(server.handle["warnings"])
+    assert f"'{key}' is empty" in mur.cli("doctor")
+
+
 def test_the_remedy_for_an_overridden_limit_changes_the_override(server, mur):
     mur.configure(**{"capsules.mine.limits.deadline": "0.2s"})
     job = server.job("sleep 600", agent=mur.shell("mine"))

@@ -15,12 +15,25 @@ _MISSPELT = 0.75
 
 def applied(own: Checked[S], data: dict[str, Any], override: dict[str, Any], config: Path) -> Checked[S]:
     """`own` was checked from `data`, so whatever is wrong now is config.yaml's."""
-    merged = yaml_file.merged(data, yaml_file.nested(override))
-    both = checking.check(type(own.value), merged, config)
+    override = yaml_file.nested(override)
+    both = checking.check(type(own.value), yaml_file.merged(data, override), config)
     without = checking.check(type(own.value), data, config)
     added = tuple(line for line in both.warnings if line not in without.warnings)
     stale = tuple(line for line in both.stale if line not in without.stale)
-    return Checked(both.value, own.warnings + added, own.stale + stale)
+    emptied = tuple(
+        warning("W-MAN-002", f"{quoted(key)} is empty, which discards the file's own", None, config.name)
+        for key in _emptied_keys(data, override)
+    )
+    return Checked(both.value, own.warnings + added + emptied, own.stale + stale)
+
+
+def _emptied_keys(data: dict[str, Any], override: dict[str, Any]) -> Iterator[str]:
+    """A block whose last line is commented out reads as null, and so replaces the whole block."""
+    for key, value in override.items():
+        if value is None and data.get(key):
+            yield key
+        elif isinstance(value, dict) and isinstance(data.get(key), dict):
+            yield from (f"{key}.{inner}" for inner in _emptied_keys(data[key], value))
 
 
 def _unmatched(overrides: Overrides, names: Collection[str]) -> Iterator[str]:
