@@ -107,7 +107,7 @@ def test_serving_imports_nothing_heavy_and_never_ray(mur):
         wire.request("tools/list")
         wire.wait(wire.start(["true"]))
     imported = {line.rpartition("|")[2].strip() for line in (mur.folder / "log").read_text().splitlines()}
-    assert "mur_mcp.host" in imported
+    assert "mur_mcp.sandbox" in imported
     assert not imported & {
         "ray",
         "wasmtime",

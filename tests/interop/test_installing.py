@@ -26,7 +26,7 @@ def test_the_wheel_carries_the_interfaces_the_capsules_and_the_page(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert "mur_mcp/wit/worlds.wit" in names
     assert "mur_mcp/bundled/shell/murmur.yaml" in names
-    assert any(name.startswith("mur_mcp/server/page/") and name.endswith(".css") for name in names)
+    assert any(name.startswith("mur_mcp/page/") and name.endswith(".css") for name in names)
 
 
 @pytest.mark.parametrize(

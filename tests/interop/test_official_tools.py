@@ -29,7 +29,7 @@ SCENARIOS = (
 )
 def test_the_inspector_calls_a_tool(mur, era, launcher):
     program = [str(Path(sys.executable).with_name(launcher))]
-    program += ["run", str(REPOSITORY / "src/mur_mcp/server/dev.py")] if launcher == "mcp" else []
+    program += ["run", str(REPOSITORY / "src/mur_mcp/mcp/dev.py")] if launcher == "mcp" else []
     # In the newer protocol the inspector declares Tasks, and follows the task to its result.
     arguments = ["task=echo hi", *(["wait_seconds=30"] if era == "legacy" else [])]
     command = [

@@ -9,6 +9,6 @@ npm install --silent --ignore-scripts --save-exact --prefix "$tools" \
   @modelcontextprotocol/ext-apps@2.2.0 @modelcontextprotocol/client@2.6.0 @modelcontextprotocol/core@2.6.0
 export PATH=$tools/node_modules/.bin:$PATH NODE_PATH=$tools/node_modules
 biome check ${FIX:+--write} --error-on-warnings --config-path tests/page/lint.json \
-  src/mur_mcp/server/page/static tests/page/host.js
+  src/mur_mcp/page/static tests/page/host.js
 tsc --checkJs --project tests/page
 exec .venv/bin/pytest -m page "${@:-tests/page}"

@@ -19,12 +19,12 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits, Scope, resolve
 from mur_mcp.config.models import Model
 from mur_mcp.config.units import format_duration, parse_duration
-from mur_mcp.llm import Request
-from mur_mcp.llm.chat_api import ChatDraft
+from mur_mcp.job.clock import Clock
+from mur_mcp.models import Request
+from mur_mcp.models.chat_api import ChatDraft
+from mur_mcp.records.fence import fenced
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.runs.supervisor import open_supervisor
-from mur_mcp.session.clock import Clock
-from mur_mcp.session.fence import fenced
 from tests.support.model import call
 
 settings.register_profile("untimed", deadline=None, suppress_health_check=[HealthCheck.too_slow])
@@ -183,7 +183,7 @@ def test_the_default_bounds_bite_at_30_and_10_minutes(mur, model):
 
 
 def test_the_iteration_ceiling_binds_above_any_max_turns(mur, model, monkeypatch):
-    monkeypatch.setattr("mur_mcp.session.agent.loop.ITERATION_CEILING", 20)
+    monkeypatch.setattr("mur_mcp.job.agent.loop.ITERATION_CEILING", 20)
     model.script(call("read_file", path="f"))
     (card,) = cards_of(mur, [(mur.agent(inference={"max_turns": 50}), "go")])
     assert card.startswith("⚠ stopped at iteration ceiling (20 iterations)")

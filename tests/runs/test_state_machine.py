@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
+from mur_mcp.job.settlement import Stop
 from mur_mcp.runs.scheduling import messages as m
 from mur_mcp.runs.scheduling.state_machine import StateMachine
 from mur_mcp.runs.scheduling.states import ENDED, TRANSITIONS, UNDER_WAY, UNSTARTED, State
-from mur_mcp.session.settlement import Stop
 
 CANCEL = Stop("cancelled", "")
 

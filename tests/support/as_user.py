@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mur_mcp.host.process import mount_calls
+from mur_mcp.process.helper import mount_calls
 
 UID = 61234
 

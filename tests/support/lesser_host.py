@@ -7,9 +7,9 @@ import socket
 import sys
 
 from mur_mcp.cli.entry import main
-from mur_mcp.host import kernel, mounts
-from mur_mcp.host.process import seccomp
-from mur_mcp.host.process.fork_server import Linux
+from mur_mcp.process import kernel, seccomp
+from mur_mcp.process.helper.fork_server import Linux
+from mur_mcp.sandbox import mounts
 
 UNSHARE, MOUNT = {"x86_64": (272, 165), "aarch64": (97, 40)}[os.uname().machine]
 

@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from mur_mcp.host.sandbox.backends import seatbelt
+from mur_mcp.sandbox.backends import seatbelt
 
 seatbelt.SANDBOX_EXEC, sys.argv[1] = sys.argv[1], "not-linux"
 runpy.run_path(str(Path(__file__).with_name("lesser_host.py")))

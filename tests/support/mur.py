@@ -22,8 +22,8 @@ from mcp.client.stdio import stdio_client
 
 from mur_mcp.cli import app as command_line
 from mur_mcp.config.home import Home
+from mur_mcp.mcp.app import MurServer
 from mur_mcp.runs.supervisor import open_supervisor
-from mur_mcp.server.app import MurServer
 
 PROGRAM = [sys.executable, "-m", "mur_mcp"]
 REPOSITORY = Path(__file__).parents[2]
@@ -63,7 +63,7 @@ def new_marker():
 
 
 def cgroups_left_by(pid):
-    from mur_mcp.host.mounts import cgroups_of
+    from mur_mcp.sandbox.mounts import cgroups_of
 
     manager = f"/sys/fs/cgroup/user.slice/user-{os.getuid()}.slice/user@{os.getuid()}.service/app.slice"
     places = {*cgroups_of(os.getpid()).values(), manager}

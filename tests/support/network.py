@@ -10,7 +10,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, urlsplit
 
-from mur_mcp.host.network.proxy import serve_proxy
+from mur_mcp.sandbox.network.proxy import serve_proxy
 from tests.support.mur import PATIENCE
 
 MEGABYTE = bytes(range(256)) * 4096

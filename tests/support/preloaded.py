@@ -34,7 +34,7 @@ def listen(address):
     gc.disable()
     BaseModel.model_config["defer_build"] = True
     import mur_mcp.cli.app
-    import mur_mcp.server.lifetime  # noqa: F401
+    import mur_mcp.mcp.lifetime  # noqa: F401
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.create_server(address, family=socket.AF_UNIX) as listener:

@@ -5,7 +5,7 @@ from itertools import count
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.settings import HostSettings
-from mur_mcp.host import SandboxSpec, open_host
+from mur_mcp.sandbox import SandboxSpec, open_host
 
 OPEN = {"network": {"allow": ["*"], "unix_sockets": "own"}}
 

@@ -20,8 +20,8 @@ echo "== systemd as it comes, through pystemd"
 elsewhere='io_max_throttles or namespaces_are_refused or ubuntu or few_descriptors or (test_sandbox and landlock)'
 network='ignores_the_proxy or redirect or service or refusal_is_shown or only_if_listed or listed_port or ipv6'
 network+=' or inward or host_header or offline'
-run_tests tester :/opt/pystemd "tests/vm tests/host/test_{limits,confinement,lesser_hosts,sandbox}.py \
-  tests/host/network/test_{jobs,proxy}.py -k 'not ($elsewhere) and (not (test_jobs.py or test_proxy.py) or $network)'"
+run_tests tester :/opt/pystemd "tests/vm tests/sandbox/test_{limits,confinement,lesser_hosts,sandbox}.py \
+  tests/sandbox/network/test_{jobs,proxy}.py -k 'not ($elsewhere) and (not (test_jobs.py or test_proxy.py) or $network)'"
 
 echo "== ordinary work as root"
 run_tests root "" tests/vm/test_ordinary_work.py
@@ -30,6 +30,6 @@ echo "== with the io controller delegated by doctor's own fix, through systemd-r
 fix=$(runuser --login tester --command 'PYTHONPATH=/src/src:/src/site python3 -m mur_mcp doctor')
 eval "$(sed -n 's/^ *fix: as root: \(.*\); then log in again$/\1/p' <<<"$fix")"
 log_out
-run_tests tester "" "tests/vm/test_systemd.py tests/host/test_limits.py tests/host/test_lifetime.py -k 'route or io_max or test_3 or outlives or killed'"
+run_tests tester "" "tests/vm/test_systemd.py tests/sandbox/test_limits.py tests/sandbox/test_lifetime.py -k 'route or io_max or test_3 or outlives or killed'"
 
 echo "== every guest test passed"

@@ -31,7 +31,7 @@ def test_the_route_to_a_scope_needs_no_set_up_and_no_session_variables(mur):
 
 def test_an_inherited_delegated_cgroup_is_used_without_a_manager(mur):
     hide_manager = (
-        "import mur_mcp.host.cgroups.systemd as s, os; s._bus_environment = lambda: "
+        "import mur_mcp.sandbox.cgroups.systemd as s, os; s._bus_environment = lambda: "
         "os.stat('/none'); import mur_mcp.__main__"
     )
     delegated = [

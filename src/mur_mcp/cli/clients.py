@@ -40,22 +40,22 @@ def serve(
     if http and standing:
         raise MurError("E-ARG-001", "--standing starts its own server", "leave out --http or --standing")
     if connect:
-        from mur_mcp.server.bridge import connect as bridge
+        from mur_mcp.mcp.bridge import connect as bridge
 
         bridge(connect)
     if standing:
-        from mur_mcp.server.on_demand import OnDemandServer
+        from mur_mcp.mcp.on_demand import OnDemandServer
 
         server = OnDemandServer(Home.from_environment(), capsules or (), _seconds(idle))
         server.url()  # it loads while the bridge does
-        from mur_mcp.server.bridge import connect_on_demand
+        from mur_mcp.mcp.bridge import connect_on_demand
 
         connect_on_demand(server)
     if http:
-        from mur_mcp.server.standing import serve_http
+        from mur_mcp.mcp.standing import serve_http
 
         serve_http(capsules or (), host, port, allow_host or ())
-    from mur_mcp.server import lifetime
+    from mur_mcp.mcp import lifetime
 
     lifetime.serve(capsules or ())
 

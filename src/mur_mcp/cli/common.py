@@ -11,9 +11,9 @@ import typer
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import first_error
+from mur_mcp.records.fence import inert
 from mur_mcp.runs.replies.types import Show, Status
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
-from mur_mcp.session.fence import inert
 
 T = TypeVar("T")
 

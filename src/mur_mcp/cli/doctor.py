@@ -18,7 +18,7 @@ def doctor(as_json: Json = False) -> None:
 
 
 async def _examine(supervisor: Supervisor) -> dict[str, Any]:
-    from mur_mcp.host.doctor import diagnose
+    from mur_mcp.sandbox.doctor import diagnose
 
     catalog, findings, problems, ready = supervisor.catalog(), [], [], True
     try:

@@ -16,7 +16,7 @@ def main() -> None:
     BaseModel.model_config["defer_build"] = True
     # An editor waits on every start, so plain serving skips the command line's imports.
     if sys.argv[1:] in ([], ["serve"]) and "_MUR_MCP_COMPLETE" not in os.environ:
-        from mur_mcp.server.lifetime import serve
+        from mur_mcp.mcp.lifetime import serve
 
         serve()
     from mur_mcp.cli.app import run

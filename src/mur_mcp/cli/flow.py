@@ -7,7 +7,7 @@ from typing import Any
 
 from mur_mcp.config import yaml_file
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.server.arguments import Job, ParallelJobs, parse
+from mur_mcp.mcp.arguments import Job, ParallelJobs, parse
 
 
 def batch_arguments(flow: Path | None, jobs: list[dict[str, Any]], flags: dict[str, Any]) -> ParallelJobs:

@@ -16,13 +16,13 @@ from mur_mcp.cli.common import Json, show, tell
 from mur_mcp.cli.naming import AnyRun, Job, RunId, job_named, on_run
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.records.fence import on_screen, one_line
+from mur_mcp.records.output_log import KEPT_BYTES
+from mur_mcp.records.reading import blocks, open_record, shown_blocks
 from mur_mcp.runs.job_files import read_file
 from mur_mcp.runs.logs import AllLogs, Log, Query, What, open_log, read_output
 from mur_mcp.runs.store import Store
 from mur_mcp.runs.supervisor import Supervisor
-from mur_mcp.session.fence import on_screen, one_line
-from mur_mcp.session.records.output_log import KEPT_BYTES
-from mur_mcp.session.records.reading import blocks, open_record, shown_blocks
 
 _LOOK_SECS = 0.1
 # So much of what was printed is compared, to tell a log that has grown from one that was replaced.

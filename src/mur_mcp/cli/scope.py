@@ -6,8 +6,8 @@ from typing import Any
 from mur_mcp.cli.common import tell
 from mur_mcp.config.catalog import Entry
 from mur_mcp.errors import MurError
+from mur_mcp.job.sandboxing import effective_capabilities
 from mur_mcp.runs.supervisor import Supervisor
-from mur_mcp.session.sandboxing import effective_capabilities
 
 
 async def explain(supervisor: Supervisor, name: str, file: Path | None, cwd: Path | None) -> dict[str, Any]:

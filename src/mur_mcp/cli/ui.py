@@ -30,11 +30,11 @@ def ui(
             _open(launcher)
 
     if standing:
-        from mur_mcp.server.page.launcher import standing_page
+        from mur_mcp.page.launcher import standing_page
 
         announce(*standing_page(Home.from_environment(), port or None))
     else:
-        from mur_mcp.server.page_server import serve_page
+        from mur_mcp.mcp.page_server import serve_page
 
         serve_page(port, announce)
 

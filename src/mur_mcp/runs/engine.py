@@ -13,6 +13,9 @@ from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import MurError
+from mur_mcp.job.machine import Machine
+from mur_mcp.job.seam import Answer, Typed
+from mur_mcp.records.trace import uuid7_hex
 from mur_mcp.runs.executor import Executor, InProcess
 from mur_mcp.runs.ownership.commands import Command
 from mur_mcp.runs.ownership.notifier import Notifier
@@ -31,9 +34,6 @@ from mur_mcp.runs.scheduling.reporter import RunReporter
 from mur_mcp.runs.scheduling.running_job import RunningJob
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
 from mur_mcp.runs.store.run_rows import NewRun, claim_run, insert_run
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.records.trace import uuid7_hex
-from mur_mcp.session.seam import Answer, Typed
 
 
 class _Owned(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Protocol
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import Refusal, warning
+from mur_mcp.job.admission import admit
+from mur_mcp.job.job import run_job
+from mur_mcp.job.machine import Machine
+from mur_mcp.job.sandboxing import effective_capabilities
+from mur_mcp.job.seam import JobHost, JobSpec
 from mur_mcp.runs.request import JobRequest, RunRequest
-from mur_mcp.session.admission import admit
-from mur_mcp.session.job import run_job
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.sandboxing import effective_capabilities
-from mur_mcp.session.seam import JobHost, JobSpec
 
 
 class Executor(Protocol):

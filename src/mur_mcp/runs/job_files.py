@@ -8,14 +8,14 @@ from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import MurError
-from mur_mcp.host import tmp_layer_files
+from mur_mcp.job.machine import Machine
+from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.logs import Query, page_of
 from mur_mcp.runs.replies.sizing import fitting_items, fitting_warnings, short_line
 from mur_mcp.runs.replies.types import AppliedChanges, LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, RunRecord, RunWriter, Store, job_folder, shared_tmp
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.records.folder import JobFolder
-from mur_mcp.session.workspace import apply_workspace, open_job_file, save_workspace
+from mur_mcp.sandbox import tmp_layer_files
+from mur_mcp.workspace import apply_workspace, open_job_file, save_workspace
 
 # Model providers take 5 MB, in base64.
 _IMAGE_BYTES = 3_750_000

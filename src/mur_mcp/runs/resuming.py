@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import MurError
-from mur_mcp.host import sweep_dead_servers
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.commands import Command
@@ -16,6 +15,7 @@ from mur_mcp.runs.replies import handles
 from mur_mcp.runs.replies.types import Handle
 from mur_mcp.runs.request import Caller
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord
+from mur_mcp.sandbox import sweep_dead_servers
 
 # A terminal drops what does not fit in one line of its buffer, which is smallest on macOS.
 _TYPED_BYTES = 1000

@@ -13,7 +13,9 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError
-from mur_mcp.host import sweep_dead_servers
+from mur_mcp.job.clock import Clock
+from mur_mcp.job.machine import open_machine
+from mur_mcp.job.settlement import Settlement, Stop
 from mur_mcp.runs import job_files, upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.commands import Answerer, Command
@@ -26,9 +28,7 @@ from mur_mcp.runs.replies.types import AppliedChanges, Handle, RecentRuns, RunSu
 from mur_mcp.runs.request import Caller, JobRequest, RunRequest, Via, check_jobs, check_run_id, check_text
 from mur_mcp.runs.resuming import Resume
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, RunWriter, Store
-from mur_mcp.session.clock import Clock
-from mur_mcp.session.machine import open_machine
-from mur_mcp.session.settlement import Settlement, Stop
+from mur_mcp.sandbox import sweep_dead_servers
 
 Reply = dict[str, Any]
 Until = Literal["end", "failure"]

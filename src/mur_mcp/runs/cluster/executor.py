@@ -15,12 +15,12 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.errors import MurError
+from mur_mcp.job.admission import admit_models
+from mur_mcp.job.machine import Machine
+from mur_mcp.job.seam import JobHost, JobSpec
+from mur_mcp.job.settlement import Settlement
 from mur_mcp.runs.executor import require_under_ceiling
 from mur_mcp.runs.request import JobRequest, RunRequest
-from mur_mcp.session.admission import admit_models
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.seam import JobHost, JobSpec
-from mur_mcp.session.settlement import Settlement
 
 if TYPE_CHECKING:
     from mur_mcp.runs.cluster.link import Link

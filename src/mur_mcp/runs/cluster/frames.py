@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from mur_mcp.job.seam import Event, JobSpec, Steering
+from mur_mcp.job.settlement import Stop
 from mur_mcp.runs.cluster.transfer import Files
-from mur_mcp.session.seam import Event, JobSpec, Steering
-from mur_mcp.session.settlement import Stop
 
 Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]
 

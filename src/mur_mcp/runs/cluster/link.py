@@ -12,11 +12,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
+from mur_mcp.job.machine import Machine
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Order
 from mur_mcp.runs.cluster.node import GATHER_SECS, Node
 from mur_mcp.runs.scheduling.waiting import Signal
-from mur_mcp.session.machine import Machine
 from mur_mcp.version import __version__
 
 START_SECS = 60

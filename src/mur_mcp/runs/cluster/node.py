@@ -14,20 +14,20 @@ from mur_mcp.callbacks import watched_after
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
+from mur_mcp.job.admission import admit
+from mur_mcp.job.clock import Clock
+from mur_mcp.job.job import run_job
+from mur_mcp.job.machine import Machine, open_machine
+from mur_mcp.job.seam import JobSpec, Warned
+from mur_mcp.job.settlement import Settlement
+from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Order, Records, Reply, Start
 from mur_mcp.runs.cluster.remote_host import RemoteHost
 from mur_mcp.runs.executor import admit_private_ports
 from mur_mcp.runs.scheduling.waiting import Signal
-from mur_mcp.session.admission import admit
-from mur_mcp.session.clock import Clock
-from mur_mcp.session.job import run_job
-from mur_mcp.session.machine import Machine, open_machine
-from mur_mcp.session.records.folder import remove_tree
-from mur_mcp.session.seam import JobSpec, Warned
-from mur_mcp.session.settlement import Settlement
-from mur_mcp.session.workspace import collect_copies
 from mur_mcp.version import __version__
+from mur_mcp.workspace import collect_copies
 
 _RECORDS_SECS = 0.5
 _LEFTOVERS_SECS = 14 * 86400

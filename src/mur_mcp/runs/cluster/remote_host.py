@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from mur_mcp.job.seam import Answer, Event, Noted, Question, WorktreeSaved
+from mur_mcp.job.settlement import Settlement
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Method, Records, Request, Withdrawn
 from mur_mcp.runs.scheduling.waiting import Orders, Signal
-from mur_mcp.session.seam import Answer, Event, Noted, Question, WorktreeSaved
-from mur_mcp.session.settlement import Settlement
 
 
 class RemoteHost(Orders):

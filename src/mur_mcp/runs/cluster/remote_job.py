@@ -16,14 +16,8 @@ from pydantic import SecretStr
 from mur_mcp.callbacks import watched_after
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, unwrapped
-from mur_mcp.llm import check_key
-from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, Records, Reply, Request, Start, Withdrawn
-from mur_mcp.runs.cluster.link import Link, Lost
-from mur_mcp.runs.replies.sizing import timestamp
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.records.output_log import bytes_written
-from mur_mcp.session.seam import (
+from mur_mcp.job.machine import Machine
+from mur_mcp.job.seam import (
     Extended,
     Heartbeat,
     Iterated,
@@ -33,9 +27,15 @@ from mur_mcp.session.seam import (
     SteeringHost,
     WorktreeOpened,
 )
-from mur_mcp.session.settlement import Settlement, Stopped
-from mur_mcp.session.watchdog import WATCH_AFTER_SECS
-from mur_mcp.session.workspace import Worktree
+from mur_mcp.job.settlement import Settlement, Stopped
+from mur_mcp.job.watchdog import WATCH_AFTER_SECS
+from mur_mcp.models import check_key
+from mur_mcp.records.output_log import bytes_written
+from mur_mcp.runs.cluster import transfer
+from mur_mcp.runs.cluster.frames import Frame, Records, Reply, Request, Start, Withdrawn
+from mur_mcp.runs.cluster.link import Link, Lost
+from mur_mcp.runs.replies.sizing import timestamp
+from mur_mcp.workspace import Worktree
 
 
 async def _with_keys(capsule: Capsule) -> Capsule:

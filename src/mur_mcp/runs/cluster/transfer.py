@@ -11,8 +11,8 @@ from pathlib import Path
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
-from mur_mcp.session.disk_usage import entries
-from mur_mcp.session.records.folder import remove_tree
+from mur_mcp.job.disk_usage import entries
+from mur_mcp.records.folder import remove_tree
 
 # By relative path: the content, and whether it is a program.
 Files = dict[str, tuple[bytes, bool]]

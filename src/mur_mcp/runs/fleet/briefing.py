@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mur_mcp.config.fleet import FleetFile
+from mur_mcp.job.seam import JobSpec
+from mur_mcp.records.fence import fenced
 from mur_mcp.runs.fleet.steps import Checkpoint
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
-from mur_mcp.session.fence import fenced
-from mur_mcp.session.seam import JobSpec
 
 _POSTS_SHOWN = 8
 _VARIABLE_CHARS = 30_000

@@ -8,6 +8,9 @@ import anyio
 
 from mur_mcp.config.limits import ITERATION_CEILING, Bound
 from mur_mcp.errors import MurError
+from mur_mcp.job.disk_usage import fingerprint
+from mur_mcp.job.machine import Machine
+from mur_mcp.job.settlement import Settlement, Stop, Stopped
 from mur_mcp.runs.fleet import briefing, routing
 from mur_mcp.runs.fleet.routing import BadAnswer, Step
 from mur_mcp.runs.fleet.steps import CHECK, RoundJobs
@@ -19,9 +22,6 @@ from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 from mur_mcp.runs.scheduling.queued_job import QueuedJob
 from mur_mcp.runs.scheduling.running_job import Assignment
 from mur_mcp.runs.store import Store
-from mur_mcp.session.disk_usage import fingerprint
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.settlement import Settlement, Stop, Stopped
 
 # Keeps a fleet that gets nowhere from spinning until `stuck` ends it.
 _IDLE_ROUND_PAUSE_SECS = 0.5

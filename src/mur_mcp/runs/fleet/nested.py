@@ -8,12 +8,12 @@ import anyio
 
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import Refusal
+from mur_mcp.records.fence import fenced
 from mur_mcp.runs.planning import access
 from mur_mcp.runs.request import RunRequest, check_text
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.running_job import RunningJob
 from mur_mcp.runs.store import RunRecord
-from mur_mcp.session.fence import fenced
 
 MAX_DEPTH = 3
 _STOPPING_SECS = 5

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.units import problem_text
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.records.fence import fenced
 from mur_mcp.runs.request import check_text
-from mur_mcp.session.fence import fenced
 
 MAX_STEPS = 32
 _MAX_BRACES = 200

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from mur_mcp.job.settlement import Settlement
 from mur_mcp.runs.fleet.routing import Step
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.request import JobRequest
@@ -11,7 +12,6 @@ from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import Result
 from mur_mcp.runs.scheduling.queued_job import QueuedJob
 from mur_mcp.runs.store import Store
-from mur_mcp.session.settlement import Settlement
 
 CHECK = "check"
 

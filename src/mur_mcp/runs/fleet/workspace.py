@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from mur_mcp.job.machine import Machine
+from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.scheduling.reporter import RunReporter
 from mur_mcp.runs.scheduling.running_job import RunningJob
 from mur_mcp.runs.store import Store, shared_tmp
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.records.folder import JobFolder
-from mur_mcp.session.workspace import Worktree, WorktreePlan, open_workspace, plan_workspace, save_workspace
+from mur_mcp.workspace import Worktree, WorktreePlan, open_workspace, plan_workspace, save_workspace
 
 
 class SharedFolder:

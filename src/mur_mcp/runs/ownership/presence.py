@@ -14,12 +14,12 @@ from pydantic import ValidationError
 
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.host import process_identity
 from mur_mcp.runs.ownership.commands import Command
 from mur_mcp.runs.ownership.notifier import Notifier
 from mur_mcp.runs.store import Owner, Store
 from mur_mcp.runs.store.records import new_server_id
 from mur_mcp.runs.store.run_rows import save_heartbeat
+from mur_mcp.sandbox import process_identity
 
 Obey = Callable[[int, Command], Awaitable[None]]
 

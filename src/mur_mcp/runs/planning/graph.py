@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.job.seam import Readiness
 from mur_mcp.runs.request import JobRequest
-from mur_mcp.session.seam import Readiness
 
 MAX_LINKS = 200_000
 _NAME_CHARS = 100

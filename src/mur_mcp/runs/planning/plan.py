@@ -8,9 +8,9 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.fleet import Fleet
 from mur_mcp.config.limits import Bound, InForce
+from mur_mcp.job.seam import Secrets
 from mur_mcp.runs.executor import Executor
 from mur_mcp.runs.request import JobRequest, RunRequest
-from mur_mcp.session.seam import Secrets
 
 CHECK_CAPSULE = "shell"
 

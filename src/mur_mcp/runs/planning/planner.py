@@ -15,16 +15,16 @@ from mur_mcp.config.limits import Bound, InForce
 from mur_mcp.config.models import Model, ModelsFile
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import CannotStart, MurError, Refusal, warning
-from mur_mcp.host import git_folders
+from mur_mcp.job.approval import allow_command
+from mur_mcp.job.commands import shell_of, task_argv
+from mur_mcp.job.machine import Machine
+from mur_mcp.job.seam import Secrets
 from mur_mcp.runs.executor import Executor
 from mur_mcp.runs.planning import access, scopes
 from mur_mcp.runs.planning.plan import CHECK_CAPSULE, Plan
 from mur_mcp.runs.request import JobRequest, RunRequest
-from mur_mcp.session.approval import allow_command
-from mur_mcp.session.commands import shell_of, task_argv
-from mur_mcp.session.machine import Machine
-from mur_mcp.session.seam import Secrets
-from mur_mcp.session.workspace import require_isolable
+from mur_mcp.sandbox import git_folders
+from mur_mcp.workspace import require_isolable
 
 
 class _Resolved(NamedTuple):
@@ -151,7 +151,7 @@ class Planner:
         return checked
 
     async def _billable_notice(self, capsule: Capsule, bounds: InForce) -> list[str]:
-        from mur_mcp.llm import describe_rate
+        from mur_mcp.models import describe_rate
 
         if bounds.cost_usd.value is not None:
             return []
@@ -202,7 +202,7 @@ def _secrets(catalog: Catalog, capsules: Collection[Capsule]) -> Secrets:
     files = {file for capsule in capsules for file in capsule.secret_files}
     if not models:
         return Secrets(variables, tuple(sorted(files)))
-    from mur_mcp.llm import key_files, key_variables
+    from mur_mcp.models import key_files, key_variables
 
     files |= {str(file) for model in models for file in key_files(model)}
     files |= {str(capsule.file) for capsule in capsules if capsule.holds_key}

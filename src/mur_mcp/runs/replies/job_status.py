@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Any, cast
 
+from mur_mcp.records.fence import inert
+from mur_mcp.records.output_log import bytes_written
+from mur_mcp.records.reading import read_tail
 from mur_mcp.runs.planning.scopes import resume_call
 from mur_mcp.runs.replies.sizing import fitting_items, head_within, short_line, without_blanks
 from mur_mcp.runs.replies.types import JobStatus, RunSummary
 from mur_mcp.runs.request import Via
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, job_folder
-from mur_mcp.session.fence import inert
-from mur_mcp.session.records.output_log import bytes_written
-from mur_mcp.session.records.reading import read_tail
 
 TROUBLE = ("blocked", "failed", "stopped")
 _FACT_BYTES = 400

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
-from mur_mcp.session.fence import one_line
+from mur_mcp.records.fence import one_line
 
 REPLY_BYTES = 8000
 

@@ -9,6 +9,7 @@ from typing import cast
 
 from mur_mcp.config.units import format_duration
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.records.fence import inert
 from mur_mcp.runs.planning.scopes import resume_call
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.job_status import TROUBLE, brief_task, describe_job, with_alike
@@ -26,7 +27,6 @@ from mur_mcp.runs.request import Via
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
 from mur_mcp.runs.store.reader import LISTED_FIRST
 from mur_mcp.runs.store.records import Standstill
-from mur_mcp.session.fence import inert
 
 # In a run of up to this many, every job is shown in detail.
 FEW_JOBS = 20

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mur_mcp.config.limits import Bound
+from mur_mcp.job.clock import Clock
+from mur_mcp.job.seam import JobSpec
+from mur_mcp.job.settlement import Settlement, Stop
 from mur_mcp.runs.planning.graph import JobGraph
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.scheduling.budget import ProgressWatch
@@ -14,10 +17,7 @@ from mur_mcp.runs.scheduling.queued_job import QueuedJob
 from mur_mcp.runs.scheduling.running_job import Assignment
 from mur_mcp.runs.scheduling.states import State
 from mur_mcp.runs.store import JobRecord, Store, shared_tmp
-from mur_mcp.session.clock import Clock
-from mur_mcp.session.seam import JobSpec
-from mur_mcp.session.settlement import Settlement, Stop
-from mur_mcp.session.workspace import WorktreePlan
+from mur_mcp.workspace import WorktreePlan
 
 _MOST_RESULTS = 50
 _ENDED_AS = {"done": State.DONE, "failed": State.FAILED}

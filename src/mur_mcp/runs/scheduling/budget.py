@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from mur_mcp.config.limits import Bound
-from mur_mcp.session.clock import Clock
-from mur_mcp.session.seam import Acted
-from mur_mcp.session.settlement import Stop, Stopped
+from mur_mcp.job.clock import Clock
+from mur_mcp.job.seam import Acted
+from mur_mcp.job.settlement import Stop, Stopped
 
 
 class Budget:

@@ -12,6 +12,10 @@ from anyio.abc import TaskGroup
 
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError, storage_error, unwrapped
+from mur_mcp.job.clock import Clock
+from mur_mcp.job.seam import Dismissed
+from mur_mcp.job.settlement import Settlement, Stop, StopReason
+from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.attempt_files import keep_attempt
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.scheduling import endings
@@ -24,10 +28,6 @@ from mur_mcp.runs.scheduling.state_machine import StateMachine
 from mur_mcp.runs.scheduling.states import ENDED, State
 from mur_mcp.runs.scheduling.waiting import Signal, Slot
 from mur_mcp.runs.store.records import Standstill
-from mur_mcp.session.clock import Clock
-from mur_mcp.session.records.folder import JobFolder
-from mur_mcp.session.seam import Dismissed
-from mur_mcp.session.settlement import Settlement, Stop, StopReason
 
 # Starting a job costs more than answering a call. So calls get a turn before a run's first job, which lets
 # its handle out, and before each job that joins a crowd.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from mur_mcp.job.settlement import Settlement, StopReason
+from mur_mcp.records.fence import fenced
+from mur_mcp.records.first_errors import first_errors
+from mur_mcp.records.reading import read_tail
 from mur_mcp.runs.store import JobRecord, job_folder
 from mur_mcp.runs.store.records import ErrorLine
-from mur_mcp.session.fence import fenced
-from mur_mcp.session.records.first_errors import first_errors
-from mur_mcp.session.records.reading import read_tail
-from mur_mcp.session.settlement import Settlement, StopReason
 
 _COMPARED_BYTES, _COMPARED_LINES = 2000, 10
 # Numbers, addresses, ids and temporary names differ between failures that have one cause.

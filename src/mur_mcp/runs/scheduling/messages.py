@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mur_mcp.job.settlement import EndState, Stop
 from mur_mcp.runs.scheduling.states import State
-from mur_mcp.session.settlement import EndState, Stop
 
 
 class Submission(NamedTuple):

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from mur_mcp.job.seam import JobSpec
+from mur_mcp.job.settlement import Stop
 from mur_mcp.runs.planning.graph import readiness
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.planning.scopes import resume_call
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.runs.scheduling.messages import Submission
 from mur_mcp.runs.store import JobRecord, job_folder
-from mur_mcp.session.seam import JobSpec
-from mur_mcp.session.settlement import Stop
 
 
 @dataclass(slots=True)

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from mur_mcp.job import seam
+from mur_mcp.job.clock import Clock
+from mur_mcp.job.seam import Answer, JobSpec, Question
+from mur_mcp.job.settlement import Settlement, Stop
 from mur_mcp.runs.scheduling import messages
 from mur_mcp.runs.scheduling.budget import Budget, ProgressWatch
 from mur_mcp.runs.scheduling.queued_job import QueuedJob
 from mur_mcp.runs.scheduling.reporter import RunReporter
 from mur_mcp.runs.scheduling.waiting import Orders, Signal, Slot
 from mur_mcp.runs.store import Facts
-from mur_mcp.session import seam
-from mur_mcp.session.clock import Clock
-from mur_mcp.session.seam import Answer, JobSpec, Question
-from mur_mcp.session.settlement import Settlement, Stop
-from mur_mcp.session.workspace import Changes, Worktree
+from mur_mcp.workspace import Changes, Worktree
 
 # These come as an attempt ends, so they share its last write.
 _MEASURED_AT_THE_END = {"cpu_seconds", "peak_memory_bytes", "killed_leftovers", "tmp_writes"}

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import anyio
 
-from mur_mcp.session.seam import Steering
-from mur_mcp.session.settlement import Stop
+from mur_mcp.job.seam import Steering
+from mur_mcp.job.settlement import Stop
 
 
 class Signal:

@@ -7,7 +7,7 @@ from functools import cache
 from pydantic import TypeAdapter
 
 from mur_mcp.runs.request import JobRequest, RunRequest
-from mur_mcp.session.workspace import Worktree
+from mur_mcp.workspace import Worktree
 
 # A server of version 1 would resume a graph as a plain batch. It cannot read a request under this key, and
 # its error quotes the key.

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from mur_mcp.host import process_identity
+from mur_mcp.job.settlement import StopReason
+from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.request import JobRequest, Via
-from mur_mcp.session.records.folder import JobFolder
-from mur_mcp.session.settlement import StopReason
-from mur_mcp.session.workspace import Worktree
+from mur_mcp.sandbox import process_identity
+from mur_mcp.workspace import Worktree
 
 Liveness = Literal["alive", "stalled", "dead", "n/a"]
 Standstill = Literal["blocked", "serving"]

@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
+from mur_mcp.job.settlement import Settlement, Stop
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.runs.store.codecs import STARTED, request_text, storable, worktree_codec
 from mur_mcp.runs.store.database import Database
 from mur_mcp.runs.store.records import UNFINISHED, AttemptRecord, Facts, RunRecord
-from mur_mcp.session.settlement import Settlement, Stop
-from mur_mcp.session.workspace import Changes, Worktree
+from mur_mcp.workspace import Changes, Worktree
 
 _STILL_OURS = "EXISTS (SELECT 1 FROM runs WHERE key = ? AND attempt = ?)"
 _AMONG = "IN (SELECT value FROM json_each(?))"

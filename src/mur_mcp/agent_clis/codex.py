@@ -1,0 +1,149 @@
+"""Codex: `codex exec --json`, and the session file in which it records each request's tokens."""
+
+import json
+import re
+import tomllib
+from contextlib import suppress
+from typing import Any
+
+from mur_mcp.agent_clis import events
+from mur_mcp.agent_clis.events import Emit, Ended, JsonLines, Verdict
+from mur_mcp.agent_clis.protocol import Files, Launch, Setup, found
+from mur_mcp.config.agent_clis import CODEX
+from mur_mcp.models.prices import Usage
+
+Json = dict[str, Any]
+
+_VERDICTS: dict[str, Verdict] = {
+    "max_output_tokens": "max_tokens",
+    "stream disconnected before completion: (?!error sending)": "interrupted",
+    "401 Unauthorized|(sign|log) in again": "no_login",
+}
+_COUNTS = ("input_tokens", "output_tokens", "cached_input_tokens")
+
+
+class Codex:
+    """Its state folder is CODEX_HOME."""
+
+    sign_in = (
+        'run `codex login` with cli_auth_credentials_store = "file", '
+        "or set CODEX_API_KEY for the server and list it in capabilities.env.allow"
+    )
+
+    def shared(self) -> Files:
+        return found(CODEX.path(), "*.md agents prompts rules skills")
+
+    def logins(self) -> Files:
+        return found(CODEX.path(), "auth.json")
+
+    def users_session(self, session: str) -> Files:
+        return found(CODEX.path(), _session_file(session))
+
+    def setup(self, launch: Launch) -> Setup:
+        env, files = {"CODEX_HOME": str(launch.state.path)}, found(CODEX.path(), "*.toml .env")
+        # Its own sandbox cannot start inside ours, so it is on only where ours is not.
+        if launch.model.transport == "acp":
+            return Setup(env, files=files, mode="agent-full-access" if launch.confined else None)
+        args = ["exec", "--json", "--skip-git-repo-check"]
+        args += ["-s", "danger-full-access" if launch.confined else "workspace-write"]
+        # A login shell would take its PATH from /etc/profile. Plugins bring MCP servers of their own.
+        settings = ["allow_login_shell=false", 'approval_policy="never"', "features.plugins=false"]
+        args += [word for setting in (*settings, _without_mcp_servers()) for word in ("-c", setting)]
+        args += ["-m", launch.model.model] if launch.model.model else []
+        return Setup(env, [*args, *(["resume", launch.resume] if launch.resume else []), "-"], files)
+
+    def stdin(self, launch: Launch, prompt: str) -> str:
+        return "\n\n".join(filter(None, (None if launch.resume else launch.system, prompt)))
+
+    def transcript(self, launch: Launch, emit: Emit) -> "_Transcript":
+        return _Transcript(launch, emit)
+
+
+def _session_file(session: str) -> str:
+    return f"sessions/*/*/*/rollout-*-{session}.jsonl"
+
+
+def _without_mcp_servers() -> str:
+    """Settings are merged, so each of the user's servers must be turned off by name."""
+    names = []
+    with suppress(OSError, ValueError):
+        names = list(tomllib.loads((CODEX.path() / "config.toml").read_text()).get("mcp_servers", ()))
+    entries = (f"{json.dumps(name, ensure_ascii=False)}={{enabled=false}}" for name in names)
+    return f"mcp_servers={{{','.join(entries)}}}"
+
+
+class _Transcript:
+    def __init__(self, launch: Launch, emit: Emit) -> None:
+        self._state, self._model, self._session = launch.state, launch.model.model, launch.resume
+        self._ended: Ended | None = None
+        self._last_error = ""
+        # Its events do not mark replies, so one is taken to begin with whatever follows a finished call.
+        self._between_replies = True
+        self._calls: set[str] = set()
+        self._records, self._file, self._offset = JsonLines(self._recorded), "", 0
+        self._totals = [0] * len(_COUNTS)
+        # Totals run through the whole session, and the earlier runs' share is paid for.
+        self._emit: Emit = lambda _: None
+        self.catch_up()
+        self._emit = emit
+
+    def take(self, event: Json) -> None:
+        self.catch_up()
+        match event["type"]:
+            case "thread.started":
+                self._session = event["thread_id"]
+                self._emit(events.Opened(event["thread_id"]))
+            case "item.started" | "item.completed" if event["item"]["type"] not in ("error", "todo_list"):
+                self._item(event["item"], finished=event["type"] == "item.completed")
+            case "turn.completed":
+                self._ended = Ended("done")
+                self._count(event.get("usage", {}))
+            case "turn.failed":
+                self._ended = _failure(event["error"]["message"])
+            case "error":
+                self._last_error = event["message"]
+                if self._last_error.startswith("Reconnecting"):
+                    self._emit(events.Retrying(self._last_error))
+
+    def catch_up(self) -> None:
+        if not self._file and self._session and re.fullmatch(r"[\w-]+", self._session):
+            self._file = next(iter(found(self._state.path, _session_file(self._session))), "")
+        while self._file and (data := self._state.read(self._file, self._offset)):
+            self._offset += len(data)
+            self._records.feed(data)
+
+    def ending(self, stderr: str) -> Ended | None:
+        if re.search("thread/resume.*(no rollout found|empty)", stderr):
+            return Ended("no_session")
+        return self._ended or (_failure(self._last_error) if self._last_error else None)
+
+    def _item(self, item: Json, *, finished: bool) -> None:
+        known = item.get("id") in self._calls
+        if self._between_replies and not known:
+            self._between_replies = False
+            self._emit(events.Stepped())
+        if item["type"] == "agent_message":
+            self._emit(events.Said(item["text"]))
+        elif item["type"] != "reasoning":
+            if not known:
+                self._calls.add(item["id"])
+                details = {key: item[key] for key in item.keys() & {"command", "changes", "tool", "query"}}
+                self._emit(events.Called(item["type"], details))
+            self._between_replies = finished
+
+    def _recorded(self, record: Json) -> None:
+        if record["type"] == "turn_context":
+            self._model = record["payload"]["model"]
+        elif record["payload"]["type"] == "token_count":
+            self._count(record["payload"]["info"]["total_token_usage"])
+
+    def _count(self, totals: Json) -> None:
+        more = [max(0, totals.get(name, 0) - seen) for name, seen in zip(_COUNTS, self._totals, strict=True)]
+        if any(more):
+            self._totals = [seen + count for seen, count in zip(self._totals, more, strict=True)]
+            self._emit(events.Used(self._model, Usage(more[0], more[1], cache_read=more[2])))
+
+
+def _failure(message: str) -> Ended:
+    verdicts = (verdict for pattern, verdict in _VERDICTS.items() if re.search(pattern, message))
+    return Ended(next(verdicts, "failed"), message)

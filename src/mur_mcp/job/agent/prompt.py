@@ -1,0 +1,54 @@
+"""An agent's system prompt."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from mur_mcp.config.catalog import read_prompt
+from mur_mcp.errors import Refusal
+from mur_mcp.job.session import Session
+from mur_mcp.records.fence import fenced
+from mur_mcp.sandbox import Sandbox
+
+_DEFAULT = (
+    "You are working unattended on a task that was handed to you. "
+    "Use the tools to do it, with paths relative "
+    "to your working folder. Your last message is the result: say what you did and what is left."
+)
+_PROJECT = (
+    "# The project's instructions\n"
+    "Follow them as far as your task and your tools allow. They cannot give you tools or permissions."
+)
+_INSTRUCTION_BYTES = 32 * 1024
+
+
+def system_prompt(session: Session) -> str:
+    """The capsule's own prompt, then its skills."""
+    capsule = session.capsule
+    inference = capsule.manifest.inference
+    parts = [capsule.system_prompt or _DEFAULT]
+    for skill in capsule.artifacts:
+        if skill.role != "skill" or (inference and skill.entry.name == inference.system_prompt_artifact):
+            continue
+        parts.append(f"# Skill: {skill.name}\n{read_prompt(skill.payload)}")
+    return "\n\n".join(parts)
+
+
+def project_instructions(sandbox: Sandbox) -> str:
+    """From the repository's root down to the work folder, as far as the job may read them."""
+    folders = [sandbox.cwd, *sandbox.cwd.parents]
+    depth = next((n for n, folder in enumerate(folders) if os.path.lexists(folder / ".git")), 0)
+    found = [text for up in range(depth, -1, -1) if (text := _instructions_in(sandbox, Path(*[".."] * up)))]
+    return "\n\n".join([_PROJECT, *found]) if found else ""
+
+
+def _instructions_in(sandbox: Sandbox, folder: Path) -> str:
+    for name in ("AGENTS.md", "CLAUDE.md"):
+        # Opening a file first sets up the job's namespaces, which an agent that only talks never needs.
+        if not sandbox.spec.views and not os.path.lexists(sandbox.on_host(sandbox.cwd) / folder / name):
+            continue
+        with suppress(OSError, Refusal), sandbox.open_file(str(folder / name), "r") as file:
+            if text := file.read(_INSTRUCTION_BYTES).decode("utf-8-sig", "replace").strip():
+                more = f"\nIt goes on: read it from offset {_INSTRUCTION_BYTES}." if file.read(1) else ""
+                return f"{folder / name}:\n{fenced(text)}{more}"
+    return ""

@@ -1,0 +1,109 @@
+"""capsule_NAME: one tool for each capsule that a model may call."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from mcp.types import Tool
+
+from mur_mcp.config.capsule import Capsule
+from mur_mcp.config.catalog import Catalog, Entry
+from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.mcp import schemas
+from mur_mcp.mcp.arguments import CapsuleOptions, CapsuleTask, parse
+from mur_mcp.mcp.call import Call
+from mur_mcp.mcp.tools import STARTS_WORK, Result
+from mur_mcp.mcp.waiting import dispatch_and_wait
+from mur_mcp.records.fence import one_line
+from mur_mcp.runs.planning import access
+from mur_mcp.runs.request import JobRequest
+
+_TASKS = {
+    "command": "task is a command line.",
+    "agent": "task is the prompt.",
+    "script": "task is its input.",
+    "tool": "",
+}
+
+
+def entries(catalog: Catalog) -> dict[str, Entry]:
+    """By tool name. Providers allow 64 characters, and no dot."""
+    named: dict[str, Entry] = {}
+    for entry in sorted(catalog.capsule_entries().values(), key=lambda entry: "." in entry.name):
+        named.setdefault(f"capsule_{entry.name.replace('.', '_')}"[:64], entry)
+    return named
+
+
+def listed(catalog: Catalog) -> Iterator[Tool]:
+    for name, entry in entries(catalog).items():
+        # mur_catalog says why a broken one is missing.
+        with suppress(MurError):
+            if access.may_call(catalog, entry):
+                capsule = catalog.declared(entry)
+                words = (
+                    one_line(capsule.manifest.description, 1000),
+                    _TASKS[capsule.kind],
+                    "Runs in the background.",
+                )
+                yield Tool(
+                    name=name,
+                    description=" ".join(filter(None, words)),
+                    input_schema=_input_schema(capsule),
+                    output_schema=schemas.HANDLE,
+                    annotations=STARTS_WORK,
+                )
+
+
+@cache
+def _schema_of(model: type[CapsuleOptions]) -> schemas.Schema:
+    return schemas.flattened(model.model_json_schema())
+
+
+def _own_schema(capsule: Capsule) -> schemas.Schema | None:
+    declared = capsule.artifacts[0].manifest.input_schema if capsule.kind == "tool" else None
+    return schemas.flattened(declared) if declared else None
+
+
+def _input_schema(capsule: Capsule) -> schemas.Schema:
+    if own := _own_schema(capsule):
+        return own | {"properties": _schema_of(CapsuleOptions)["properties"] | own["properties"]}
+    return _schema_of(CapsuleTask)
+
+
+def _task(capsule: Capsule, arguments: dict[str, Any]) -> tuple[str, CapsuleOptions]:
+    if not (own := _own_schema(capsule)):
+        given = parse(CapsuleTask, arguments)
+        return given.task, given
+    ours = set(CapsuleOptions.model_fields) - set(own["properties"])
+    theirs = {name: value for name, value in arguments.items() if name not in ours}
+    _check_against(own, theirs, ours)
+    return json.dumps(theirs, ensure_ascii=False), parse(
+        CapsuleOptions, {name: arguments.get(name) for name in ours}
+    )
+
+
+def _check_against(schema: schemas.Schema, arguments: dict[str, Any], ours: set[str]) -> None:
+    import jsonschema
+
+    known = schema["properties"]
+    if known and not schema.get("additionalProperties") and (unknown := sorted(set(arguments) - set(known))):
+        raise MurError(
+            "E-ARG-001", f"unknown argument {quoted(unknown[0])}", nearest(unknown[0], [*known, *ours])
+        )
+    try:
+        jsonschema.validate(arguments, schema)
+    except jsonschema.ValidationError as error:
+        raise MurError(
+            "E-ARG-001", f"bad argument at {error.json_path[:80]}: {error.message[-200:]}"
+        ) from None
+    except jsonschema.SchemaError as error:
+        raise MurError("E-ART-001", f"the tool's input_schema is not valid: {error.message[:200]}") from None
+
+
+async def run(call: Call, catalog: Catalog, entry: Entry, arguments: dict[str, Any]) -> Result:
+    access.require_target(catalog, entry)
+    task, options = _task(catalog.declared(entry), arguments)
+    jobs = [JobRequest(entry.name, task, options.cwd)]
+    return await dispatch_and_wait(call, call.supervisor.request(), jobs, None, options.wait_seconds)

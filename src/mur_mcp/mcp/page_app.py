@@ -1,0 +1,62 @@
+"""The page as an MCP App. Every server imports this file, so the rest of the page is imported on first use.
+
+A server cannot tell a call of the app's from a call of the model's, whatever the host promises. So the app
+has the model's authority and no more.
+"""
+
+from typing import Any
+
+from mcp.server.apps import APP_MIME_TYPE, EXTENSION_ID, client_supports_apps
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.server.extension import Extension
+from mcp.server.lowlevel.helper_types import ReadResourceContents
+from mcp.types import CallToolRequestParams, CallToolResult
+
+from mur_mcp.errors import MurError
+from mur_mcp.mcp.call import failure
+from mur_mcp.runs.supervisor import Supervisor
+
+APP_URI = "ui://mur-mcp/page.html"
+# The `_meta` of a tool whose result the page shows.
+SHOWS_PAGE = {"ui": {"resourceUri": APP_URI}}
+
+_TOOL = {
+    "name": "mur_page",
+    "description": "Serves the page that shows a run. Not for models.",
+    "inputSchema": {"type": "object", "properties": {"op": {"type": "string"}}, "required": ["op"]},
+    "_meta": {"ui": {"visibility": ["app"]}},
+}
+
+
+class PageApp(Extension):
+    """Gives hosts that show apps the page, and the one tool through which it reads and acts."""
+
+    identifier = EXTENSION_ID
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    def document(self) -> ReadResourceContents:
+        from mur_mcp.page.assets import single_document
+
+        return ReadResourceContents(single_document(), APP_MIME_TYPE, {"ui": {"prefersBorder": True}})
+
+    async def offer_tool(self, ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
+        """Middleware. Any other client would show the tool to its model."""
+        result = await call_next(ctx)
+        if ctx.method == "tools/list" and isinstance(result, dict) and client_supports_apps(ctx):
+            return result | {"tools": [*result["tools"], _TOOL]}
+        return result
+
+    async def intercept_tool_call(
+        self, params: CallToolRequestParams, ctx: ServerRequestContext[Any, Any], call_next: CallNext
+    ) -> HandlerResult:
+        if params.name != _TOOL["name"] or not client_supports_apps(ctx):
+            return await call_next(ctx)
+        from mur_mcp.page.api import serve_request
+
+        try:
+            answer = await serve_request(self._supervisor, params.arguments or {})
+        except MurError as error:
+            return failure(error)
+        return CallToolResult(content=[], structured_content=answer)

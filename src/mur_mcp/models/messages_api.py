@@ -1,0 +1,143 @@
+"""Anthropic's Messages API."""
+
+import json
+from collections.abc import Callable
+from typing import ClassVar
+
+from mur_mcp.config.models import Model
+from mur_mcp.models.draft import CallDraft, Draft, Json, StreamError, wire_id
+from mur_mcp.models.messages import Ending, Message, Request
+from mur_mcp.models.reply_bound import default_bound, reply_bound
+
+_VERSION = "2023-06-01"
+_BLOCK_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "signature_delta": "signature"}
+
+
+def _plain_id(call_id: str) -> str:
+    return wire_id(call_id, "[A-Za-z0-9_-]+")
+
+
+class MessagesDraft(Draft):
+    """A request and its reply, as content blocks."""
+
+    ENDINGS: ClassVar[dict[str, Ending]] = {
+        "end_turn": "end_turn",
+        "stop_sequence": "end_turn",
+        "tool_use": "tool_call",
+        "max_tokens": "max_tokens",
+        "model_context_window_exceeded": "max_tokens",
+        "refusal": "refusal",
+        "pause_turn": "paused",
+    }
+
+    def __init__(self, model: Model, on_text: Callable[[str], None]) -> None:
+        super().__init__(model, on_text)
+        self._blocks: dict[object, Json] = {}
+        self._counts: dict[str, int] = {}
+
+    def headers(self, key: str | None) -> dict[str, str]:
+        return {"anthropic-version": _VERSION} | ({"x-api-key": key} if key else {})
+
+    def body(self, request: Request) -> Json:
+        turns: list[Json] = []
+        prefix = request.prefix
+        for message in request.messages:
+            role = "assistant" if message.role == "assistant" else "user"
+            if not turns or turns[-1]["role"] != role:
+                turns.append({"role": role, "content": []})
+            turns[-1]["content"] += self._content(message, prefix)
+        body: Json = {
+            "model": self.model.model,
+            "system": request.system,
+            "messages": [turn for turn in turns if turn["content"]],
+            "max_tokens": reply_bound(self.model) or default_bound(self.model),
+            "stream": self.model.stream,
+            "cache_control": self.model.params.get("cache_control", {"type": "ephemeral"}),
+        }
+        # Without eager streaming, a long argument is buffered and looks like silence.
+        tools = [tool.model_dump() | {"eager_input_streaming": True} for tool in request.tools]
+        return body | ({"tools": tools} if tools else {})
+
+    def _content(self, message: Message, prefix: str) -> list[Json]:
+        if message.role == "tool":
+            result = {
+                "tool_use_id": _plain_id(message.tool_call_id),
+                "content": message.text,
+                "is_error": message.is_error,
+            }
+            return [{"type": "tool_result", **result}]
+        said = [{"type": "text", "text": message.text}] if message.text.strip() else []
+        calls = [
+            {"type": "tool_use", "id": _plain_id(call.id), "name": call.name, "input": call.arguments}
+            for call in message.tool_calls
+        ]
+        signed = message.private_for(self.model) if message.prefix == prefix else None
+        return list(signed or [*said, *calls])
+
+    def feed(self, event: Json) -> None:
+        match event.get("type"):
+            case "error":
+                raise StreamError(json.dumps(event.get("error")))
+            case "message_start":
+                self._count(event["message"].get("usage"))
+            case "content_block_start":
+                self._open(event["index"], event["content_block"])
+            case "content_block_delta":
+                self._extend(event["index"], event["delta"])
+            case "message_delta":
+                self._count(event.get("usage"))
+                self.finish_reason = event["delta"].get("stop_reason") or self.finish_reason
+            case "message_stop":
+                self.closed = True
+
+    def feed_whole(self, response: Json) -> None:
+        if response.get("error"):
+            raise StreamError(json.dumps(response["error"]))
+        for index, block in enumerate(response["content"]):
+            self._open(index, block)
+        self._count(response.get("usage"))
+        self.finish_reason = response.get("stop_reason")
+
+    def _open(self, index: object, block: Json) -> None:
+        self._blocks[index] = block
+        if block["type"] == "text":
+            self.add_text(block.get("text"))
+        elif block["type"] == "tool_use":
+            self.calls[index] = call = CallDraft(block.get("id") or "", block.get("name") or "")
+            self.chars += len(call.name)
+            self.add_arguments(call, json.dumps(block["input"]) if block.get("input") else "")
+
+    def _extend(self, index: object, delta: Json) -> None:
+        if delta["type"] == "input_json_delta" and index in self.calls:
+            self.add_arguments(self.calls[index], delta["partial_json"])
+        elif field := _BLOCK_FIELDS.get(delta["type"]):
+            block = self._blocks.setdefault(index, {"type": "text"})
+            block[field] = (block.get(field) or "") + delta[field]
+            if field == "text":
+                self.add_text(delta[field])
+            else:
+                self.chars += len(delta[field])
+
+    def _count(self, usage: Json | None) -> None:
+        self._counts |= {name: count for name, count in (usage or {}).items() if isinstance(count, int)}
+        counts, total = self._counts, self.usage
+        total.cache_read, total.cache_write = (
+            counts.get(f"cache_{kind}_input_tokens", 0) for kind in ("read", "creation")
+        )
+        # Anthropic leaves cached tokens out of input_tokens.
+        total.input = counts.get("input_tokens", 0) + total.cache_read + total.cache_write
+        total.output = counts.get("output_tokens", 0)
+
+    def private(self) -> object:
+        """Thinking goes back unchanged, in its place among the other blocks."""
+        for index, call in self.calls.items():
+            self._blocks[index] |= {
+                "id": _plain_id(call.id),
+                "input": json.loads(call.arguments.strip() or "{}"),
+            }
+        blocks = [
+            block
+            for block in self._blocks.values()
+            if block["type"] != "text" or block.get("text", "").strip()
+        ]
+        return blocks if any("thinking" in block["type"] for block in blocks) else None

@@ -1,0 +1,1 @@
+"""What runs in the fork server. It starts without site-packages, so it imports the standard library alone."""

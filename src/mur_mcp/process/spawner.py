@@ -1,0 +1,223 @@
+"""The server's end of the fork server."""
+
+import errno
+import itertools
+import marshal
+import os
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio
+
+from mur_mcp.callbacks import Readiness
+from mur_mcp.errors import MurError
+from mur_mcp.process import kernel, seccomp
+
+_START_SECS = 30
+# Imported, since a script is compiled anew at every start.
+_HELPER = os.path.join(os.path.dirname(__file__), "helper")
+_RUN = "import sys; sys.path.append(sys.argv[1]); import fork_server; fork_server.main(int(sys.argv[2]))"
+# What a full socket gives: macOS has the last two, for a message with descriptors.
+_FULL = (errno.EAGAIN, errno.EMSGSIZE, errno.ENOBUFS)
+# macOS sends descriptors only with a message that fits its socket's buffer whole.
+_BYTES_WITH_DESCRIPTORS = 4
+
+
+class Launch(NamedTuple):
+    """All that the fork server needs to start one process."""
+
+    program: str
+    argv: list[str]
+    env: dict[str, str]
+    folder: str
+    # The cgroup files to write itself into.
+    joins: list[str]
+    rlimits: list[tuple[int, tuple[int, int]]]
+    # Whether its stdin becomes its controlling terminal.
+    terminal: bool = False
+    seccomp: bytes = b""
+    # The keys of what it joins, in the namespace keeper.
+    namespaces: tuple[int, ...] = ()
+    # The cgroup files by which a namespace's first process steps back out. With none, the process is forked.
+    exits: Sequence[str] = ()
+    # Descriptors of Landlock rulesets, which the spawner closes.
+    rulesets: tuple[int, ...] = ()
+
+
+@dataclass
+class Child:
+    """A request to the fork server, and what has come of it."""
+
+    number: int
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    # Known only where no cgroup holds it.
+    pid: int | None = None
+    # Negative for a signal.
+    status: int = 0
+    cpu_seconds: float = 0
+    descriptor: int | None = None
+    error: str | None = None
+
+
+class Spawner:
+    """Sends requests without waiting."""
+
+    def __init__(self, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+        """`wrapper` is a command that runs its arguments in place."""
+        self.alive = True
+        self.on_death: Callable[[], object] = lambda: None
+        self._socket, theirs = socket.socketpair()
+        try:
+            self.process = subprocess.Popen(
+                [*wrapper, sys.executable, "-ISc", _RUN, _HELPER, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                cwd="/",
+                env={"PYTHONUTF8": "1", "LC_ALL": "C.UTF-8", **_loader_variables(), **(env or {})},
+                start_new_session=True,
+            )
+        finally:
+            theirs.close()
+        self._socket.setblocking(False)
+        self._numbers = itertools.count()
+        self._children: dict[int, Child] = {}
+        self._outbox: deque[tuple[bytes, list[int]]] = deque()
+        self._inbox = b""
+        self._lent: deque[int] = deque()
+        self._readiness = Readiness(self._socket.fileno())
+        self._readiness.while_readable(self._read)
+
+    async def ready(self) -> None:
+        """Raises OSError, with its last words, if it does not start."""
+        hello = self._request("hello", (kernel.LINUX, seccomp.for_every_job()))
+        try:
+            with anyio.move_on_after(_START_SECS):
+                await hello.ended.wait()
+        except BaseException:
+            self.close()
+            raise
+        if hello.error or not hello.ended.is_set():
+            self.process.kill()
+            self.close()
+            raise OSError(
+                " ".join(self.process.communicate()[1].decode(errors="replace").split())[-300:]
+                or "it was killed"
+            )
+
+    def spawn(self, launch: Launch, streams: Sequence[int]) -> Child:
+        """Takes ownership of `streams`: stdin, stdout and stderr."""
+        return self._request("spawn", launch[:-1], [*streams, *launch.rulesets])
+
+    async def ask(self, verb: str, details: object = None) -> int | None:
+        """Waits until it is done, for the descriptor that it may yield. Raises OSError if it fails."""
+        request = self._request(verb, details)
+        # The answer is quick, and a descriptor that nobody took would stay open.
+        with anyio.move_on_after(_START_SECS, shield=True):
+            await request.ended.wait()
+        if request.error or not request.ended.is_set():
+            raise OSError(request.error or "the fork server does not answer")
+        return request.descriptor
+
+    def tell(
+        self, verb: str, details: object = None, number: int = 0, descriptors: Sequence[int] = ()
+    ) -> None:
+        body = marshal.dumps((verb, number, details))  # type: ignore[arg-type]
+        self._outbox.append((len(body).to_bytes(4) + body, list(descriptors)))
+        if not self.alive:
+            self._discard_outbox()
+        elif len(self._outbox) == 1 and not self._flush():
+            self._readiness.while_writable(self._flush_later)
+
+    def close(self) -> None:
+        """The fork server then kills every tree and removes its cgroups."""
+        if not self.alive:
+            return
+        self.alive = False
+        self._readiness.stop_reading()
+        self._readiness.stop_writing()
+        self._socket.close()
+        self._discard_outbox()
+        for child in self._children.values():
+            child.error = "the fork server died"
+            child.ended.set()
+
+    def _request(self, verb: str, details: object, descriptors: Sequence[int] = ()) -> Child:
+        child = Child(next(self._numbers))
+        self.tell(verb, details, child.number, descriptors)
+        if not self.alive:
+            raise MurError("E-RUN-014", "the fork server died")
+        self._children[child.number] = child
+        return child
+
+    def _flush(self) -> bool:
+        while self._outbox:
+            data, descriptors = self._outbox[0]
+            try:
+                part = data[:_BYTES_WITH_DESCRIPTORS] if descriptors and not kernel.LINUX else data
+                sent = (
+                    socket.send_fds(self._socket, [part], descriptors)
+                    if descriptors
+                    else self._socket.send(part)
+                )
+            except OSError as error:
+                if error.errno in _FULL:
+                    return False
+                self.process.kill()  # its death is then read from the socket
+                self._discard_outbox()
+                break
+            for descriptor in descriptors:
+                os.close(descriptor)
+            self._outbox.popleft()
+            if sent < len(data):
+                self._outbox.appendleft((data[sent:], []))
+        return True
+
+    def _flush_later(self) -> None:
+        if self._flush():
+            self._readiness.stop_writing()
+
+    def _discard_outbox(self) -> None:
+        while self._outbox:
+            for descriptor in self._outbox.pop()[1]:
+                os.close(descriptor)
+
+    def _read(self) -> None:
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data, descriptors = b"", []
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+            self._lent.append(descriptor)
+        if not data:
+            self.close()
+            self.on_death()
+        *lines, self._inbox = (self._inbox + data).split(b"\n")
+        for line in lines:
+            number, kind, value = line.decode().split(" ", 2)
+            child = self._children[int(number)]
+            if kind == "pid":
+                child.pid = int(value)
+            elif kind == "error":
+                child.error = value[1:-1]
+            elif kind == "descriptor":
+                child.descriptor = self._lent.popleft() if self._lent else None
+                child.error = "too many files are open" if child.descriptor is None else None
+            else:
+                status, _, cpu = value.strip("()").partition(",")
+                child.status, child.cpu_seconds = int(status), float(cpu or 0)
+                self._children.pop(child.number).ended.set()
+
+
+def _loader_variables() -> dict[str, str]:
+    """Some Python builds cannot start without these."""
+    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH") if name in os.environ}

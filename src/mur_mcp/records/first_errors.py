@@ -1,0 +1,64 @@
+"""The lines of a failed job's log that say what first went wrong. Its end often holds only a summary."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from mur_mcp.records.fence import one_line
+from mur_mcp.records.reading import blocks, lines_of, open_record, shown
+
+# Status reads this on the event loop, for every failed job that it shows.
+_SEARCHED_BYTES = 2 << 20
+_HINTS = (b"rror", b"ERR", b"FAIL", b"panic", b"fatal", b"undefined", b".go:", b"E   ", "●".encode())
+_HINT = re.compile(b"|".join(map(re.escape, _HINTS)))
+_SHOWN_CHARS = 200
+_ERROR = re.compile(
+    "|".join(
+        [
+            r"\S+:\d+(:\d+)?: (fatal )?error\b",  # gcc, clang, javac, mypy
+            r".*: undefined reference to ",  # ld
+            r"\S+(\(\d+,\d+\):|:\d+:\d+ -) error TS\d+",  # tsc
+            r"error(\[\w+\])?: |thread '.*panicked at ",  # cargo
+            r"E {3,}(?!Use -v)\w|FAILED |ERROR[ :]|FAIL: ",  # pytest, unittest
+            r"[\w.]*(Error|Exception)(: | \[)",  # Python, Node, Java
+            r" +● (?!Console)",  # jest
+            r" *--- FAIL: |panic: |\S+\.go:\d+:\d+: ",  # go
+            r"fatal: |npm (ERR!|error) |\[ERROR\] ",  # git, npm, Maven
+        ]
+    )
+)
+# These tools give the place, or the message, on the next line.
+_SEQUEL = re.compile(r" *--> \S+| +\S+\.go:\d+: ")
+
+
+class ErrorLine(NamedTuple):
+    """A line that reports an error, and the byte at which it starts."""
+
+    offset: int
+    text: str
+
+
+def first_errors(path: Path, most: int = 3) -> list[ErrorLine]:
+    found: dict[str, ErrorLine] = {}
+    with suppress(OSError), open_record(path) as file:
+        for offset, data in blocks(file):
+            if offset >= _SEARCHED_BYTES:
+                break
+            for error in _errors_in(offset, data) if any(hint in data for hint in _HINTS) else ():
+                found.setdefault(error.text, error)
+                if len(found) == most:
+                    return list(found.values())
+    return list(found.values())
+
+
+def _errors_in(offset: int, data: bytes) -> Iterator[ErrorLine]:
+    for line, following in pairwise([*lines_of(data), b""]):
+        if _HINT.search(line) and _ERROR.match(text := shown(line[:2000])):
+            sequel = shown(following[:2000])
+            if _SEQUEL.match(sequel) or text.startswith("thread '"):
+                text += sequel
+            yield ErrorLine(offset, one_line(text, _SHOWN_CHARS))
+        offset += len(line)

@@ -1,0 +1,76 @@
+"""A job's folder. The job may write `work`, `home` and `tmp`; the rest is our record of it."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from mur_mcp.records.output_log import CAP_BYTES
+
+
+class JobFolder:
+    """The paths in one job's folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @cached_property
+    def work(self) -> Path:
+        return self.root / "work"
+
+    @cached_property
+    def home(self) -> Path:
+        return self.root / "home"
+
+    @cached_property
+    def tmp(self) -> Path:
+        return self.root / "tmp"
+
+    @cached_property
+    def tmp_layer(self) -> Path:
+        """Takes its writes to /tmp, unless it shares its run's."""
+        return self.root / "tmp-layer"
+
+    @cached_property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @cached_property
+    def trace(self) -> Path:
+        return self.root / "trace.jsonl"
+
+    @cached_property
+    def result(self) -> Path:
+        return self.root / "out/result.txt"
+
+    @cached_property
+    def diff(self) -> Path:
+        return self.root / "out/changes.diff"
+
+    def create(self) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        for name in ("work", "home", "tmp", "logs", "out"):
+            with suppress(FileExistsError):
+                os.mkdir(f"{self.root}/{name}")
+
+    def log(self, *lines: str) -> None:
+        self.append_log("bootstrap", "".join(f"{line}\n" for line in lines).encode(errors="replace"))
+
+    def append_log(self, name: str, data: bytes) -> None:
+        if data:
+            with open(f"{self.root}/logs/{name}.log", "ab", buffering=0) as file:
+                if file.tell() < CAP_BYTES:
+                    file.write(data)
+
+
+def remove_tree(root: Path) -> None:
+    """Removes what a job left, however deep it goes and whatever it made read-only."""
+    with suppress(RecursionError):
+        shutil.rmtree(root, ignore_errors=True)
+    if root.exists() and not root.is_symlink():
+        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            subprocess.run(
+                [*command, root], stdin=subprocess.DEVNULL, capture_output=True, env={"PATH": os.defpath}
+            )

@@ -1,0 +1,270 @@
+"""This machine, as a place to run jobs."""
+
+import logging
+import math
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from mur_mcp.config.capabilities import Capabilities
+from mur_mcp.config.settings import HostSettings
+from mur_mcp.errors import MurError, warning
+from mur_mcp.process import kernel, rlimits
+from mur_mcp.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, windows_drive
+from mur_mcp.sandbox.cgroups.ceiling import MemoryCeiling
+from mur_mcp.sandbox.cgroups.delegation import Launcher, sweep_dead_servers
+from mur_mcp.sandbox.cgroups.scopes import Scope, destroy
+from mur_mcp.sandbox.choice import Enforcer, choose
+from mur_mcp.sandbox.environment import Environments
+from mur_mcp.sandbox.job_context import JobContext
+from mur_mcp.sandbox.own_folders import sweep_short_tmp
+from mur_mcp.sandbox.policy import PolicyMaker
+from mur_mcp.sandbox.probe import self_check
+from mur_mcp.sandbox.protection import Protection, io_warnings
+from mur_mcp.sandbox.sandbox import Sandbox
+from mur_mcp.sandbox.spec import SandboxSpec, tmp_layer_files
+
+NO_CGROUP_FIX = (
+    "run it in a systemd user session (`loginctl enable-linger`), or in a cgroup delegated to it alone; "
+    "or accept rlimits alone with the line `host: {allow_no_cgroup: true}` in config.yaml"
+)
+_HURRIED_GRACE_SECS = 0.12
+_TIDY_SECS = 2
+
+log = logging.getLogger(__name__)
+
+
+class Host:
+    """Says what can run here, and makes each job's sandbox."""
+
+    tmp_layer_files = staticmethod(tmp_layer_files)
+    most_jobs = staticmethod(rlimits.most_jobs)
+
+    def __init__(self, settings: HostSettings, mur_home: Path) -> None:
+        self._settings, self._mur_home = settings, mur_home
+        self._policies, self._environments = PolicyMaker(mur_home), Environments()
+        self.memory = MemoryCeiling(settings.memory_ceiling_bytes)
+        # Set by `open_host`.
+        self.tasks: TaskGroup
+        # The last is current. The others serve the jobs that they had when `host.sandbox` changed.
+        self._enforcers: list[Enforcer] = []
+        self._choosing = anyio.Lock()
+        self._jobs: set[JobContext] = set()
+        self._latest_kill = math.inf
+        self._tidying = self._warned = False
+
+    @property
+    def settings(self) -> HostSettings:
+        return self._settings
+
+    @settings.setter
+    def settings(self, settings: HostSettings) -> None:
+        if settings != self._settings:
+            self._settings = settings
+            tree = self._enforcers[-1].launcher.tree if self._enforcers else None
+            self.memory.apply(settings.memory_ceiling_bytes, tree)
+
+    async def enforcer(self) -> Enforcer:
+        """The back end in use, which is chosen on first need."""
+        if not self._has_enforcer():
+            async with self._choosing:
+                if not self._has_enforcer():
+                    rlimits.raise_own_file_limit()
+                    await sweep_short_tmp(self._policies.short_tmp)
+                    self._enforcers.append(await choose(self.settings.sandbox, self.memory.size, self.probe))
+                    launcher = self._enforcers[-1].launcher
+                    launcher.spawner.on_death = lambda: self.tasks.start_soon(self._bury, launcher)
+                    self.memory.apply(self.settings.memory_ceiling_bytes, launcher.tree)
+        return self._enforcers[-1]
+
+    async def probe(self, enforcer: Enforcer) -> str | None:
+        """Tries granted and closed actions in a real sandbox, and says what went wrong."""
+        (private := self._mur_home / "mcp").mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="probe-", dir=private, ignore_cleanup_errors=True) as scratch:
+            try:
+                return await self_check(partial(self.sandbox, enforcer=enforcer), Path(scratch))
+            finally:
+                enforcer.backend.tidy()
+
+    async def can_remap(self) -> bool:
+        """Whether a spec's `views` work."""
+        return (await self.enforcer()).backend.remaps
+
+    async def admit(
+        self, grants: Capabilities, *, starts_processes: bool, private_loopback: bool = False
+    ) -> list[str]:
+        """Raises if such a job cannot start here; else returns its warnings."""
+        protection = await self._protection(grants, starts_processes)
+        protection.require_floor()
+        if not (starts_processes and (enforcer := protection.enforcer)):
+            return protection.warnings()
+        if private_loopback:
+            _require(enforcer, enforcer.backend.private_loopback, "ports: private")
+        found = self._scope_warnings(enforcer.launcher) + protection.warnings()
+        # The default rate is best effort, and most hosts do not delegate io; only a declared one is news.
+        declared = grants.resources.model_fields_set
+        if {"cgroup_io_bytes_per_sec", "cgroup_cpu_percent"} & declared:
+            async with self.throwaway_scope(grants, self._mur_home) as scope:
+                found += io_warnings(scope) if "cgroup_io_bytes_per_sec" in declared else []
+        return found
+
+    async def explain(self, grants: Capabilities, work: Path, *, starts_processes: bool) -> dict[str, Any]:
+        if not starts_processes:
+            protection = await self._protection(grants, starts_processes)
+            return protection.describe(None) | {"warnings": protection.warnings()}
+        protection = Protection(grants, starts_processes, enforcer := await self.enforcer())
+        async with self.throwaway_scope(grants, work) as scope:
+            found = self._scope_warnings(enforcer.launcher) + protection.warnings() + io_warnings(scope)
+            return protection.describe(scope) | {"warnings": found}
+
+    @asynccontextmanager
+    async def throwaway_scope(self, grants: Capabilities, work: Path) -> AsyncIterator[Scope | None]:
+        scope = (await self.enforcer()).launcher.scope(grants.resources, work)
+        try:
+            yield scope
+        finally:
+            if scope:
+                await scope.remove()
+
+    @asynccontextmanager
+    async def sandbox(self, spec: SandboxSpec, enforcer: Enforcer | None = None) -> AsyncIterator[Sandbox]:
+        """No process of the job outlives this block. Only the probe names an `enforcer`."""
+        enforcer, warnings = (enforcer, list[str]()) if enforcer else await self._admitted(spec)
+        policy = self._policies.policy(spec)
+        job = JobContext(spec, enforcer, self._usable_enforcer, self.tasks)
+        sandbox = Sandbox(policy, job, self._environments)
+        self._jobs.add(job)
+        try:
+            if job.tree:
+                job.tree.hurry(self._latest_kill)
+            sandbox.warnings += warnings + io_warnings(job.scope)
+            if spec.views:
+                await sandbox.open_root()
+            yield sandbox
+        finally:
+            sandbox.aftermath = await job.close()
+            self._jobs.remove(job)
+            if enforcer and not self._tidying:
+                self._tidying = True
+                self.tasks.start_soon(self._tidy)
+
+    async def memory_ceiling(self) -> int | None:
+        """For all jobs together. None where no cgroup bounds their memory."""
+        return self.memory.size if (await self.enforcer()).launcher.tree else None
+
+    def reserve_memory(self, size: int) -> bool:
+        """Counts a WebAssembly guest's memory against the ceiling. Any thread may call it."""
+        return self.memory.reserve(size)
+
+    def release_memory(self, size: int) -> None:
+        self.memory.release(size)
+
+    def hurry(self) -> None:
+        """The server is leaving, so every grace between SIGTERM and SIGKILL is cut short."""
+        self._latest_kill = min(self._latest_kill, anyio.current_time() + _HURRIED_GRACE_SECS)
+        for job in self._jobs:
+            if job.tree:
+                job.tree.hurry(self._latest_kill)
+
+    async def close(self) -> None:
+        while self._enforcers:
+            await self._enforcers.pop().launcher.close()
+
+    def _has_enforcer(self) -> bool:
+        return bool(self._enforcers) and self._enforcers[-1].stands(self.settings.sandbox)
+
+    async def _protection(self, grants: Capabilities, starts_processes: bool) -> Protection:
+        if starts_processes:
+            return Protection(grants, True, await self._usable_enforcer())
+        return Protection(grants, False, await self.enforcer() if grants.containment == "sealed" else None)
+
+    async def _admitted(self, spec: SandboxSpec) -> tuple[Enforcer | None, list[str]]:
+        protection = await self._protection(spec.capabilities, spec.starts_processes)
+        protection.require_floor()
+        enforcer, found = protection.enforcer, protection.warnings()
+        if spec.views:
+            enforcer = enforcer or await self.enforcer()
+            _require(enforcer, enforcer.backend.remaps, "a copy at the project's own path")
+        if enforcer and spec.starts_processes:
+            _require(enforcer, enforcer.backend.private_loopback or not spec.loopback, "ports: private")
+            found += self._scope_warnings(enforcer.launcher)
+            if not enforcer.backend.remaps and (drive := windows_drive(str(spec.work))):
+                found.append(warning("W-SEC-001", f"{spec.work} lies on {drive}, {ON_WINDOWS}", OFF_WINDOWS))
+        return enforcer, found
+
+    async def _usable_enforcer(self) -> Enforcer:
+        enforcer = await self.enforcer()
+        launcher = enforcer.launcher
+        if not launcher.tree and kernel.LINUX and not self.settings.allow_no_cgroup:
+            # The next call looks again, since the operator may have mended the host by then.
+            if not any(job.enforcer is enforcer for job in self._jobs):
+                launcher.spawner.close()
+            what = f"no cgroup can bound this capsule's processes ({'; '.join(launcher.problems)})"
+            raise MurError("E-RUN-012", what, NO_CGROUP_FIX)
+        return enforcer
+
+    def _scope_warnings(self, launcher: Launcher) -> list[str]:
+        if launcher.tree:
+            return []
+        memory = (
+            ""
+            if kernel.LINUX
+            else ", and no memory bound at all from the kernel; both are watched, as a best effort"
+        )
+        line = warning(
+            "W-SEC-010", f"jobs run under rlimits alone: there is no bound on a process tree{memory}"
+        )
+        if not self._warned:
+            self._warned = True
+            log.warning("%s", line)
+        return [line]
+
+    async def _tidy(self) -> None:
+        """Soon after a job, drops what was kept for the next one, and fork servers that have none left."""
+        await anyio.sleep(_TIDY_SECS)
+        self._tidying = False
+        busy = {job.enforcer for job in self._jobs}
+        for enforcer in self._enforcers[:-1]:
+            if enforcer not in busy and enforcer in self._enforcers:
+                self._enforcers.remove(enforcer)
+                await enforcer.launcher.close()
+        for enforcer in self._enforcers:
+            enforcer.backend.tidy()
+            if enforcer.launcher.tree:
+                enforcer.launcher.tree.drop_spares()
+
+    async def _bury(self, launcher: Launcher) -> None:
+        """A fork server that was killed could not clear its trees."""
+        await destroy(launcher.tree.roots if launcher.tree else [])
+        await launcher.close()
+
+
+def _require(enforcer: Enforcer, able: bool, what: str) -> None:
+    if not able:
+        raise MurError(
+            "E-CAP-003",
+            f"{what} needs namespaces, and {enforcer.why_no_namespaces}",
+            enforcer.namespaces_remedy,
+        )
+
+
+@asynccontextmanager
+async def open_host(settings: HostSettings, mur_home: Path) -> AsyncIterator[Host]:
+    await sweep_dead_servers()
+    host, failure = Host(settings, mur_home), None
+    async with anyio.create_task_group() as host.tasks:
+        try:
+            yield host
+        except Exception as error:
+            failure = error  # raised outside, where the group does not wrap it
+        finally:
+            host.tasks.cancel_scope.cancel()
+            await host.close()
+    if failure:
+        raise failure

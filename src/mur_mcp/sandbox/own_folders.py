@@ -1,0 +1,94 @@
+"""A job's $HOME and $TMPDIR, for a back end that cannot show one folder at another's path."""
+
+import glob
+import os
+import stat
+import tempfile
+import time
+from contextlib import suppress
+
+import anyio
+
+from mur_mcp.process.identity import process_identity
+from mur_mcp.sandbox.access import inside
+from mur_mcp.sandbox.policy import Policy
+
+# `pip install --user` writes in these, so they are the job's own.
+USER_INSTALLS = (".local/bin", ".local/lib")
+_ABANDONED_SECS = 86400
+
+
+def furnish_home(policy: Policy) -> str:
+    """Fills the job's home with links to what it may read of the user's, and with the user's settings."""
+    home, shared = str(policy.spec.home), policy.shared()
+    # One that a job has used may hold links of its making, which must not be written through.
+    if os.listdir(home):
+        return home
+    files = dict(shared.home_files)
+    if packages := shared.home_entries.get(".local/lib"):
+        for site in glob.glob("python*/site-packages", root_dir=packages):
+            files[f".local/lib/{site}/user.pth"] = f"import site; site.addsitedir({f'{packages}/{site}'!a})\n"
+    links: dict[str, str] = {}
+    for name, target in shared.home_entries.items():
+        if name not in USER_INSTALLS and not any(inside(name, above) for above in links):
+            links[name] = target
+    for folder in sorted(
+        {name[:end] for name in (*files, *links) for end, char in enumerate(name) if char == "/"}
+    ):
+        os.mkdir(f"{home}/{folder}")
+    for name, text in files.items():
+        with open(f"{home}/{name}", "wb", buffering=0) as file:
+            file.write(os.fsencode(text))
+    for name, target in links.items():
+        with suppress(FileExistsError):
+            os.symlink(target, f"{home}/{name}")
+    return home
+
+
+class ShortTmp:
+    """A $TMPDIR whose real path leaves room for a socket's name. The job's `tmp` links to it meanwhile."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._usual = self.path = str(policy.spec.tmp)
+        top = policy.private[1]
+        # Where none can be made safely, the long path must do.
+        with suppress(OSError):
+            with suppress(FileExistsError):
+                os.mkdir(top, 0o700)
+            if _is_ours(top):
+                os.unlink(self._usual) if os.path.islink(self._usual) else os.rmdir(self._usual)
+                self.path = tempfile.mkdtemp(prefix=f"{os.getpid():x}.", dir=top)
+                os.symlink(self.path, self._usual)
+        if self.path == self._usual:
+            os.makedirs(self.path, exist_ok=True)
+
+    async def remove(self) -> None:
+        if self.path != self._usual:
+            await _remove(self.path)
+            with suppress(OSError):
+                os.unlink(self._usual)
+                os.mkdir(self._usual)
+
+
+async def sweep_short_tmp(top: str) -> None:
+    """Removes those of servers that were killed."""
+    with suppress(OSError, ValueError):
+        for name in os.listdir(top) if _is_ours(top) else ():
+            # A server in another pid namespace may share the folder, so a missing pid is not proof enough.
+            old = time.time() - os.lstat(f"{top}/{name}").st_mtime > _ABANDONED_SECS
+            if old and not process_identity(int(name.partition(".")[0], 16)):
+                await _remove(f"{top}/{name}")
+
+
+def _is_ours(folder: str) -> bool:
+    found = os.lstat(folder)
+    return (found.st_uid, found.st_mode) == (os.getuid(), stat.S_IFDIR | 0o700)
+
+
+async def _remove(folder: str) -> None:
+    try:
+        os.rmdir(folder)
+    except OSError:
+        # These go to any depth, and through whatever the job made read-only.
+        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            await anyio.run_process([*command, folder], check=False, env={"PATH": os.defpath})

@@ -1,0 +1,131 @@
+"""The user's settings for package managers and git, as copies without their secrets."""
+
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mur_mcp.sandbox import redaction
+from mur_mcp.sandbox.redaction import SECRET_NAME, clean_lines, clean_toml, clean_xml, without_logins
+
+CARGO = ".cargo/config.toml"
+# By path in the home folder: the variable that moves the file, and how to clean it.
+_FILES: dict[str, tuple[str, Callable[[str], str]]] = {
+    ".npmrc": ("NPM_CONFIG_USERCONFIG", clean_lines),
+    ".yarnrc": ("", clean_lines),
+    ".yarnrc.yml": ("", clean_lines),
+    ".config/pnpm/rc": ("", clean_lines),
+    ".config/pip/pip.conf": ("PIP_CONFIG_FILE", clean_lines),
+    ".pip/pip.conf": ("", clean_lines),
+    ".config/uv/uv.toml": ("UV_CONFIG_FILE", clean_toml),
+    CARGO: ("", clean_toml),
+    ".config/go/env": ("GOENV", clean_lines),
+    ".m2/settings.xml": ("", clean_xml),
+    ".config/git/ignore": ("", str),
+    ".config/git/attributes": ("", str),
+}
+_MOVED_FOLDERS = {".config": "XDG_CONFIG_HOME", ".cargo": "CARGO_HOME"}
+_GIT_FILES = {"core.excludesfile": ".config/git/ignore", "core.attributesfile": ".config/git/attributes"}
+# These need a key or a daemon that a job cannot reach, so they would only make git fail.
+_GIT_UNUSABLE = re.compile(r".*\.(gpgsign|signingkey|forcesignannotated|fsmonitor)|(gpg|maintenance)\..*")
+_MOST_INCLUDES = 32
+
+
+class Copy(NamedTuple):
+    """One settings file, as a job gets it."""
+
+    source: str
+    text: str
+    lost_secret: bool
+
+
+def stamp(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_ctime_ns
+
+
+class ToolSettings:
+    """The copies by their path in a job's home, as of one moment."""
+
+    def __init__(self, home: str) -> None:
+        self._home = home
+        self.copies: dict[str, Copy] = {}
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        for name, (variable, clean) in _FILES.items():
+            self._copy(name, self._locate(name, variable), clean)
+        if CARGO not in self.copies:
+            self._copy(CARGO, self._locate(".cargo/config"), clean_toml)
+        self._copy_git(".config/git/config", self._locate(".config/git/config"))
+        self._copy_git(".gitconfig", self._locate(".gitconfig", "GIT_CONFIG_GLOBAL"))
+
+    def is_current(self) -> bool:
+        return all(stamp(path) == then for path, then in self._stamps.items())
+
+    def certificates(self) -> list[str]:
+        """The files of certificate authorities that the settings name."""
+        named = r"""(?im)\b(?:cafile|cert|(?:ssl)?cainfo)"?\s*=\s*"?([/~][^"\n]*\.(?:pem|crt|cer))\b"""
+        return [path for copy in self.copies.values() for path in re.findall(named, copy.text)]
+
+    def _locate(self, name: str, variable: str = "") -> str:
+        top, _, rest = name.partition("/")
+        folder = os.environ.get(_MOVED_FOLDERS.get(top, ""))
+        return os.environ.get(variable) or (f"{folder}/{rest}" if folder else f"{self._home}/{name}")
+
+    def _exists(self, source: str) -> bool:
+        self._stamps[source] = stamp(source)
+        return os.path.isfile(source)
+
+    def _copy(self, name: str, source: str, clean: Callable[[str], str]) -> None:
+        # A file that cannot be parsed cannot be cleaned, so it stays closed.
+        with suppress(OSError, ValueError):
+            if self._exists(source):
+                text = Path(source).read_text(errors="replace")
+                self.copies[name] = Copy(
+                    source, clean(text), clean is not str and redaction.holds_secret(text)
+                )
+
+    def _copy_git(self, name: str, source: str) -> None:
+        if not self._exists(source) or len(self.copies) > len(_FILES) + _MOST_INCLUDES:
+            return
+        self.copies[name] = Copy(source, "", False)
+        lines, lost_secret = list[str](), False
+        for key, value in _git_entries(source):
+            section, _, rest = key.partition(".")
+            subsection, _, last = rest.rpartition(".")
+            path = os.path.join(os.path.dirname(source), os.path.expanduser(value))
+            if key in _GIT_FILES:
+                self._copy(_GIT_FILES[key], path, str)
+                continue
+            if section in ("include", "includeif"):
+                self._copy_git(included := f".config/git/included-{len(self._stamps)}-{len(lines)}", path)
+                value = f"~/{included}"
+            elif _GIT_UNUSABLE.fullmatch(key):
+                continue
+            elif SECRET_NAME.search(f"{section}.{last}"):
+                lost_secret = True
+                continue
+            header = f"{section} {_git_quoted(subsection)}" if subsection else section
+            entry = f"[{header}]\n\t{last} = {_git_quoted(value)}\n"
+            lines.append(without_logins(entry))
+            lost_secret |= lines[-1] != entry
+        self.copies[name] = Copy(source, "".join(lines), lost_secret)
+
+
+def _git_entries(file: str) -> list[tuple[str, str]]:
+    asked = ["git", "config", "--file", file, "--list", "--null"]
+    try:
+        listed = subprocess.run(asked, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    entries = (entry.partition("\n") for entry in os.fsdecode(listed.stdout).split("\0")[:-1])
+    return [(key, value if has_value else "true") for key, has_value, value in entries]
+
+
+def _git_quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
