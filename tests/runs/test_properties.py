@@ -19,7 +19,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits, Scope, resolve
 from mur_mcp.config.models import Model
 from mur_mcp.config.units import format_duration, parse_duration
-from mur_mcp.job.clock import Clock
+from mur_mcp.job.machine import Clock
 from mur_mcp.models import Request
 from mur_mcp.models.chat_api import ChatDraft
 from mur_mcp.records.fence import fenced

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from mur_mcp.job.settlement import Stop
+from mur_mcp.job.seam import Stop
 from mur_mcp.runs.scheduling import messages as m
 from mur_mcp.runs.scheduling.state_machine import StateMachine
 from mur_mcp.runs.scheduling.states import ENDED, TRANSITIONS, UNDER_WAY, UNSTARTED, State

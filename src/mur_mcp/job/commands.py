@@ -10,8 +10,7 @@ import anyio
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted
-from mur_mcp.job.approval import refuse_if_denied
-from mur_mcp.job.session import Session
+from mur_mcp.job.session import Session, refuse_if_denied
 from mur_mcp.records.output_log import OutputLog
 from mur_mcp.records.trace import elapsed_ms
 from mur_mcp.sandbox import Exit

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from mur_mcp.threads import Pending
+from mur_mcp.event_loop import Pending
 
 # A result is shared for ten times as long as its walk took, so that walking never fills a core.
 _FRESH_FACTOR, _LONGEST_FRESH_SECS = 10, 5

@@ -16,9 +16,18 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.job.quota import DiskQuota, start_baseline
 from mur_mcp.job.runners.task import exit_status, run_session, run_task
 from mur_mcp.job.sandboxing import sandbox_spec
-from mur_mcp.job.seam import JobHost, JobSpec, Noted, Warned, WorktreeOpened, WorktreeSaved
+from mur_mcp.job.seam import (
+    JobHost,
+    JobSpec,
+    Noted,
+    Settlement,
+    Stop,
+    Stopped,
+    Warned,
+    WorktreeOpened,
+    WorktreeSaved,
+)
 from mur_mcp.job.session import HookEffects, Session, Totals
-from mur_mcp.job.settlement import Settlement, Stop, Stopped
 from mur_mcp.job.watchdog import Watchdog
 from mur_mcp.records.folder import JobFolder, remove_tree
 from mur_mcp.records.output_log import OutputLog

@@ -1,5 +1,7 @@
 """What all the jobs on one machine share."""
 
+import math
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cached_property
@@ -9,7 +11,6 @@ import anyio
 
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
-from mur_mcp.job.clock import Clock
 from mur_mcp.job.disk_usage import DiskUsage
 from mur_mcp.sandbox import Host, open_host
 
@@ -19,6 +20,21 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+
+class Clock:
+    """Monotonic time, which on Linux and macOS stands still while the machine sleeps."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def until(self, moment: float) -> anyio.CancelScope:
+        """A scope that is cancelled at `moment`."""
+        return anyio.move_on_after(None if moment == math.inf else moment - self.now())
+
+    async def sleep(self, seconds: float) -> None:
+        with self.until(self.now() + seconds):
+            await anyio.sleep_forever()
 
 
 class Machine:

@@ -12,7 +12,7 @@ from mur_mcp.errors import MurError
 from mur_mcp.job.cli_home import states_folder
 from mur_mcp.job.disk_usage import Walk
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.settlement import Settlement
+from mur_mcp.job.seam import Settlement
 from mur_mcp.records.folder import JobFolder
 
 _BASELINE_SECS = 0.05

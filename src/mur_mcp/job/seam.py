@@ -1,12 +1,96 @@
-"""The seam between a job and whoever runs it: a spec goes in, events come out, and a JobHost answers."""
+"""The seam between a job and whoever runs it.
+
+A JobSpec goes in, events come out, and the last of them is a Settlement. What the job needs meanwhile it asks
+of a JobHost. All but the host are plain values, so that they can cross to a cluster's node.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
 from mur_mcp.config.capsule import Capsule
-from mur_mcp.job.settlement import Settlement, Stop
+from mur_mcp.config.limits import Bound
+from mur_mcp.errors import MurError
 from mur_mcp.workspace import Changes, Worktree, WorktreePlan
+
+EndState = Literal["done", "failed", "stopped"]
+StopReason = Literal[
+    "deadline",
+    "stuck",
+    "cost_usd",
+    "stream_interrupted",
+    "max_tokens",
+    "max_turns",
+    "iteration_ceiling",
+    "cancelled",
+    "server_exit",
+    "skipped",
+    "fail_fast",
+    "no_answer",
+    "refusal",
+]
+
+TRUNCATION_MARK = "[output truncated: the model stopped sending]"
+_CARD_CHARS = 300
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why work was cut short, and how to go on."""
+
+    reason: StopReason
+    remedy: str
+
+    @classmethod
+    def at(cls, bound: Bound) -> "Stop":
+        return cls(bound.key, bound.remedy)
+
+    def card(self, iterations: int) -> str:
+        if self.reason == "skipped":
+            return f"⚠ skipped: it did not run · {self.remedy}"
+        name = (
+            self.reason
+            if self.reason in ("cost_usd", "max_tokens", "max_turns")
+            else self.reason.replace("_", " ")
+        )
+        return f"⚠ stopped at {name} ({iterations} iterations) — output may be incomplete · {self.remedy}"
+
+
+class Stopped(Exception):
+    """Raised where a bound bites; it becomes the job's settlement."""
+
+    def __init__(self, stop: Stop) -> None:
+        super().__init__(stop)
+        self.stop = stop
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """How a job or a run ended, with the card that says so."""
+
+    state: EndState
+    card: str
+    stop: Stop | None = None
+    exit_code: int | None = None
+    resource_limit: str | None = None
+    error: str | None = None
+    # Our own lines for the model, shown after the job's output.
+    advice: str | None = None
+    iterations: int = 0
+    output_bytes: int = 0
+
+    @classmethod
+    def done(cls) -> "Settlement":
+        return cls("done", "✓ done")
+
+    @classmethod
+    def stopped(cls, stop: Stop, iterations: int = 0) -> "Settlement":
+        return cls("stopped", stop.card(iterations), stop, iterations=iterations)
+
+    @classmethod
+    def failed(cls, error: MurError) -> "Settlement":
+        what, remedy = (" ".join(part.split())[:_CARD_CHARS] for part in (error.what, error.remedy))
+        return cls("failed", f"✗ failed: {what} · {remedy}", error=str(error))
 
 
 @dataclass(frozen=True)
@@ -52,8 +136,6 @@ class JobSpec:
     iterations: int = 0
     ready: Readiness | None = None
     terminal: bool = False
-    # Set when the job's host is a SteeringHost.
-    steered: bool = False
     # Seconds between SIGTERM and SIGKILL.
     stop_grace: float = 3
     # Takes the writes to /tmp of all the jobs that name it. Absent: the job has a layer of its own.
@@ -218,10 +300,6 @@ class JobHost(Protocol):
 
     async def run_fleet(self, fleet: str, goal: str | None, cwd: Path) -> str:
         """Runs a fleet on what is left of this job's budget, and returns its report."""
-
-
-class SteeringHost(JobHost, Protocol):
-    """The host of a job whose spec is `steered`."""
 
     async def next_steering(self) -> Steering:
         """Returns each once, in order. A cancelled wait loses none."""

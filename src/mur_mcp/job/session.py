@@ -1,13 +1,18 @@
-"""What a capsule has to work with while its job runs."""
+"""What a runner is given to do one capsule's task, and its way to ask a person."""
 
+import json
+import math
+import shlex
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mur_mcp.config.capsule import Capsule
+from mur_mcp.errors import Refusal
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.seam import JobHost, JobSpec
-from mur_mcp.job.settlement import Settlement
+from mur_mcp.job.seam import JobHost, JobSpec, Noted, Question, Settlement
+from mur_mcp.records.fence import one_line
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.output_log import OutputLog
 from mur_mcp.records.trace import Trace
@@ -15,6 +20,9 @@ from mur_mcp.sandbox import Sandbox
 
 if TYPE_CHECKING:
     from mur_mcp.models import Message
+
+_REFUSALS_SHOWN = 10
+_REFUSERS = {"person": "a person", "client": "the MCP client", "caller": "the caller"}
 
 
 @dataclass
@@ -39,9 +47,70 @@ class HookEffects:
     reopen_task: str | None = None
 
 
+class CallRefused(Refusal):
+    """The policy, or whoever was asked, said no. It is in the job's status already."""
+
+
+def allow_command(name: str, tool: str) -> str:
+    return f"mur-mcp agent perm tool-allow {name} {shlex.quote(tool)}"
+
+
+def refuse_if_denied(capsule: Capsule, tool: str) -> None:
+    if capsule.policy(tool) == "deny":
+        remedy = f"the operator can allow it: {allow_command(capsule.name, tool)}"
+        raise Refusal(f"{capsule.name} may not use {tool}", remedy)
+
+
+@dataclass(frozen=True)
+class Approvals:
+    """One capsule's tool policy at work: it allows a call, asks a person, or refuses it.
+
+    Refusals are kept in a file of the job's, so that its status lists those of earlier attempts too.
+    """
+
+    capsule: Capsule
+    host: JobHost
+    trace: Trace
+    refusals_file: Path
+    auto_approve: bool
+
+    async def authorize(self, tool: str, arguments: dict[str, Any]) -> None:
+        """Returns once the call may go ahead, or raises CallRefused."""
+        try:
+            refuse_if_denied(self.capsule, tool)
+        except Refusal as refusal:
+            self.note_refusal(tool, "the tool policy")
+            raise CallRefused(refusal.what, refusal.remedy) from None
+        if self.capsule.policy(tool) == "allow" or self.auto_approve:
+            return
+        self.trace.write("approval_requested", tool_name=tool)
+        text = f"{self.capsule.name} wants to call {tool} with {json.dumps(arguments)}"
+        answer = await self.host.ask(Question("approval", text))
+        self.trace.write("approval_answered", tool_name=tool, approved=answer.approved, by=answer.by)
+        if not answer.approved:
+            self.note_refusal(tool, who := _REFUSERS[answer.by])
+            raise CallRefused(f"{who} denied this call to {tool}", answer.text or "go on without it")
+
+    def note_refusal(self, tool: str, by: str) -> None:
+        lines = dict.fromkeys([*self._refusals(), f"{one_line(tool, 100)}: refused by {by}"])
+        self.refusals_file.write_text("\n".join(lines), "utf-8")
+        self.show_refusals()
+
+    def show_refusals(self) -> None:
+        if lines := self._refusals():
+            more = [f"and {len(lines) - _REFUSALS_SHOWN} more"] if len(lines) > _REFUSALS_SHOWN else []
+            self.host.emit(Noted(refused_calls=(*lines[:_REFUSALS_SHOWN], *more)))
+
+    def _refusals(self) -> list[str]:
+        return self.refusals_file.read_text("utf-8").splitlines() if self.refusals_file.exists() else []
+
+
 @dataclass
 class Session:
-    """One capsule at work in a job: its sandbox, its records and its way back to the run."""
+    """One capsule at work in a job: its sandbox, its records and its way back to the run.
+
+    Only a runner's entry function takes it, and hands on the parts that its helpers need.
+    """
 
     spec: JobSpec
     # The spec's capsule, or a sub-capsule of it.
@@ -65,3 +134,14 @@ class Session:
     async def fire(self, event: str, **fields: object) -> HookEffects:
         """Tells the capsule's lifecycle hooks of an event."""
         return await self.fire_hooks(self, event, fields) if self.capsule.has_hooks else HookEffects()
+
+    @property
+    def approvals(self) -> Approvals:
+        refusals = self.folder.result.with_name("refused-calls.txt")
+        return Approvals(self.capsule, self.host, self.trace, refusals, self.spec.auto_approve)
+
+    async def request_input(self, prompt: str) -> str:
+        timeout, clock = self.capsule.manifest.lifecycle.input_timeout_secs, self.machine.clock
+        with clock.until(clock.now() + (timeout or math.inf)):
+            return (await self.host.ask(Question("input", prompt[:100_000]))).text
+        return f"Nobody answered within {timeout:g}s; go on without an answer."

@@ -5,15 +5,13 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import cast
 
 import anyio
 
-from mur_mcp.callbacks import watched_after
-from mur_mcp.job.clock import Clock
+from mur_mcp.event_loop import watched_after
+from mur_mcp.job.machine import Clock
 from mur_mcp.job.quota import DiskQuota
-from mur_mcp.job.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpec, SteeringHost, Typed
-from mur_mcp.job.settlement import Settlement, Stop
+from mur_mcp.job.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpec, Settlement, Stop, Typed
 from mur_mcp.records.trace import Trace
 
 # Most commands are over by then, and their watchers would be a good part of their cost.
@@ -43,9 +41,7 @@ class Watchdog:
             self.interruption = self.interruption or found
             work.cancel()
 
-        causes: list[Callable[[], Awaitable[Stop | Settlement]]] = [self._stop, self._breach]
-        if self._spec.steered:
-            causes.append(self._dismissal)
+        causes: list[Callable[[], Awaitable[Stop | Settlement]]] = [self._stop, self._breach, self._dismissal]
         with anyio.CancelScope() as work:
             async with watched_after(WATCH_AFTER_SECS, *(partial(interrupt_at, cause) for cause in causes)):
                 yield
@@ -89,7 +85,7 @@ class Watchdog:
 
     async def _dismissal(self) -> Settlement:
         while True:
-            match await cast(SteeringHost, self._host).next_steering():
+            match await self._host.next_steering():
                 case Dismissed():
                     return _DISMISSED
                 case Typed(line):

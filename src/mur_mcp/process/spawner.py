@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import anyio
 
-from mur_mcp.callbacks import Readiness
 from mur_mcp.errors import MurError
+from mur_mcp.event_loop import DescriptorWatch
 from mur_mcp.process import kernel, seccomp
 
 _START_SECS = 30
@@ -91,7 +91,7 @@ class Spawner:
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._inbox = b""
         self._lent: deque[int] = deque()
-        self._readiness = Readiness(self._socket.fileno())
+        self._readiness = DescriptorWatch(self._socket.fileno())
         self._readiness.while_readable(self._read)
 
     async def ready(self) -> None:

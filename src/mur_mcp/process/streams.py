@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import anyio
 
-from mur_mcp.callbacks import Readiness
+from mur_mcp.event_loop import DescriptorWatch
 
 Sink = Callable[[bytes], object]
 
@@ -25,7 +25,7 @@ class Output:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         os.set_blocking(descriptor, False)
-        self._readiness = Readiness(descriptor)
+        self._readiness = DescriptorWatch(descriptor)
         self._sink: Sink | None = None
         self.failure: Exception | None = None
         self._on_failure: Callable[[], None] = lambda: None

@@ -13,9 +13,8 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError
-from mur_mcp.job.clock import Clock
-from mur_mcp.job.machine import open_machine
-from mur_mcp.job.settlement import Settlement, Stop
+from mur_mcp.job.machine import Clock, open_machine
+from mur_mcp.job.seam import Settlement, Stop
 from mur_mcp.runs import job_files, upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.commands import Answerer, Command

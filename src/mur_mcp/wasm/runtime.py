@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.threads import Inbox, Pending
+from mur_mcp.event_loop import Inbox, Pending
 from mur_mcp.wasm.call import Call, CallDeadline, Grants, HostRequest, SharedMemory
 from mur_mcp.wasm.interfaces import Role
 from mur_mcp.wasm.workers import Outcome, Workers

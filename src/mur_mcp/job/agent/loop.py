@@ -13,17 +13,15 @@ from mur_mcp.job.agent.model_caller import ModelCaller
 from mur_mcp.job.agent.prefix import settle_prefix
 from mur_mcp.job.agent.stops import interrupted, no_answer, out_of_context, out_of_tokens, out_of_turns
 from mur_mcp.job.agent.tools.toolbox import Toolbox
-from mur_mcp.job.approval import show_refusals
-from mur_mcp.job.seam import Iterated
+from mur_mcp.job.seam import Iterated, Settlement, Stop, Stopped
 from mur_mcp.job.session import Session
-from mur_mcp.job.settlement import Settlement, Stop, Stopped
 from mur_mcp.models import Reply
 from mur_mcp.records.fence import one_line
 
 
 async def run_loop(session: Session, task: str, message: str | None) -> Settlement:
     conversation = Conversation(session.output.path.with_name("conversation.jsonl"), task, message)
-    show_refusals(session)
+    session.approvals.show_refusals()
     async with anyio.create_task_group() as background:
         try:
             tools = Toolbox(session, background)

@@ -1,7 +1,7 @@
 """The stops that only an agent meets, each with the remedy for the place that set its bound."""
 
+from mur_mcp.job.seam import TRUNCATION_MARK, Stop
 from mur_mcp.job.session import Session
-from mur_mcp.job.settlement import TRUNCATION_MARK, Stop
 
 
 def _manifest_key(session: Session, key: str) -> str:

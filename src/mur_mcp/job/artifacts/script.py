@@ -13,12 +13,10 @@ from typing import Any
 import anyio
 
 from mur_mcp.errors import MurError, Refusal, quoted
-from mur_mcp.job.approval import authorize
 from mur_mcp.job.artifacts.calling import call_component, work_mount
 from mur_mcp.job.artifacts.tools import invoke
-from mur_mcp.job.questions import request_input
+from mur_mcp.job.seam import Settlement
 from mur_mcp.job.session import Session
-from mur_mcp.job.settlement import Settlement
 from mur_mcp.records.output_log import OutputLog
 from mur_mcp.records.trace import elapsed_ms
 from mur_mcp.wasm import Grants, Mount
@@ -37,7 +35,7 @@ async def run_script(session: Session, task: str, message: str | None = None) ->
     mounts = [work] if out.parent == work.folder else [work, Mount(out, "out", True)]
     imports: dict[str, Any] = {
         "invoke": partial(_invoke, session),
-        "request-input": partial(request_input, session),
+        "request-input": session.request_input,
     }
     grants = Grants(
         capsule.manifest.capabilities.limits, mounts, sandbox.granted_variables(), imports, printed.extend
@@ -119,7 +117,7 @@ async def _invoke(session: Session, name: str, given: dict[str, Any]) -> dict[st
                 f"tool {quoted(name)} is not declared",
                 f"add it to `artifacts` in {session.capsule.file.name}",
             )
-        await authorize(session, tool.name, {"data": given["data"]})
+        await session.approvals.authorize(tool.name, {"data": given["data"]})
         answer = {"attachments": []} | (await invoke(session, tool, given["data"])).fields
     except MurError as error:
         answer = str(error)

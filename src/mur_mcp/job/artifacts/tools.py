@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from mur_mcp.config.artifacts import Artifact
 from mur_mcp.errors import MurError
-from mur_mcp.job.approval import authorize
 from mur_mcp.job.artifacts.calling import call_component, work_mount
-from mur_mcp.job.questions import request_input
+from mur_mcp.job.seam import Settlement
 from mur_mcp.job.session import Session
-from mur_mcp.job.settlement import Settlement
 from mur_mcp.records.output_log import CAP_BYTES, OutputLog
 from mur_mcp.sandbox import Exit, Sandbox
 from mur_mcp.wasm import Grants
@@ -52,7 +50,7 @@ async def invoke(session: Session, tool: Artifact, data: str | None) -> ToolResu
         limits = limits.model_copy(
             update={k: min(getattr(limits, k), getattr(own.limits, k)) for k in own.limits.model_fields_set}
         )
-    imports = {"request-input": partial(request_input, session)}
+    imports = {"request-input": session.request_input}
     printed = partial(session.folder.append_log, f"tool-{tool.name}")
     grants = Grants(limits, [work_mount(sandbox)], sandbox.granted_variables(), imports, printed)
     result = await call_component(session, tool.payload, tool.name, "tool", "run", [{"data": data}], grants)
@@ -90,7 +88,7 @@ async def _invoke_native(session: Session, sandbox: Sandbox, tool: Artifact, dat
 
 async def run_tool(session: Session, task: str, message: str | None = None) -> Settlement:
     tool = session.capsule.artifacts[0]
-    await authorize(session, tool.name, {"data": task})
+    await session.approvals.authorize(tool.name, {"data": task})
     result = await invoke(session, tool, task)
     session.output.write_text(result.text)
     ending = (

@@ -2,16 +2,15 @@
 
 from functools import partial
 
-from mur_mcp.job.approval import authorize
 from mur_mcp.job.commands import advice_on, run_traced, task_argv
 from mur_mcp.job.runners.service import ServiceWatch
+from mur_mcp.job.seam import EndState, Settlement
 from mur_mcp.job.session import Session
-from mur_mcp.job.settlement import EndState, Settlement
 
 
 async def run_command(session: Session, line: str, message: str | None = None) -> Settlement:
     argv = task_argv(session.capsule, line)
-    await authorize(session, argv[0], {"command": line})
+    await session.approvals.authorize(argv[0], {"command": line})
     state: EndState
     own = not session.nested
     run = partial(run_traced, session, argv, line, session.output, terminal=own and session.spec.terminal)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mur_mcp.job.seam import Event, JobSpec, Steering
-from mur_mcp.job.settlement import Stop
+from mur_mcp.job.seam import Event, JobSpec, Steering, Stop
 from mur_mcp.runs.cluster.transfer import Files
 
 Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]

@@ -10,16 +10,14 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from mur_mcp.callbacks import watched_after
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
+from mur_mcp.event_loop import watched_after
 from mur_mcp.job.admission import admit
-from mur_mcp.job.clock import Clock
 from mur_mcp.job.job import run_job
-from mur_mcp.job.machine import Machine, open_machine
-from mur_mcp.job.seam import JobSpec, Warned
-from mur_mcp.job.settlement import Settlement
+from mur_mcp.job.machine import Clock, Machine, open_machine
+from mur_mcp.job.seam import JobSpec, Settlement, Warned
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Order, Records, Reply, Start

@@ -6,15 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from mur_mcp.job.seam import Answer, Event, Noted, Question, WorktreeSaved
-from mur_mcp.job.settlement import Settlement
+from mur_mcp.job.seam import Answer, Event, Noted, Question, Settlement, WorktreeSaved
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Method, Records, Request, Withdrawn
 from mur_mcp.runs.scheduling.waiting import Orders, Signal
 
 
 class RemoteHost(Orders):
-    """The SteeringHost of a job whose run is in another process."""
+    """The JobHost of a job whose run is in another process."""
 
     def __init__(self, folder: Path, send: Callable[[Frame], None]) -> None:
         super().__init__()

@@ -6,16 +6,15 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import anyio
 import ray
 from anyio.abc import TaskGroup
 from pydantic import SecretStr
 
-from mur_mcp.callbacks import watched_after
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, unwrapped
+from mur_mcp.event_loop import watched_after
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import (
     Extended,
@@ -23,11 +22,11 @@ from mur_mcp.job.seam import (
     Iterated,
     JobHost,
     JobSpec,
+    Settlement,
     Steering,
-    SteeringHost,
+    Stopped,
     WorktreeOpened,
 )
-from mur_mcp.job.settlement import Settlement, Stopped
 from mur_mcp.job.watchdog import WATCH_AFTER_SECS
 from mur_mcp.models import check_key
 from mur_mcp.records.output_log import bytes_written
@@ -127,7 +126,7 @@ class RemoteJob:
         """Until the job reaches its node, its deadline is kept here."""
         while self._deadline:
             with anyio.move_on_after(self._started + self._deadline[0] - time.monotonic()) as waiting:
-                steering = await self._next_steering()
+                steering = await self._host.next_steering()
             if waiting.cancelled_caught:
                 raise Stopped(self._deadline[1])
             if isinstance(steering, Extended):
@@ -135,18 +134,15 @@ class RemoteJob:
             else:
                 self._early_steering.append(steering)
 
-    async def _next_steering(self) -> Steering:
-        if not self._spec.steered:
-            await anyio.sleep_forever()
-        return await cast(SteeringHost, self._host).next_steering()
-
     async def _pass_on_stop(self, link: Link) -> None:
         link.send(self._key, await self._host.stop_requested())
 
     async def _pass_on_steering(self, link: Link, late: float) -> None:
         """The node's clock started `late` seconds after ours."""
         while True:
-            steering = self._early_steering.pop(0) if self._early_steering else await self._next_steering()
+            steering = (
+                self._early_steering.pop(0) if self._early_steering else await self._host.next_steering()
+            )
             if isinstance(steering, Extended):
                 steering = Extended((steering.deadline[0] - late, steering.deadline[1]))
             link.send(self._key, steering)

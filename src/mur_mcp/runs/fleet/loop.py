@@ -10,7 +10,7 @@ from mur_mcp.config.limits import ITERATION_CEILING, Bound
 from mur_mcp.errors import MurError
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.settlement import Settlement, Stop, Stopped
+from mur_mcp.job.seam import Settlement, Stop, Stopped
 from mur_mcp.runs.fleet import briefing, routing
 from mur_mcp.runs.fleet.routing import BadAnswer, Step
 from mur_mcp.runs.fleet.steps import CHECK, RoundJobs

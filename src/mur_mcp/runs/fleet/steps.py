@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mur_mcp.job.settlement import Settlement
+from mur_mcp.job.seam import Settlement
 from mur_mcp.runs.fleet.routing import Step
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.request import JobRequest

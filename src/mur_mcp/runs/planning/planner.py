@@ -15,10 +15,10 @@ from mur_mcp.config.limits import Bound, InForce
 from mur_mcp.config.models import Model, ModelsFile
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import CannotStart, MurError, Refusal, warning
-from mur_mcp.job.approval import allow_command
 from mur_mcp.job.commands import shell_of, task_argv
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import Secrets
+from mur_mcp.job.session import allow_command
 from mur_mcp.runs.executor import Executor
 from mur_mcp.runs.planning import access, scopes
 from mur_mcp.runs.planning.plan import CHECK_CAPSULE, Plan

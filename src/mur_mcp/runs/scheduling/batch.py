@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mur_mcp.config.limits import Bound
-from mur_mcp.job.clock import Clock
-from mur_mcp.job.seam import JobSpec
-from mur_mcp.job.settlement import Settlement, Stop
+from mur_mcp.job.machine import Clock
+from mur_mcp.job.seam import JobSpec, Settlement, Stop
 from mur_mcp.runs.planning.graph import JobGraph
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.scheduling.budget import ProgressWatch

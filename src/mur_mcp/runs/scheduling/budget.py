@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from mur_mcp.config.limits import Bound
-from mur_mcp.job.clock import Clock
-from mur_mcp.job.seam import Acted
-from mur_mcp.job.settlement import Stop, Stopped
+from mur_mcp.job.machine import Clock
+from mur_mcp.job.seam import Acted, Stop, Stopped
 
 
 class Budget:

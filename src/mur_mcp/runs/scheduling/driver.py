@@ -12,9 +12,8 @@ from anyio.abc import TaskGroup
 
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError, storage_error, unwrapped
-from mur_mcp.job.clock import Clock
-from mur_mcp.job.seam import Dismissed
-from mur_mcp.job.settlement import Settlement, Stop, StopReason
+from mur_mcp.job.machine import Clock
+from mur_mcp.job.seam import Dismissed, Settlement, Stop, StopReason
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.attempt_files import keep_attempt
 from mur_mcp.runs.planning.plan import Plan

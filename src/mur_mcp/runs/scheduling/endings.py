@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from mur_mcp.job.settlement import Settlement, StopReason
+from mur_mcp.job.seam import Settlement, StopReason
 from mur_mcp.records.fence import fenced
 from mur_mcp.records.first_errors import first_errors
 from mur_mcp.records.reading import read_tail

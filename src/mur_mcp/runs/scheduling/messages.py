@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mur_mcp.job.settlement import EndState, Stop
+from mur_mcp.job.seam import EndState, Stop
 from mur_mcp.runs.scheduling.states import State
 
 

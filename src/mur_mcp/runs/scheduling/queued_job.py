@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mur_mcp.job.seam import JobSpec
-from mur_mcp.job.settlement import Stop
+from mur_mcp.job.seam import JobSpec, Stop
 from mur_mcp.runs.planning.graph import readiness
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.planning.scopes import resume_call
@@ -59,6 +58,5 @@ class QueuedJob:
             iterations=self.iterations,
             ready=readiness(job.ready) if job.ready else None,
             terminal=job.terminal,
-            steered=True,
             stop_grace=settings.stop_grace,
         )

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from mur_mcp.job.clock import Clock
-from mur_mcp.job.settlement import Stop, StopReason
+from mur_mcp.job.machine import Clock
+from mur_mcp.job.seam import Stop, StopReason
 from mur_mcp.runs.planning.plan import Plan
 from mur_mcp.runs.planning.scopes import resume_call
 from mur_mcp.runs.store import RunWriter

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from mur_mcp.job import seam
-from mur_mcp.job.clock import Clock
-from mur_mcp.job.seam import Answer, JobSpec, Question
-from mur_mcp.job.settlement import Settlement, Stop
+from mur_mcp.job.machine import Clock
+from mur_mcp.job.seam import Answer, JobSpec, Question, Settlement, Stop
 from mur_mcp.runs.scheduling import messages
 from mur_mcp.runs.scheduling.budget import Budget, ProgressWatch
 from mur_mcp.runs.scheduling.queued_job import QueuedJob
@@ -53,7 +52,7 @@ class OpenQuestion:
 
 
 class RunningJob(Orders):
-    """The SteeringHost of one attempt."""
+    """The JobHost of one attempt."""
 
     def __init__(self, queued: QueuedJob, assignment: Assignment, slot: Slot, run: RunLinks) -> None:
         super().__init__()

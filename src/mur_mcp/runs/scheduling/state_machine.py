@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from mur_mcp.job.settlement import Stop, StopReason
+from mur_mcp.job.seam import Stop, StopReason
 from mur_mcp.runs.scheduling import messages as m
 from mur_mcp.runs.scheduling.states import ENDED, TRANSITIONS, UNDER_WAY, UNSTARTED, State, Trigger
 from mur_mcp.runs.store.records import Standstill

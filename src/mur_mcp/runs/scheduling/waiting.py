@@ -5,8 +5,7 @@ from contextlib import suppress
 
 import anyio
 
-from mur_mcp.job.seam import Steering
-from mur_mcp.job.settlement import Stop
+from mur_mcp.job.seam import Steering, Stop
 
 
 class Signal:

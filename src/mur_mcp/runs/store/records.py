@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from mur_mcp.job.settlement import StopReason
+from mur_mcp.job.seam import StopReason
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.request import JobRequest, Via
 from mur_mcp.sandbox import process_identity

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from mur_mcp.job.settlement import Settlement, Stop
+from mur_mcp.job.seam import Settlement, Stop
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.runs.store.codecs import STARTED, request_text, storable, worktree_codec
 from mur_mcp.runs.store.database import Database

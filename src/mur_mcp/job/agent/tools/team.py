@@ -7,7 +7,6 @@ from functools import partial
 from pydantic import Field
 
 from mur_mcp.errors import Refusal, quoted
-from mur_mcp.job.questions import request_input
 from mur_mcp.job.sandboxing import own_files
 from mur_mcp.job.seam import Posted, Warned
 from mur_mcp.job.session import Session
@@ -51,7 +50,7 @@ def team_tools(session: Session) -> list[Tool]:
 
 
 async def _ask(session: Session, call: _Prompt) -> str:
-    return await request_input(session, call.prompt)
+    return await session.request_input(call.prompt)
 
 
 async def _post(session: Session, call: _Post) -> str:

@@ -14,10 +14,9 @@ from mur_mcp.job.agent.tools.files import file_tools
 from mur_mcp.job.agent.tools.repetition import Repetition, signature
 from mur_mcp.job.agent.tools.shell import ShellTools
 from mur_mcp.job.agent.tools.team import team_tools
-from mur_mcp.job.approval import CallRefused, authorize, note_refusal
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.seam import Acted, Warned
-from mur_mcp.job.session import Session
+from mur_mcp.job.session import CallRefused, Session
 from mur_mcp.job.tool import Tool, ToolFailure
 from mur_mcp.models import Message, ToolCall, ToolSpec
 from mur_mcp.records.trace import elapsed_ms
@@ -112,7 +111,7 @@ class Toolbox:
             return await self._call(call), False
         except Refusal as refusal:
             if not isinstance(refusal, CallRefused):
-                note_refusal(self._session, call.name, "the capsule's grants")
+                self._session.approvals.note_refusal(call.name, "the capsule's grants")
             self._withdrawn.add(call.name)
             return f"{refusal}\n{call.name} is withdrawn for the rest of this turn.", True
         except (ToolFailure, MurError, ValueError) as failure:
@@ -131,7 +130,7 @@ class Toolbox:
             )
         tool = self._tools[call.name]
         if call.name != _STOP_TOOL:
-            await authorize(self._session, tool.spec.name, call.arguments)
+            await self._session.approvals.authorize(tool.spec.name, call.arguments)
         return await tool.run(call.arguments)
 
     async def _record(self, call: ToolCall, text: str, failed: bool, duration_ms: int) -> None:

@@ -16,7 +16,6 @@ from mur_mcp.agent_clis import events
 from mur_mcp.agent_clis.acp_updates import ToolCall, Updates
 from mur_mcp.agent_clis.events import Ended, JsonLines
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
-from mur_mcp.job.approval import authorize, note_refusal
 from mur_mcp.job.runners.agent_cli.policy import governing_tool
 from mur_mcp.job.runners.agent_cli.progress import Progress
 from mur_mcp.job.runners.agent_cli.start import Start
@@ -221,7 +220,7 @@ class _Conversation:
     async def _decide(self, call: ToolCall, allow: MemoryObjectSendStream[bool]) -> None:
         with allow, suppress(Refusal, anyio.BrokenResourceError):
             if tool := governing_tool(self._session.capsule, call.kind):
-                await authorize(self._session, tool, {"title": call.title, **call.arguments})
+                await self._session.approvals.authorize(tool, {"title": call.title, **call.arguments})
                 allow.send_nowait(True)
             else:
-                note_refusal(self._session, call.kind, "the capsule's grants")
+                self._session.approvals.note_refusal(call.kind, "the capsule's grants")

@@ -12,10 +12,8 @@ from mur_mcp.agent_clis import events
 from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.job.agent.stops import out_of_turns
 from mur_mcp.job.agent.tools.toolbox import signature
-from mur_mcp.job.approval import note_refusal
-from mur_mcp.job.seam import Acted, Iterated, Noted, Spent, Warned
+from mur_mcp.job.seam import Acted, Iterated, Noted, Spent, Stop, Stopped, Warned
 from mur_mcp.job.session import Session
-from mur_mcp.job.settlement import Stop, Stopped
 from mur_mcp.models import prices
 
 _TRACED_CHARS = 4096
@@ -72,8 +70,8 @@ class Progress:
             case events.Called():
                 self._record_call(event)
             case events.Refused(tool):
-                note_refusal(
-                    session, " ".join(tool.split())[:100], f"{self._model.provider}'s own permissions"
+                session.approvals.note_refusal(
+                    " ".join(tool.split())[:100], f"{self._model.provider}'s own permissions"
                 )
             case events.Retrying(why):
                 self._retrying = True

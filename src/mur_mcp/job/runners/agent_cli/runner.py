@@ -18,9 +18,8 @@ from mur_mcp.job.runners.agent_cli.furnishing import furnished
 from mur_mcp.job.runners.agent_cli.policy import restricted_kinds
 from mur_mcp.job.runners.agent_cli.progress import Progress
 from mur_mcp.job.runners.agent_cli.start import Start
-from mur_mcp.job.seam import Warned
+from mur_mcp.job.seam import Settlement, Stop, Stopped, Warned
 from mur_mcp.job.session import Session
-from mur_mcp.job.settlement import Settlement, Stop, Stopped
 from mur_mcp.records.output_log import OutputLog
 from mur_mcp.sandbox import Exit
 

@@ -1,15 +1,18 @@
-"""Callbacks on the event loop: the one use of asyncio beneath anyio in this package.
+"""The few uses of asyncio beneath anyio: callbacks on the loop, and results that our own threads post to it.
 
 anyio offers only tasks. One that waits for each message was measured at three times a callback's CPU, and one
 that sleeps until it is cancelled at a tenth of all that a short job costs the server.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Generic, TypeVar
 
 import anyio
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -35,7 +38,7 @@ async def watched_after(
             group.cancel_scope.cancel()
 
 
-class Readiness:
+class DescriptorWatch:
     """Watches one descriptor on the running loop."""
 
     def __init__(self, descriptor: int) -> None:
@@ -52,3 +55,35 @@ class Readiness:
 
     def stop_writing(self) -> None:
         self._loop.remove_writer(self._descriptor)
+
+
+class Inbox(Generic[T]):
+    """Messages that any thread posts, for one task."""
+
+    def __init__(self) -> None:
+        self.messages: deque[T] = deque()
+        self._arrived, self._loop = anyio.Event(), asyncio.get_running_loop()
+
+    def post(self, message: T) -> None:
+        # anyio's own way makes the thread wait for the loop, and the two then compete for the GIL.
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._deliver, message)
+
+    async def get(self) -> T:
+        while not self.messages:
+            await self._arrived.wait()
+            self._arrived = anyio.Event()
+        return self.messages.popleft()
+
+    def _deliver(self, message: T) -> None:
+        self.messages.append(message)
+        self._arrived.set()
+
+
+class Pending(Inbox[T]):
+    """One result that a thread will post, for any number of tasks."""
+
+    async def get(self) -> T:
+        if not self.messages:
+            await self._arrived.wait()
+        return self.messages[0]
