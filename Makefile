@@ -4,7 +4,8 @@ READY := .venv/.ready
 # Without bytecode, every pytest process would rewrite all the tests and its plugins again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-large test-vm test-model test-cluster test-interop test-clients test-page bench soak wasm
+.PHONY: demo test lint test-large test-vm test-model test-cluster test-interop test-clients test-page \
+	test-install test-newest test-lowest bench soak wasm
 
 demo: $(READY)
 	$(BIN)/mur-mcp demo
@@ -33,6 +34,12 @@ test-cluster: .venv/.ray
 
 test-interop: $(READY)
 	tests/interop/run.sh
+
+test-install: $(READY)
+	tests/install/run.sh tests/install/test_installers.py
+
+test-newest test-lowest: $(READY)
+	tests/install/run.sh tests/install/test_resolutions.py -k $(@:test-%=%)
 
 test-clients: $(READY)
 	tests/clients/run.sh

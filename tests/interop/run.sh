@@ -1,12 +1,10 @@
 #!/bin/bash
-# Tests with other projects' tools, and of the built wheel. Needs micromamba.
+# Tests with other projects' tools. Needs micromamba.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 cache=${MUR_TEST_CACHE:-$HOME/.cache/mur-mcp-test}
 # The conformance suite crashes on Node 20.
 [ -x "$cache/node22/bin/node" ] || micromamba create -q -y -p "$cache/node22" -c conda-forge nodejs=22
-[ -x "$cache/py314/bin/actionlint" ] || micromamba create -q -y -p "$cache/py314" -c conda-forge python=3.14 actionlint
-[ -x "$cache/py311/bin/python" ] || micromamba create -q -y -p "$cache/py311" -c conda-forge python=3.11
 [ -x "$cache/installers/bin/pipx" ] || {
   .venv/bin/python -m venv "$cache/installers"
   "$cache/installers/bin/pip" install --quiet pipx==1.21.8 uv==0.13.15

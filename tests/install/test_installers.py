@@ -2,24 +2,13 @@
 
 import os
 import subprocess
-import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from tests.support.mur import REPOSITORY
 
-pytestmark = pytest.mark.interop
-CACHE = Path(os.environ.get("MUR_TEST_CACHE") or Path.home() / ".cache/mur-mcp-test")
-PYTHONS = {version: str(CACHE / f"py{version.replace('.', '')}/bin/python") for version in ("3.11", "3.14")}
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, REPOSITORY], check=True)
-    return next(folder.glob("*.whl"))
+pytestmark = pytest.mark.install
 
 
 def test_the_wheel_carries_the_interfaces_the_capsules_and_the_page(wheel):
@@ -38,9 +27,12 @@ def test_the_wheel_carries_the_interfaces_the_capsules_and_the_page(wheel):
         ("uvx", "git", "3.11"),
     ],
 )
-def test_the_demo_runs_once_installed(mur, wheel, installer, source, python):
+def test_the_demo_runs_once_installed(mur, wheel, tools, installer, source, python):
     package = str(wheel) if source == "wheel" else f"git+{REPOSITORY.as_uri()}"
-    interpreter, constraints = PYTHONS[python], str(REPOSITORY / "constraints.txt")
+    interpreter, constraints = (
+        f"{tools}/py{python.replace('.', '')}/bin/python",
+        str(REPOSITORY / "constraints.txt"),
+    )
     places = {name: str(mur.folder / name) for name in ("PIPX_HOME", "PIPX_BIN_DIR", "PIPX_MAN_DIR")}
     env = os.environ | mur.env | places | {"PIP_CONSTRAINT": constraints, "UV_CONSTRAINT": constraints}
     env.pop("PYTHONPATH", None)
@@ -57,7 +49,7 @@ def test_the_demo_runs_once_installed(mur, wheel, installer, source, python):
     assert f"/python{python}/site-packages/mur_mcp/bundled/develop" in run("catalog", "develop")
 
 
-def test_the_workflow_passes_actionlint():
+def test_the_workflow_passes_actionlint(tools):
     subprocess.run(
-        [CACHE / "py314/bin/actionlint", *(REPOSITORY / ".github/workflows").glob("*.yml")], check=True
+        [tools / "py314/bin/actionlint", *(REPOSITORY / ".github/workflows").glob("*.yml")], check=True
     )
