@@ -9,6 +9,48 @@ from mur_mcp.config.capabilities import Capabilities
 
 
 @dataclass(frozen=True)
+class ReadOnly:
+    """The job may read `at`, and may not change it even where it lies in a writable folder."""
+
+    at: Path
+
+
+@dataclass(frozen=True)
+class Writable:
+    """The job may read and change `at`."""
+
+    at: Path
+
+
+@dataclass(frozen=True)
+class Closed:
+    """The job may do nothing at `at`, but for the paths within it that other mounts open."""
+
+    at: Path
+
+
+@dataclass(frozen=True)
+class Bind:
+    """The job finds the host's folder `source` at `at`. It needs a back end that `can_remap`."""
+
+    at: Path
+    source: Path
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """As `Bind`, but writes go to `upper`, and `source` is spared. The kernel also takes `upper`.work."""
+
+    at: Path
+    source: Path
+    upper: Path
+
+
+# Paths are absolute and free of links. The longest `at` decides, and of equal ones the last.
+Mount = ReadOnly | Writable | Closed | Bind | Overlay
+
+
+@dataclass(frozen=True)
 class View:
     """Shows the folder `source` at the path `at`. With `upper`, writes go there and `source` is spared."""
 
@@ -43,6 +85,19 @@ class SandboxSpec:
     closed: tuple[Path, ...] = ()
     # A later one covers an earlier one.
     views: tuple[View, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    # The top of the user's own folder that the job works on, in place or in a copy. None for a scratch job.
+    project: Path | None = None
+    # Where the job finds its copy of `project`, if it has one. That is `project` itself under a `Bind`.
+    copy: Path | None = None
+
+    def __post_init__(self) -> None:
+        for field_name, kind in (("read", ReadOnly), ("write", Writable), ("closed", Closed)):
+            paths = (*getattr(self, field_name), *(each.at for each in self.mounts if type(each) is kind))
+            object.__setattr__(self, field_name, paths)
+        shown = [View(**vars(each)) for each in self.mounts if isinstance(each, Bind | Overlay)]
+        object.__setattr__(self, "views", (*self.views, *shown))
+        object.__setattr__(self, "mounts", ())
 
 
 @dataclass(frozen=True)
