@@ -11,7 +11,7 @@ from typing import Any
 from mur_mcp.config.home import Home
 from mur_mcp.errors import first_error
 from mur_mcp.mcp.arguments import ParallelJobs, parse
-from mur_mcp.records.reading import shown_blocks
+from mur_mcp.records.logs import shown_blocks
 from mur_mcp.runs.logs import Log
 from mur_mcp.runs.replies.types import Status
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor

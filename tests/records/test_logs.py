@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mur_mcp.records import reading
+from mur_mcp.records import logs
 from mur_mcp.records.first_errors import first_errors
-from mur_mcp.records.output_log import KEPT_BYTES
+from mur_mcp.records.logs import KEPT_BYTES
 
 
 def test_a_search_matches_what_is_shown(server):
@@ -63,11 +63,11 @@ def test_the_last_lines_are_the_same_across_blocks(lines, ends_whole, count):
     text = "\n".join(lines) + "\n" * ends_whole
     every = io.StringIO(text).readlines()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "_BLOCK_BYTES", 32)
-        patch.setattr(reading, "_OVERLAP_BYTES", 4)
+        patch.setattr(logs, "_BLOCK_BYTES", 32)
+        patch.setattr(logs, "_OVERLAP_BYTES", 4)
         for grep in (None, "a"):
             expected = "".join([line for line in every if (grep or "") in line][-count:]).encode()
-            page = reading.read_page(io.BytesIO(text.encode()), 6000, tail=count, grep=grep)
+            page = logs.read_page(io.BytesIO(text.encode()), 6000, tail=count, grep=grep)
             assert expected.endswith(page["text"].encode())
             assert len(page["text"].encode()) + page.get("omitted_bytes", 0) == len(expected)
 

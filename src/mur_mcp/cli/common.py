@@ -11,7 +11,7 @@ import typer
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import first_error
-from mur_mcp.records.fence import inert
+from mur_mcp.records.text import inert
 from mur_mcp.runs.replies.types import Show, Status
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 

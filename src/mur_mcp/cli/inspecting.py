@@ -9,7 +9,7 @@ from mur_mcp.cli.common import Json, Shown, exit_as, show, supervised, tell
 from mur_mcp.cli.naming import AnyRun, Job, RunId, complete_fleet, job_named, on_run
 from mur_mcp.config.units import parse_duration
 from mur_mcp.errors import CODES, MurError, nearest, quoted
-from mur_mcp.records.fence import inert, one_line
+from mur_mcp.records.text import inert, one_line
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.types import Status

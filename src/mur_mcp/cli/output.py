@@ -16,9 +16,8 @@ from mur_mcp.cli.common import Json, show, tell
 from mur_mcp.cli.naming import AnyRun, Job, RunId, job_named, on_run
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.records.fence import on_screen, one_line
-from mur_mcp.records.output_log import KEPT_BYTES
-from mur_mcp.records.reading import blocks, open_record, shown_blocks
+from mur_mcp.records.logs import KEPT_BYTES, blocks, open_record, shown_blocks
+from mur_mcp.records.text import on_screen, one_line
 from mur_mcp.runs.job_files import read_file
 from mur_mcp.runs.logs import AllLogs, Log, Query, What, open_log, read_output
 from mur_mcp.runs.store import Store

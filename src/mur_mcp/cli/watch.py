@@ -19,7 +19,7 @@ from rich.text import Text
 from mur_mcp.cli.common import Json, show, supervised
 from mur_mcp.cli.naming import AnyRun, run_named
 from mur_mcp.config.units import format_duration
-from mur_mcp.records.fence import one_line
+from mur_mcp.records.text import one_line
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.supervisor import Supervisor
 

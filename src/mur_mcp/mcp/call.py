@@ -8,8 +8,7 @@ from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult, TextContent
 
 from mur_mcp.errors import MurError
-from mur_mcp.records.fence import inert
-from mur_mcp.runs.replies.sizing import REPLY_BYTES, head_within
+from mur_mcp.records.text import REPLY_BYTES, head_within, inert
 from mur_mcp.runs.supervisor import Supervisor
 
 MODERN = "2026-07-28"

@@ -16,7 +16,7 @@ from mur_mcp.mcp.arguments import CapsuleOptions, CapsuleTask, parse
 from mur_mcp.mcp.call import Call
 from mur_mcp.mcp.tools import STARTS_WORK, Result
 from mur_mcp.mcp.waiting import dispatch_and_wait
-from mur_mcp.records.fence import one_line
+from mur_mcp.records.text import one_line
 from mur_mcp.runs.planning import access
 from mur_mcp.runs.request import JobRequest
 

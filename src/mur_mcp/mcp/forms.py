@@ -6,7 +6,7 @@ from contextlib import suppress
 from mcp.types import ClientCapabilities, ElicitRequest, ElicitRequestFormParams, ElicitResult
 
 from mur_mcp.errors import MurError
-from mur_mcp.records.fence import inert
+from mur_mcp.records.text import inert
 from mur_mcp.runs.ownership.commands import Answerer
 from mur_mcp.runs.store import JobRecord
 from mur_mcp.runs.supervisor import Supervisor

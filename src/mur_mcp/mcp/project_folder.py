@@ -11,7 +11,7 @@ from mcp.types import ListRootsRequest, ListRootsResult
 from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.errors import MurError
 from mur_mcp.mcp.call import MODERN, Call
-from mur_mcp.runs.replies.sizing import short_line
+from mur_mcp.records.text import short_line
 from mur_mcp.runs.replies.types import Status
 
 _ROOTS_SECS = 1

@@ -8,7 +8,7 @@ from mcp.server.lowlevel.helper_types import ReadResourceContents
 from mcp.types import Resource, ResourceTemplate
 
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.records.reading import shown
+from mur_mcp.records.logs import shown
 from mur_mcp.runs.logs import Log
 from mur_mcp.runs.supervisor import Supervisor
 

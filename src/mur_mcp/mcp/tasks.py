@@ -12,8 +12,8 @@ from pydantic import Field
 from mur_mcp.errors import MurError
 from mur_mcp.mcp import forms
 from mur_mcp.mcp.call import MODERN, reply
+from mur_mcp.records.text import timestamp
 from mur_mcp.runs.replies import wording
-from mur_mcp.runs.replies.sizing import timestamp
 from mur_mcp.runs.store import RunRecord
 from mur_mcp.runs.supervisor import Supervisor
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from mur_mcp.records.fence import one_line
-from mur_mcp.records.reading import blocks, lines_of, open_record, shown
+from mur_mcp.records.logs import blocks, lines_of, open_record, shown
+from mur_mcp.records.text import one_line
 
 # Status reads this on the event loop, for every failed job that it shows.
 _SEARCHED_BYTES = 2 << 20

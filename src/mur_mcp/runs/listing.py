@@ -7,9 +7,8 @@ from typing import Literal
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.limits import KEYS, InForce
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.records.fence import inert, one_line
+from mur_mcp.records.text import REPLY_BYTES, fitting_warnings, head_within, inert, json_size, one_line
 from mur_mcp.runs.planning import access, scopes
-from mur_mcp.runs.replies.sizing import REPLY_BYTES, fitting_warnings, head_within, json_size
 from mur_mcp.runs.replies.types import CatalogEntry, CatalogListing
 from mur_mcp.runs.supervisor import Supervisor
 

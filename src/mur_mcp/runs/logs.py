@@ -12,12 +12,10 @@ import anyio
 
 from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
-from mur_mcp.records.fence import fenced, inert, one_line
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.records.output_log import bytes_written
-from mur_mcp.records.reading import matches, open_record, read_page, read_tail
+from mur_mcp.records.logs import bytes_written, matches, open_record, read_page, read_tail
+from mur_mcp.records.text import REPLY_BYTES, fenced, head_within, inert, json_size, one_line, timestamp
 from mur_mcp.runs.attempt_files import kept_file
-from mur_mcp.runs.replies.sizing import REPLY_BYTES, head_within, json_size, timestamp
 from mur_mcp.runs.replies.types import LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, Store, job_folder
 

@@ -1,30 +1,34 @@
-"""A run's status: its counts, then as many jobs as fit, those that need attention first."""
+"""The views of a run that every way in reads: its handle, its summary, its jobs and its status."""
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import cast
+from typing import Any, cast
 
 from mur_mcp.config.units import format_duration
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.records.fence import inert
-from mur_mcp.runs.planning.scopes import resume_call
-from mur_mcp.runs.replies import wording
-from mur_mcp.runs.replies.job_status import TROUBLE, brief_task, describe_job, with_alike
-from mur_mcp.runs.replies.sizing import (
+from mur_mcp.records.logs import bytes_written, read_tail
+from mur_mcp.records.text import (
     REPLY_BYTES,
+    fitting_items,
     fitting_warnings,
+    head_within,
+    inert,
     json_size,
     short_line,
     tail_within,
     timestamp,
     without_blanks,
 )
-from mur_mcp.runs.replies.types import JobStatus, RecentRuns, RunSummary, Show, Status
-from mur_mcp.runs.request import Via
-from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.planning.scopes import resume_call
+from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.types import Handle, JobStatus, RecentRuns, RunSummary, Show, Status
+from mur_mcp.runs.request import JobRequest, RunRequest, Via
+from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.reader import LISTED_FIRST
 from mur_mcp.runs.store.records import Standstill
 
@@ -213,3 +217,142 @@ def _output_share(coming: list[JobRecord], room: int, already_shown: int) -> int
     weights = [4 if job.state in TROUBLE and job.started else 1 for job in coming]
     spare = room - _FIELD_BYTES * len(coming)
     return max(_LEAST_OUTPUT * weights[0], spare * weights[0] // sum(weights))
+
+
+TROUBLE = ("blocked", "failed", "stopped")
+_FACT_BYTES = 400
+_MOST_ALIKE = 30
+
+
+def brief_task(task: str) -> str | None:
+    return short_line(task.strip().partition("\n\n")[0], 80, 160)
+
+
+def describe_job(
+    run: RunRecord, job: JobRecord, summary: RunSummary, via: Via, *, output_size: int, detailed: bool
+) -> JobStatus:
+    folder = job_folder(run.folder, job.job)
+    detailed = detailed or job.state in TROUBLE
+    abandoned = summary["state"] == "abandoned" and job.state in UNFINISHED
+    written = job.output_bytes
+    if written is None:
+        written = bytes_written(folder.result) if job.started else 0
+    output, used = read_tail(folder.result, output_size) if written else ("", 0)
+    card = summary["settlement"] if abandoned else short_line(job.settlement if detailed else None, 700)
+    shown = {
+        "job": job.job,
+        "name": short_line(job.name, 100, 300),
+        "agent": job.agent,
+        "state": "abandoned" if abandoned else job.state,
+        "description": brief_task(job.task) if detailed or job.state == "running" else None,
+        "attempts": _attempts(job),
+        "seconds": _seconds(run, job, summary),
+        "output": output,
+        "output_bytes": written,
+        "output_omitted_bytes": written - used if written > used else None,
+        "exit_code": job.exit_code,
+        "stop_reason": job.stop_reason,
+        "settlement": card,
+        "resource_limit": job.resource_limit,
+        "advice": job.advice and head_within(inert(job.advice), 700),
+        "error": short_line(job.error, 700),
+        "folder": str(folder.root) if detailed and job.started else None,
+        "branch": job.branch,
+        "diffstat": job.diffstat,
+        "cost_usd": round(job.cost_usd, 8) or None,
+        **{name: _fact(name, value) for name, value in job.facts.items()},
+    }
+    if summary["liveness"] == "dead" or job.state not in UNFINISHED:
+        shown |= {"url": None, "activity": None}
+    elif job.question:
+        shown |= {
+            "question": head_within(inert(job.question), 1200),
+            "answer_with": _answer_with(run, job, via),
+        }
+    elif job.ready:
+        shown["ready"] = job.ready_at is not None
+    return cast(JobStatus, without_blanks(shown))
+
+
+def with_alike(job: JobStatus, others: Sequence[int]) -> JobStatus:
+    if others:
+        job["alike"] = list(others[:_MOST_ALIKE])
+    if len(others) > _MOST_ALIKE:
+        job["alike_count"] = len(others)
+    return job
+
+
+def _attempts(job: JobRecord) -> int | None:
+    return job.attempt - (not job.started) if job.attempt > 1 else None
+
+
+def _seconds(run: RunRecord, job: JobRecord, summary: RunSummary) -> float | None:
+    if job.started_at is None:
+        return None
+    end = job.ended_at or (run.owner.beat_wall if summary["liveness"] == "dead" else time.time())
+    return round(max(0, end - job.started_at), 3)
+
+
+def _fact(name: str, value: Any) -> object:
+    if name == "first_errors":
+        return [{**error, "line": head_within(error["line"], 250)} for error in value]
+    if isinstance(value, list):
+        return fitting_items(value, _FACT_BYTES) or None
+    if isinstance(value, str):
+        return short_line(value, _FACT_BYTES) or None
+    if isinstance(value, float):
+        return round(value, 3)
+    return None if name == "killed_leftovers" and not value else value
+
+
+def _answer_with(run: RunRecord, job: JobRecord, via: Via) -> str:
+    if job.question_kind == "approval":
+        return f"a person runs: mur-mcp approve {run.id} --job {job.job} (or deny)"
+    return f"{resume_call(via, run.id, job.job)} {'message=' if via == 'mcp' else '--message '}<answer>"
+
+
+def _handle(run_id: str, status: str, via: Via, *, is_batch: bool = False) -> Handle:
+    follow = f"mur_job_status run_id={run_id} wait_seconds=45{' show=problems' * is_batch}"
+    return {
+        "run_id": run_id,
+        "status": status,
+        "follow": follow if via == "mcp" else f"mur-mcp status {run_id} --wait 45",
+    }
+
+
+def _for_call(
+    run_id: str, status: str, request: RunRequest, jobs: int, total: int, warnings: Sequence[str]
+) -> Handle:
+    handle = _handle(run_id, status, request.via, is_batch=total > 1 and not request.fleet)
+    if request.fleet:
+        handle["fleet"] = request.fleet
+    else:
+        handle["jobs"] = jobs
+    if warnings:
+        handle["warnings"] = fitting_warnings(warnings, 6000)
+    return handle
+
+
+def dispatched(plan: Plan, jobs: Sequence[JobRequest], *, resumed_of: int | None = None) -> Handle:
+    """`resumed_of` is the size of a run of which `jobs` run again."""
+    request = plan.request
+    handle = _for_call(plan.run_id, "dispatched", request, len(jobs), resumed_of or len(jobs), plan.warnings)
+    without_cwd = request.cwd is None if request.fleet else any(job.cwd is None for job in jobs)
+    if without_cwd and resumed_of is None:
+        handle["note"] = "no cwd was given, so the work happens in a new, empty folder"
+        handle["note"] += "; pass --cwd . to work here" * (request.via == "cli")
+    return handle
+
+
+def existing(run: RunRecord, request: RunRequest, jobs: Sequence[JobRequest]) -> Handle:
+    """A repeated call finds its live run. All else is refused, so no old result passes for new."""
+    if run.live and run.digest == request.digest(jobs):
+        return _for_call(run.id, "existing", request, len(jobs), len(jobs), run.warnings)
+    how = "is running another call" if run.live else "has ended" if run.ended_at else "lost its server"
+    raise MurError(
+        "E-ARG-003", f"run_id {run.id} is in use: that run began at {timestamp(run.started_at)} and {how}"
+    )
+
+
+def continued(run: RunRecord, via: Via, note: str) -> Handle:
+    return {**_handle(run.id, "dispatched", via), "note": note}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mur_mcp.records.fence import fenced
+from mur_mcp.records.text import fenced
 
 Fields = Mapping[str, Any]
 

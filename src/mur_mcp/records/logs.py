@@ -1,0 +1,264 @@
+"""Logs on disk: written under a cap, and read as a terminal would show them, in bounded memory."""
+
+import codecs
+import io
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NotRequired, Self, TypedDict
+
+from mur_mcp.records.text import fenced, on_screen
+
+CAP_BYTES = 16 << 20
+KEPT_BYTES = 4 << 20  # of the head, and at least as much of the tail
+
+_MARK = b"\n[mur-mcp: %d bytes dropped here]\n"
+
+
+class OutputLog:
+    """Takes a stream of any length. Past CAP_BYTES the middle is dropped, and a mark says so."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.total = 0
+        self._size = 0
+        # Sees all that is written.
+        self.observer: Callable[[bytes], None] | None = None
+        self._file = path.open("w+b", buffering=0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            if self._size == CAP_BYTES:
+                self._drop_the_middle()
+            elif self._size <= 2 * KEPT_BYTES < self._size + len(rest):
+                # From this size on the count is believed, so an earlier log's must go.
+                dropped_count_file(self.path).unlink(missing_ok=True)
+            written = os.pwrite(self._file.fileno(), rest[: CAP_BYTES - self._size], self._size)
+            self._size += written
+            self.total += written
+            rest = rest[written:]
+        if self.observer:
+            self.observer(data)
+
+    def write_text(self, text: str) -> None:
+        self.write(text.encode(errors="replace"))
+
+    def clear(self) -> None:
+        self._file.truncate(0)
+        self.total = self._size = 0
+
+    def head(self, size: int) -> str:
+        return os.pread(self._file.fileno(), size, 0).decode(errors="replace")
+
+    def tail(self, size: int) -> str:
+        return os.pread(self._file.fileno(), size, max(0, self._size - size)).decode(errors="replace")
+
+    def clipped(self, size: int) -> str:
+        """All of it, or its two ends and where to read the rest."""
+        if self.total <= size:
+            return on_screen(self.head(size))
+        gap = f"\n[… {self.total - size} bytes left out; the full log is {self.path} …]\n"
+        return on_screen(self.head(size // 4) + gap + self.tail(size - size // 4))
+
+    def _drop_the_middle(self) -> None:
+        descriptor = self._file.fileno()
+        rest = _MARK % (self.total - 2 * KEPT_BYTES) + os.pread(
+            descriptor, KEPT_BYTES, self._size - KEPT_BYTES
+        )
+        self._size = KEPT_BYTES + os.pwrite(descriptor, rest, KEPT_BYTES)
+        self._file.truncate(self._size)
+        dropped_count_file(self.path).write_bytes(b"%d" % (self.total - self._size))
+
+
+def dropped_count_file(log: Path) -> Path:
+    """The count is kept beside the log, since a job can print anything in it, our mark included."""
+    return log.with_name(f"{log.name}.dropped")
+
+
+def bytes_written(path: Path) -> int:
+    """How much a log that may still be open was given, the dropped bytes included."""
+    size = 0
+    with suppress(OSError, ValueError):
+        with open_record(path) as file:
+            size = file.seek(0, os.SEEK_END)
+        if size > 2 * KEPT_BYTES:
+            size += int(dropped_count_file(path).read_bytes())
+    return size
+
+
+_BLOCK_BYTES = 256 * 1024
+# A line longer than a block is read in pieces, which overlap so that no match falls between two.
+_OVERLAP_BYTES = 4096
+_LINE_CHARS = 500
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class Page(TypedDict):
+    """A part of a log. Offsets and sizes count the bytes on disk."""
+
+    text: str
+    next_offset: NotRequired[int]
+    omitted_bytes: NotRequired[int]
+
+
+def open_record(path: Path) -> BinaryIO:
+    """Where only Landlock confines a job, it can take away our permission to read its records."""
+    with suppress(PermissionError):
+        return path.open("rb")
+    for part in (*reversed(path.parents), path):
+        if not os.access(part, os.R_OK | (0 if part == path else os.X_OK)):
+            with suppress(OSError):
+                part.chmod(part.stat().st_mode | (stat.S_IRUSR if part == path else stat.S_IRWXU))
+    return path.open("rb")
+
+
+def shown(data: bytes) -> str:
+    return on_screen(data.decode(errors="replace"))
+
+
+def read_tail(path: Path, size: int) -> tuple[str, int]:
+    """As much of the end as takes `size` in a reply, and how many bytes of the log that stands for."""
+    try:
+        with open_record(path) as file:
+            total = file.seek(0, os.SEEK_END)
+            data = _read(file, max(0, total - size), total)
+            if b"\r" in data:  # a progress bar takes far more room on disk than in the reply
+                data = _read(file, max(0, total - max(size, _BLOCK_BYTES)), total)
+    except OSError:
+        return "", 0
+    return _end_within(data, size, whole=len(data) == total)
+
+
+def read_page(
+    file: BinaryIO, size: int, *, tail: int | None = None, grep: str | None = None, growing: bool = False
+) -> Page:
+    """From the file's position on, at most `size` in a reply. A `growing` log may end inside a character."""
+    if tail is not None:
+        return _last_matches(file, size, tail, grep) if grep else _last_lines(file, size, tail)
+    return _first_matches(file, size, grep) if grep else _next_page(file, size, growing)
+
+
+def shown_blocks(file: BinaryIO) -> Iterator[str]:
+    """All of it from the file's position on."""
+    return map(on_screen, codecs.iterdecode((data for _, data in blocks(file)), "utf-8", "replace"))
+
+
+def matches(file: BinaryIO, grep: str) -> Iterator[tuple[int, str]]:
+    """The offset and text of each line that shows `grep`, from the file's position on."""
+    for offset, data in blocks(file, _OVERLAP_BYTES):
+        if grep in shown(data):
+            for line in lines_of(data):
+                if grep in (text := shown(line)):
+                    yield offset, _around(text, grep)
+                offset += len(line)
+
+
+def blocks(file: BinaryIO, overlap: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each with its offset. They end between lines where they can, and where the file ended at the start."""
+    start, total = file.tell(), file.seek(0, os.SEEK_END)
+    while data := _read(file, start, min(total, start + _BLOCK_BYTES)):
+        whole = len(data) if start + len(data) == total else data.rfind(b"\n") + 1
+        yield start, data[: whole or None]
+        start += whole or max(1, len(data) - overlap)
+
+
+def lines_of(data: bytes) -> Iterator[bytes]:
+    """Unlike splitlines, it does not end one at a carriage return."""
+    return iter(io.BytesIO(data))
+
+
+def _read(file: BinaryIO, start: int, end: int) -> bytes:
+    file.seek(start)
+    return file.read(end - start)
+
+
+def _reply_size(text: str) -> int:
+    return max(len(json.dumps(text)), len(fenced(text).encode()))
+
+
+def _end_within(data: bytes, size: int, *, whole: bool) -> tuple[str, int]:
+    while True:
+        data = data if whole else data.lstrip(_CONTINUATION_BYTES)
+        if len(text := shown(data)) <= size + 16 and _reply_size(text) <= size + 16:
+            return text, len(data)
+        data, whole = data[len(data) // 8 + 1 :], False
+
+
+def _next_page(file: BinaryIO, size: int, growing: bool) -> Page:
+    start, total = file.tell(), file.seek(0, os.SEEK_END)
+    data = _read(file, start, start + size)
+    if b"\r" in data:
+        data = _read(file, start, start + _BLOCK_BYTES)
+    while True:
+        last = start + len(data) >= total
+        # A page ends between characters, and between lines where it can.
+        if not last and (cut := data.rfind(b"\n") + 1) > len(data) // 2:
+            data = data[:cut]
+        decoded, used = codecs.utf_8_decode(data, "replace", last and not growing)
+        if len(text := on_screen(decoded)) <= size and _reply_size(text) <= size:
+            return {"text": text} if last else {"text": text, "next_offset": start + used}
+        data = data[: len(data) * 7 // 8]
+
+
+def _around(line: str, grep: str) -> str:
+    """A long line is cut down to the part with the match."""
+    if len(line) <= _LINE_CHARS + len(grep):
+        return line
+    start = max(0, line.find(grep) - _LINE_CHARS // 2)
+    return "…" * bool(start) + line[start : start + _LINE_CHARS + len(grep)].rstrip("\n") + "…\n"
+
+
+def _first_matches(file: BinaryIO, size: int, grep: str) -> Page:
+    text = ""
+    for offset, line in matches(file, grep):
+        if text and _reply_size(text + line) > size:
+            return {"text": text, "next_offset": offset}
+        while _reply_size(line) > size:
+            line = f"{line[: len(line) * 3 // 4]}…\n"
+        text += line
+    return {"text": text}
+
+
+def _blocks_backwards(file: BinaryIO, overlap: int = 0) -> Iterator[bytes]:
+    spans = [(start, start + len(data)) for start, data in blocks(file, overlap)]
+    return (_read(file, *span) for span in reversed(spans))
+
+
+def _ending(kept: bytes, wanted: int, size: int) -> Page:
+    text, used = _end_within(kept, size, whole=len(kept) == wanted)
+    return {"text": text, "omitted_bytes": wanted - used} if used < wanted else {"text": text}
+
+
+def _last_lines(file: BinaryIO, size: int, count: int) -> Page:
+    kept, wanted = b"", 0
+    for data in _blocks_backwards(file):
+        # The newline that ends the log starts no line.
+        count += not wanted and data.endswith(b"\n")
+        if (here := data.count(b"\n")) >= count:
+            data = data[len(data.rsplit(b"\n", count)[0]) + 1 :]
+        kept, wanted, count = (data + kept)[-_BLOCK_BYTES:], wanted + len(data), count - here
+        if count <= 0:
+            break
+    return _ending(kept, wanted, size)
+
+
+def _last_matches(file: BinaryIO, size: int, count: int, grep: str) -> Page:
+    kept, wanted = b"", 0
+    for data in _blocks_backwards(file, _OVERLAP_BYTES):
+        if grep in (text := shown(data)):
+            found = [line for line in io.StringIO(text, newline="\n") if grep in line][-count:]
+            part = "".join(_around(line, grep) for line in found).encode()
+            kept, wanted, count = (part + kept)[-size:], wanted + len(part), count - len(found)
+        if not count:
+            break
+    return _ending(kept, wanted, size)

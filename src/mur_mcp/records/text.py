@@ -1,0 +1,89 @@
+"""Text for a reply: a job's words made inert, so they cannot pass for ours, and cut to fit."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2048}(\x07|\x1b\\)|[ -/]*[0-~])")
+_OVERDRAWN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    """Without colour codes, and with control and direction characters replaced."""
+    return _CONTROL.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def on_screen(text: str) -> str:
+    """A program's output, inert, with a line that it redrew in its last form alone."""
+    if "\r" in text:
+        text = _OVERDRAWN.sub("", _ESCAPE_SEQUENCE.sub("", text)).replace("\r", "")
+    return inert(text)
+
+
+def one_line(text: str, size: int) -> str:
+    line = " ".join(inert(text[: size * 4]).split())
+    return line if len(line) <= size else f"{line[: size - 1]}…"
+
+
+def fenced(text: str) -> str:
+    """Inside a fence longer than any that the text holds."""
+    body = inert(text)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
+    return "\n".join([fence, *([body.removesuffix("\n")] if body else []), fence])
+
+
+REPLY_BYTES = 8000
+
+
+def json_size(value: object) -> int:
+    """As the most wasteful encoder would write it, with everything outside ASCII escaped."""
+    return len(json.dumps(value))
+
+
+def head_within(text: str, size: int) -> str:
+    while json_size(text) > size:
+        text = f"{text[: len(text) * 3 // 4 - 1]}…"
+    return text
+
+
+def tail_within(text: str, size: int) -> str:
+    while json_size(text) > size:
+        text = text[len(text) // 4 + 1 :]
+    return text
+
+
+def fitting_warnings(warnings: Sequence[str], size: int) -> list[str]:
+    shown: list[str] = []
+    # Those of the run itself say more than a file's unknown keys do.
+    for text in sorted(
+        warnings, key=lambda text: text.startswith(("warning[W-SEC-019]", "warning[W-MAN", "stale"))
+    ):
+        line = head_within(one_line(text, 700), size - 100)
+        if json_size([*shown, line]) > size - 60:
+            return [*shown, f"… and {len(warnings) - len(shown)} more warnings"]
+        shown.append(line)
+    return shown
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def short_line(text: str | None, chars: int, size: int | None = None) -> str | None:
+    return text and head_within(one_line(text, chars), size or chars)
+
+
+def fitting_items(items: Sequence[str], size: int) -> list[str]:
+    shown: list[str] = []
+    for item in items:
+        line = short_line(item, 200) or ""
+        if json_size([*shown, line]) > size:
+            return [*shown, f"… and {len(items) - len(shown)} more"]
+        shown.append(line)
+    return shown
+
+
+def without_blanks(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
