@@ -20,12 +20,27 @@ APP_URI = "ui://mur-mcp/page.html"
 # The `_meta` of a tool whose result the page shows.
 SHOWS_PAGE = {"ui": {"resourceUri": APP_URI}}
 
-_TOOL = {
+TOOL = {
     "name": "mur_page",
     "description": "Serves the page that shows a run. Not for models.",
     "inputSchema": {"type": "object", "properties": {"op": {"type": "string"}}, "required": ["op"]},
     "_meta": {"ui": {"visibility": ["app"]}},
 }
+
+
+def document() -> ReadResourceContents:
+    from mur_mcp.page.assets import single_document
+
+    return ReadResourceContents(single_document(), APP_MIME_TYPE, {"ui": {"prefersBorder": True}})
+
+
+async def call(supervisor: Supervisor, arguments: dict[str, Any]) -> CallToolResult:
+    from mur_mcp.page.api import serve_request
+
+    try:
+        return CallToolResult(content=[], structured_content=await serve_request(supervisor, arguments))
+    except MurError as error:
+        return failure(error)
 
 
 class PageApp(Extension):
@@ -37,26 +52,18 @@ class PageApp(Extension):
         self._supervisor = supervisor
 
     def document(self) -> ReadResourceContents:
-        from mur_mcp.page.assets import single_document
-
-        return ReadResourceContents(single_document(), APP_MIME_TYPE, {"ui": {"prefersBorder": True}})
+        return document()
 
     async def offer_tool(self, ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
         """Middleware. Any other client would show the tool to its model."""
         result = await call_next(ctx)
         if ctx.method == "tools/list" and isinstance(result, dict) and client_supports_apps(ctx):
-            return result | {"tools": [*result["tools"], _TOOL]}
+            return result | {"tools": [*result["tools"], TOOL]}
         return result
 
     async def intercept_tool_call(
         self, params: CallToolRequestParams, ctx: ServerRequestContext[Any, Any], call_next: CallNext
     ) -> HandlerResult:
-        if params.name != _TOOL["name"] or not client_supports_apps(ctx):
+        if params.name != TOOL["name"] or not client_supports_apps(ctx):
             return await call_next(ctx)
-        from mur_mcp.page.api import serve_request
-
-        try:
-            answer = await serve_request(self._supervisor, params.arguments or {})
-        except MurError as error:
-            return failure(error)
-        return CallToolResult(content=[], structured_content=answer)
+        return await call(self._supervisor, params.arguments or {})
