@@ -6,7 +6,7 @@ from mur_mcp.errors import MurError, quoted, storage_error
 from mur_mcp.page import diffs, logs, requests, turns
 from mur_mcp.page.requests import Json
 from mur_mcp.page.views import Views
-from mur_mcp.records.fence import inert
+from mur_mcp.records.text import inert
 from mur_mcp.runs.planning import access
 from mur_mcp.runs.replies.types import AppliedChanges
 from mur_mcp.runs.request import check_text, checked_limits

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mur_mcp.page.logs import open_log, stamp_of
 from mur_mcp.page.requests import Json
-from mur_mcp.records.fence import inert
-from mur_mcp.records.reading import blocks, lines_of
+from mur_mcp.records.logs import blocks, lines_of
+from mur_mcp.records.text import inert
 
 _MOST_FILES = 500
 _HEADER = re.compile(rb'diff --git (?:a/(.*) b/\1|.* "?b/(.*?)"?)\n')

@@ -14,10 +14,9 @@ from rich.style import Style
 
 from mur_mcp.errors import MurError
 from mur_mcp.page.requests import Json, OfLog, ReadLog
-from mur_mcp.records.fence import inert
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.records.output_log import bytes_written
-from mur_mcp.records.reading import blocks, lines_of, open_record, shown
+from mur_mcp.records.logs import blocks, bytes_written, lines_of, open_record, shown
+from mur_mcp.records.text import inert
 from mur_mcp.runs.attempt_files import kept_file
 from mur_mcp.runs.store import Store, job_folder
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mur_mcp.page.logs import open_log, stamp_of
 from mur_mcp.page.requests import Json, ShowTurns
-from mur_mcp.records.fence import inert, on_screen, one_line
+from mur_mcp.records.text import inert, on_screen, one_line
 from mur_mcp.runs.store import Store, job_folder
 
 _STEPS_PER_PAGE = 100

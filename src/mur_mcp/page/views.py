@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mur_mcp.page import requests
 from mur_mcp.page.requests import Json
-from mur_mcp.records.fence import inert, one_line
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.records.reading import read_tail
+from mur_mcp.records.logs import read_tail
+from mur_mcp.records.text import inert, one_line
 from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, browsing, job_folder
 from mur_mcp.runs.supervisor import Supervisor
 

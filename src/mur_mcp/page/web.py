@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mur_mcp.errors import MurError, Refusal
 from mur_mcp.page import assets
-from mur_mcp.records.fence import inert
+from mur_mcp.records.text import inert
 from mur_mcp.runs.supervisor import Supervisor
 
 _ROOT = "/ui/"
