@@ -3,6 +3,8 @@
 import pytest
 
 from mur_mcp.config.capabilities import Resources
+from mur_mcp.config.catalog import Catalog
+from mur_mcp.config.home import Home
 from mur_mcp.config.units import parse_duration
 
 ONE = [{"description": "true"}]
@@ -68,14 +70,72 @@ def test_an_override_restricts_the_users_own_capsule(server, mur, settings):
 
 
 @pytest.mark.parametrize("key", ["capabilities.resources", "capabilities.resources.max_open_files"])
-def test_an_empty_key_in_an_override_says_what_it_discards(server, mur, key):
-    mur.configure(capsules={"shell": {"capabilities.filesystem": None}})
-    assert int(server.job("ulimit -n")["output"]) > 1024
-    assert "W-MAN-002" not in " ".join(server.handle.get("warnings", []))
+def test_only_a_value_that_says_so_discards_a_setting(server, mur, key):
     mur.configure(capsules={"shell": {key: None}})
+    assert int(server.job("ulimit -n")["output"]) > 1024
+    mur.configure(capsules={"shell": {key: {"replace": None}}})
     assert server.job("ulimit -n")["output"] == "1024\n"
-    assert f"'{key}' is empty" in " ".join(server.handle["warnings"])
-    assert f"'{key}' is empty" in mur.cli("doctor")
+
+
+STRICT = {
+    "name": "strict",
+    "version": "1",
+    "capabilities": {
+        "shell": {"allow": ["bash"], "strip_env": ["A*"]},
+        "filesystem": {"workdir_exec": False, "read_only": True, "scope": "src", "deny": ["/a"]},
+    },
+    "entitlements": {
+        "tools": [{"pattern": "git_push", "policy": "deny"}, {"pattern": "git_log", "policy": "allow"}]
+    },
+}
+
+
+def overridden(mur, override):
+    mur.write("capsules/strict/murmur.yaml", STRICT)
+    mur.write("config.yaml", f"capsules:\n  strict: {override}")
+    return Catalog(Home(mur.home)).capsule("strict")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "{capabilities: , entitlements: , inference: }",
+        "{capabilities: {filesystem: , shell: }, entitlements: {tools: }}",
+        "{capabilities.filesystem: {workdir_exec: , read_only: , scope: , deny: }}",
+        "{capabilities.filesystem: {read_only: [], scope: '', deny: []}, entitlements.tools: []}",
+    ],
+)
+def test_an_empty_key_in_an_override_changes_nothing(mur, override):
+    assert overridden(mur, override) == overridden(mur, "{}")
+
+
+def test_restrictions_add_up(mur):
+    files = "capabilities.filesystem: {deny: [/b], read_only: [docs]}, capabilities.filesystem.deny: [/c]"
+    grants = overridden(mur, f"{{{files}, capabilities.shell.strip_env: [B*]}}").manifest.capabilities
+    assert grants.filesystem.deny == ("/a", "/b", "/c")
+    assert grants.filesystem.read_only == (".", "docs")
+    assert grants.shell.strip_env == ("A*", "B*")
+
+
+def test_a_restriction_is_lifted_by_a_value_that_says_so(mur):
+    lifted = "{workdir_exec: true, read_only: false, scope: {replace: null}, deny: {replace: [/b]}}"
+    files = overridden(mur, f"{{capabilities.filesystem: {lifted}}}").manifest.capabilities.filesystem
+    assert (files.workdir_exec, files.read_only, files.scope, files.deny) == (True, (), None, ("/b",))
+
+
+@pytest.mark.parametrize(
+    ("rules", "push", "log"),
+    [
+        ("[{pattern: bash, policy: ask}]", "deny", "allow"),
+        ("[{pattern: 'git_*', policy: allow}]", "deny", "allow"),
+        ("[{pattern: '*', policy: ask}]", "deny", "ask"),
+        ("[{pattern: git_push, policy: allow}]", "allow", "allow"),
+        ("{replace: [{pattern: '*', policy: ask}]}", "ask", "ask"),
+    ],
+)
+def test_a_tool_rule_is_loosened_only_by_name(mur, rules, push, log):
+    capsule = overridden(mur, f"{{entitlements.tools: {rules}}}")
+    assert (capsule.policy("git_push"), capsule.policy("git_log")) == (push, log)
 
 
 def test_the_remedy_for_an_overridden_limit_changes_the_override(server, mur):

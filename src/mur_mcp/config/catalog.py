@@ -5,22 +5,29 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from mur_mcp.config import agent_clis, artifacts, checking, finding, model_choice, overrides, yaml_file
-from mur_mcp.config.artifacts import MANIFEST, Artifact, ArtifactManifest
-from mur_mcp.config.capsule import Capsule, Kind, Origin
-from mur_mcp.config.checking import Checked, S
+from mur_mcp.config import agent_clis, model_choice, overrides, yaml_file
+from mur_mcp.config.capsule import (
+    MANIFEST,
+    Artifact,
+    Capsule,
+    Kind,
+    Origin,
+    component_in,
+    find_artifact,
+    installed,
+    payload_of,
+    system_prompt,
+)
 from mur_mcp.config.fleet import DEFAULT_ROUTER, Fleet, FleetFile
 from mur_mcp.config.home import BUNDLED, Home
-from mur_mcp.config.manifest import ArtifactEntry, Manifest
+from mur_mcp.config.manifest import ArtifactEntry, ArtifactManifest, Manifest
 from mur_mcp.config.models import ModelsFile
 from mur_mcp.config.profile import Profile
-from mur_mcp.config.prompts import MAX_PROMPT_BYTES, read_prompt, system_prompt
 from mur_mcp.config.settings import Settings
+from mur_mcp.config.yaml_file import Checked, S, check, load, load_optional
 from mur_mcp.errors import MurError, nearest, quoted, warning
-
-__all__ = ["MAX_PROMPT_BYTES", "MAX_SPAWN_DEPTH", "Catalog", "Entry", "read_prompt"]
 
 MAX_SPAWN_DEPTH = 3
 _HOME_FOLDERS = {"capsules": MANIFEST, "agents": "profile.yaml", "fleets": "fleet.yaml"}
@@ -38,14 +45,17 @@ class Entry:
 
 
 class Catalog:
-    """One look at the settings, capsules and fleets of a home."""
+    """One look at the settings, capsules and fleets of a home. It only reads.
+
+    config.yaml is read once for each Catalog, so make a new one for each request.
+    """
 
     def __init__(self, home: Home, extra_folders: Sequence[Path] = ()) -> None:
         self.home, self.extra_folders = home, tuple(extra_folders)
 
     @cached_property
     def _config_file(self) -> Checked[Settings]:
-        return checking.load_optional(Settings, self.home.config)
+        return load_optional(Settings, self.home.config)
 
     @cached_property
     def _overrides(self) -> overrides.Overrides:
@@ -56,8 +66,11 @@ class Catalog:
 
     @cached_property
     def config(self) -> Checked[Settings]:
-        loaded = self._config_file
-        return replace(loaded, warnings=loaded.warnings + tuple(self._unmatched_names(loaded.value)))
+        warnings = self._config_file.warnings
+        for key in get_args(Overridable):
+            if given := getattr(self.settings, key):
+                warnings += tuple(overrides.unmatched(key, given, self._names(key), self.home.config))
+        return replace(self._config_file, warnings=warnings)
 
     @property
     def settings(self) -> Settings:
@@ -84,20 +97,18 @@ class Catalog:
         """The capsule as its file describes it, before its models, prompts and artifacts are found."""
         self._require_well_named(entry)
         if entry.origin == "profile":
-            profile = checking.load(Profile, entry.file)
-            data = profile.value.as_manifest()
-            own = Checked(checking.check(Manifest, data, entry.file).value, profile.warnings, profile.stale)
-            loaded = self._overridden(own, own.value.model_dump(exclude_unset=True), entry, "capsules")
-            return Capsule(
-                entry.name, "agent", "profile", entry.file, loaded.value, loaded.warnings, loaded.stale
-            )
+            profile = load(Profile, entry.file)
+            own = Checked(check(Manifest, profile.value.as_manifest(), entry.file).value, profile.warnings)
+            loaded = self._overridden(own, entry, "capsules")
+            stale = profile.stale + loaded.stale
+            return Capsule(entry.name, "agent", "profile", entry.file, loaded.value, loaded.warnings, stale)
         if yaml_file.read(entry.file).get("runtime"):
-            return _lone_tool(entry, self._load(ArtifactManifest, entry, "capsules"))
-        loaded = self._load(Manifest, entry, "capsules")
+            return _lone_tool(entry, self._overridden(load(ArtifactManifest, entry.file), entry, "capsules"))
+        loaded = self._overridden(load(Manifest, entry.file), entry, "capsules")
         manifest = loaded.value
-        component = None if manifest.inference else artifacts.component_in(entry.file.parent)
+        component = None if manifest.inference else component_in(entry.file.parent)
         kind: Kind = "agent" if manifest.inference else "script" if component else "command"
-        warnings = loaded.warnings + model_choice.literal_key_warnings(manifest, entry.file)
+        warnings = loaded.warnings + _literal_key_warnings(manifest, entry.file)
         return Capsule(
             entry.name, kind, entry.origin, entry.file, manifest, warnings, loaded.stale, component
         )
@@ -113,7 +124,7 @@ class Catalog:
             what = f"spawn.allow loops or nests deeper than {MAX_SPAWN_DEPTH}: {' → '.join(lineage)}"
             raise MurError("E-MAN-003", what, f"shorten the chain in {entry.file}", entry.file.name)
         declared = tuple(
-            artifacts.resolve(item, entry.file.parent, self.home.artifacts)
+            find_artifact(item, entry.file.parent, self.home.artifacts)
             for item in manifest.artifacts
             if item.runtime != "driver"
         )
@@ -138,7 +149,7 @@ class Catalog:
         if entry is None:
             raise self._absent("fleet", name, self.fleet_entries())
         self._require_well_named(entry)
-        loaded = self._load(FleetFile, entry, "fleets")
+        loaded = self._overridden(load(FleetFile, entry.file), entry, "fleets")
         spec, warnings = loaded.value, loaded.warnings
         if spec.router in (None, DEFAULT_ROUTER):
             spec = spec.model_copy(update={"router": self.find_capsule(DEFAULT_ROUTER) and DEFAULT_ROUTER})
@@ -159,13 +170,13 @@ class Catalog:
         for path, place in self._unread_files():
             lines.append(warning("W-SEC-019", f"{path} is not read", f"save it as {place}"))
         loaders: list[Callable[[], Checked[ModelsFile] | Capsule | Fleet]] = [
-            partial(checking.load_optional, ModelsFile, self.home.models),
+            partial(load_optional, ModelsFile, self.home.models),
             *(partial(self.declared, entry) for entry in self.capsule_entries().values()),
             *(partial(self.fleet, name) for name in self.fleet_entries()),
         ]
-        for load in loaders:
+        for loader in loaders:
             try:
-                lines += load().warnings
+                lines += loader().warnings
             except MurError as error:
                 lines.append(str(error))
         return list(dict.fromkeys(lines))
@@ -177,13 +188,13 @@ class Catalog:
     def _models_warnings(self) -> tuple[str, ...]:
         # An agent that takes a model from a broken file has been refused by now.
         with suppress(MurError):
-            return checking.load_optional(ModelsFile, self.home.models).warnings
+            return load_optional(ModelsFile, self.home.models).warnings
         return ()
 
     def _unread_files(self) -> Iterator[tuple[Path, str]]:
         """Each with the place where it would be read."""
         for folder, file_name in _HOME_FOLDERS.items():
-            for path in finding.unread_files(file_name, self.home.root / folder):
+            for path in yaml_file.unread_files(file_name, self.home.root / folder):
                 yield path, f"{folder}/NAME/{file_name}"
 
     def _absent(self, kind: str, name: str, known: Collection[str]) -> MurError:
@@ -196,8 +207,8 @@ class Catalog:
     def _require_well_named(self, entry: Entry) -> None:
         # A file that a person names on the command line may be called anything, and lie anywhere.
         if entry.origin in ("capsule", "profile") and self._is_listed(entry):
-            finding.refuse_bad_folder_name(entry.file.parent)
-            finding.refuse_misnamed(entry.file)
+            yaml_file.refuse_bad_folder_name(entry.file.parent)
+            yaml_file.refuse_misnamed(entry.file)
 
     def _is_listed(self, entry: Entry) -> bool:
         return entry in (self.find_capsule(entry.name), self.find_fleet(entry.name))
@@ -205,23 +216,13 @@ class Catalog:
     def _names(self, key: Overridable) -> Collection[str]:
         return self.capsule_entries() if key == "capsules" else self.fleet_entries()
 
-    def _unmatched_names(self, settings: Settings) -> Iterator[str]:
-        for key in get_args(Overridable):
-            if given := getattr(settings, key):
-                yield from overrides.unmatched_warnings(key, given, self._names(key), self.home.config)
-
-    def _load(self, model: type[S], entry: Entry, key: Overridable) -> Checked[S]:
-        return self._overridden(checking.load(model, entry.file), yaml_file.read(entry.file), entry, key)
-
-    def _overridden(
-        self, own: Checked[S], data: dict[str, Any], entry: Entry, key: Overridable
-    ) -> Checked[S]:
+    def _overridden(self, own: Checked[S], entry: Entry, key: Overridable) -> Checked[S]:
         given = getattr(self.settings, key)
         if not given or not self._is_listed(entry):
             return own
         overrides.refuse_if_misspelt(key, given, self._names(key), entry.name, self.home.config)
         override = given.get(entry.name)
-        return overrides.applied(own, data, override, self.home.config) if override else own
+        return overrides.applied(own, override, self.home.config) if override else own
 
     def _capsule_files(self, name: str | None) -> Iterator[Entry]:
         yield from _within(self.home.root / "capsules", MANIFEST, "capsule", name)
@@ -236,7 +237,7 @@ class Catalog:
 
     def _installed(self) -> Iterator[Entry]:
         for stored in sorted(self.home.artifacts.iterdir()):
-            folder = artifacts.installed(self.home.artifacts, stored.name.replace("+", "/"))
+            folder = installed(self.home.artifacts, stored.name.replace("+", "/"))
             if folder and _runs_alone(folder / MANIFEST):
                 yield Entry(stored.name.rpartition("+")[2], "installed", folder / MANIFEST)
 
@@ -247,7 +248,7 @@ class Catalog:
 
 
 def _within(folder: Path, file_name: str, origin: Origin, name: str | None) -> Iterator[Entry]:
-    return (Entry(file.parent.name, origin, file) for file in finding.files_named(file_name, folder, name))
+    return (Entry(file.parent.name, origin, file) for file in yaml_file.files_named(file_name, folder, name))
 
 
 def _first_wins(entries: Iterator[Entry]) -> dict[str, Entry]:
@@ -270,7 +271,7 @@ def _lone_tool(entry: Entry, loaded: Checked[ArtifactManifest]) -> Capsule:
         what = f"a {own.runtime} does not run by itself"
         raise MurError("E-MAN-003", what, "list it under a capsule's `artifacts`", entry.file.name)
     folder = entry.file.parent
-    tool = Artifact("tool", ArtifactEntry(name=own.name), own, folder, artifacts.payload_of(own, folder))
+    tool = Artifact("tool", ArtifactEntry(name=own.name), own, folder, payload_of(own, folder))
     manifest = Manifest(
         name=own.name,
         version=own.version,
@@ -289,3 +290,11 @@ def _refuse_the_unrunnable(capsule: Capsule) -> None:
     if capsule.kind == "command" and not capsule.manifest.capabilities.shell.allow:
         remedy = f"add capabilities.shell.allow or `inference:` to {file}, or put a .wasm beside it"
         raise MurError("E-RUN-004", "there is nothing to run", remedy, file.name)
+
+
+def _literal_key_warnings(manifest: Manifest, file: Path) -> tuple[str, ...]:
+    holders = [manifest.inference, *(entry.gateway for entry in manifest.artifacts)]
+    keys = [holder.api_key.get_secret_value() for holder in holders if holder and holder.api_key]
+    if all(model_choice.VARIABLE.fullmatch(key) for key in keys):
+        return ()
+    return (warning("W-SEC-004", "api_key is written in the file", file=file.name),)

@@ -1,12 +1,7 @@
 """Changing a YAML file in place: atomically, keeping its comments and order."""
 
-import fcntl
 import io
-import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -17,12 +12,13 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from mur_mcp.config import checking, yaml_file
+from mur_mcp.config import yaml_file
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Key, Limits
 from mur_mcp.config.manifest import Policy, ToolRule
 from mur_mcp.errors import MurError
+from mur_mcp.files import locked, write_whole
 
 _OLD_LOOP_KEYS: dict[str, Key] = {"budget_usd": "cost_usd", "deadline": "deadline"}
 
@@ -55,7 +51,7 @@ def set_limits(place: Place, changes: Mapping[Key, str | float | None]) -> None:
                 limits.pop(key, None)
             else:
                 limits[key] = value
-        checking.check(Limits, dict(limits), place.file)
+        yaml_file.check(Limits, dict(limits), place.file)
         if not limits:
             del block["limits"]
 
@@ -64,15 +60,15 @@ def set_limits(place: Place, changes: Mapping[Key, str | float | None]) -> None:
 
 def set_tool_policy(place: Place, rules: tuple[ToolRule, ...], tool: str, policy: Policy) -> None:
     def change(block: CommentedMap) -> None:
-        entitlements = _child(block, "entitlements")
-        if not entitlements.get("tools"):
-            # An override replaces the bundled list, so it starts from that.
-            entitlements["tools"] = [rule.model_dump(exclude_none=True) for rule in rules]
-        for rule in entitlements["tools"]:
+        holder, key = _child(block, "entitlements"), "tools"
+        if isinstance(holder.get(key), dict):
+            holder, key = holder[key], "replace"
+        holder[key] = holder.get(key) or []
+        for rule in holder[key]:
             if rule["pattern"] == tool:
                 rule["policy"] = policy
                 return
-        entitlements["tools"].append({"pattern": tool, "policy": policy})
+        holder[key].append({"pattern": tool, "policy": policy})
 
     _edit(place, change)
 
@@ -98,10 +94,13 @@ def _nest_dotted_keys(block: CommentedMap) -> None:
 def _edit(place: Place, change: Callable[[CommentedMap], None]) -> None:
     file = place.file.resolve()
     try:
-        with _locked(file.parent):
-            content = yaml_file.read_bytes(file) if file.exists() else b""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with locked(file.parent):
+            content, mode = (
+                (yaml_file.read_bytes(file), file.stat().st_mode) if file.exists() else (b"", 0o600)
+            )
             yaml_file.parse(content, file)
-            _replace(file, _changed(content, place.keys, change))
+            write_whole(file, _changed(content, place.keys, change).encode(), mode=mode, durable=True)
     except OSError as error:
         what = f"cannot be written: {error.strerror}"
         raise MurError("E-STO-004", what, f"check {file} and its disk", file.name) from None
@@ -126,26 +125,3 @@ def _changed(content: bytes, keys: tuple[str, ...], change: Callable[[CommentedM
     change(block)
     editor.dump(document, output)
     return output.getvalue().replace("\n", "\r\n" if "\r\n" in original else "\n")
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _replace(file: Path, text: str) -> None:
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".edit-") as scratch:
-        draft = Path(scratch, file.name)
-        with draft.open("wb") as output:
-            output.write(text.encode())
-            output.flush()
-            os.fsync(output.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)

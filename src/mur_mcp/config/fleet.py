@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.manifest import Hitl
-from mur_mcp.config.section import Section
 from mur_mcp.config.units import Duration, Price
+from mur_mcp.config.yaml_file import Section
 from mur_mcp.errors import quoted
 
 # MUR's default router is its own concierge agent; without an agent of that name a fleet has no router.

@@ -11,8 +11,9 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from mur_mcp.config import checking
-from mur_mcp.config.artifacts import MANIFEST, ArtifactManifest, payload_of, store_name
+from mur_mcp.config import yaml_file
+from mur_mcp.config.capsule import MANIFEST, payload_of, store_name
+from mur_mcp.config.manifest import ArtifactManifest
 from mur_mcp.errors import MurError, quoted
 
 MAX_BYTES, MAX_FILES = 500 << 20, 10_000
@@ -35,7 +36,7 @@ def install(source: Path, store: Path) -> tuple[ArtifactManifest, Path]:
             raise _refused(source, f"cannot be unpacked: {error}") from None
         if not (draft / MANIFEST).is_file():
             raise _refused(source, f"has no {MANIFEST} at its root")
-        manifest = checking.load(ArtifactManifest, draft / MANIFEST).value
+        manifest = yaml_file.load(ArtifactManifest, draft / MANIFEST).value
         if manifest.runtime == "driver":
             raise MurError(
                 "E-RUN-006", "custom driver components are not run", "name the model in models.yaml"

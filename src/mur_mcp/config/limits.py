@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mur_mcp.config.section import Bounds
 from mur_mcp.config.units import Dollars, Duration, Stuck, format_duration
+from mur_mcp.config.yaml_file import Bounds
 
 Key = Literal["deadline", "stuck", "cost_usd"]
 Source = Literal["call", "agent", "fleet", "global", "default"]

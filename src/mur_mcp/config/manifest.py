@@ -1,18 +1,23 @@
-"""murmur.yaml, of either generation."""
+"""murmur.yaml, of either generation: a capsule's, and an artifact's."""
 
+import json
+import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.mcp_servers import McpServers
 from mur_mcp.config.models import LOOPBACK_HOSTS
-from mur_mcp.config.section import Section
 from mur_mcp.config.units import Count, Duration
+from mur_mcp.config.yaml_file import WORD, Section
+from mur_mcp.errors import quoted
 
 Policy = Literal["allow", "ask", "deny"]
+SCOPED_NAME = re.compile(f"({WORD}/)?{WORD}")
+_VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9.+_-]{0,63}")
 
 
 def _private_url(url: str) -> str:
@@ -132,16 +137,6 @@ class ToolRules(Section):
 
     tools: tuple[ToolRule, ...] = ()
 
-    def policy(self, tool: str) -> Policy | None:
-        """The rule with that exact name, else the one with the longest `prefix*`."""
-        matching = [
-            rule
-            for rule in self.tools
-            if rule.pattern == tool or (rule.pattern.endswith("*") and tool.startswith(rule.pattern[:-1]))
-        ]
-        best = max(matching, key=lambda rule: (rule.pattern == tool, len(rule.pattern)), default=None)
-        return best.policy if best else None
-
 
 class Hitl(Section):
     """Loads so that its stale keys can be named."""
@@ -151,7 +146,7 @@ class Hitl(Section):
 
 
 class Manifest(Section):
-    """The whole file."""
+    """A capsule's murmur.yaml. docs/reference.md explains each key."""
 
     unimplemented = frozenset({"network", "observability", "exports", "control", "deploy"})
 
@@ -174,3 +169,43 @@ class Manifest(Section):
     @classmethod
     def _bare_inference_is_an_agent(cls, data: Any) -> Any:
         return {**data, "inference": data["inference"] or {}} if "inference" in data else data
+
+
+def _matching(pattern: re.Pattern[str]) -> AfterValidator:
+    def check(text: str) -> str:
+        if not pattern.fullmatch(text):
+            raise ValueError(f"{quoted(text)} must be letters, digits, '.', '_' and '-'")
+        return text
+
+    return AfterValidator(check)
+
+
+def _schema(value: Any) -> Any:
+    """It goes into every list of tools, so it must be plain JSON."""
+    schema = json.loads(value) if isinstance(value, str) else value
+    json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()
+    return schema
+
+
+class ArtifactManifest(Section):
+    """The murmur.yaml of a tool, hook or skill."""
+
+    open_ended = True
+
+    name: Annotated[str, _matching(SCOPED_NAME)]
+    version: Annotated[str, _matching(_VERSION)]
+    runtime: Literal["tool", "wasm", "native", "driver", "hook", "skill"] | None = None
+    implementation: Literal["wasm", "native"] = "wasm"
+    description: str = ""
+    input_schema: Annotated[dict[str, Any], BeforeValidator(_schema)] = Field(default_factory=dict)
+    requires_files: tuple[str, ...] = ()
+    binding: str | tuple[str, ...] | None = None
+    execution_mode: Literal["blocking", "async"] = "blocking"
+    commit_policy: str = "none"
+    # These two hold for the tool as a target by itself; inside a capsule, that capsule's apply.
+    capabilities: Capabilities = Field(default_factory=Capabilities)
+    limits: Limits = Field(default_factory=Limits)
+
+    @property
+    def native(self) -> bool:
+        return "native" in (self.implementation, self.runtime)

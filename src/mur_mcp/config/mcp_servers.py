@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mur_mcp.config.models import HttpUrl
-from mur_mcp.config.section import Section
 from mur_mcp.config.units import Duration
+from mur_mcp.config.yaml_file import Section
 from mur_mcp.errors import quoted
 
 _WHOLE_REFERENCE = re.compile(r"((?:Bearer|Basic|Token) )?((?:env|file|cmd|keychain|text):.+)", re.DOTALL)

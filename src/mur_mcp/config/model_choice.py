@@ -3,22 +3,21 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from pydantic import SecretStr
 
-from mur_mcp.config import agent_clis, checking
+from mur_mcp.config import agent_clis, yaml_file
 from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.home import Home
 from mur_mcp.config.manifest import Gateway, Inference, Manifest
 from mur_mcp.config.models import AGENT_CLIS, Model, ModelsFile
-from mur_mcp.errors import MurError, nearest, quoted, warning
+from mur_mcp.errors import MurError, nearest, quoted
 
 ManifestFinder = Callable[[str], Manifest | None]
 
 _DRIVERS = {"murmur-driver-openai": "openai", "murmur-driver-anthropic": "anthropic"}
 _MODEL_FOR_KEY = {"anthropic": "claude-sonnet-5-5", "openai": "gpt-5.5"}
-_VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
+VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
 _NO_MODEL = """\
 set ANTHROPIC_API_KEY or OPENAI_API_KEY in the server's environment, or add these lines.
@@ -34,7 +33,7 @@ def choose(
     inference: Inference,
     home: Home,
     default: str | None,
-    capsule_named: ManifestFinder = lambda _: None,
+    capsule_named: ManifestFinder,
 ) -> tuple[Model, ...]:
     variables = manifest.capabilities.env.allow
     if inference.transport != "http":
@@ -54,16 +53,8 @@ def choose(
     return tuple(model.model_copy(update={key: n for key, n in sizes.items() if n}) for model in chain)
 
 
-def literal_key_warnings(manifest: Manifest, file: Path) -> tuple[str, ...]:
-    holders = [manifest.inference, *(entry.gateway for entry in manifest.artifacts)]
-    keys = [holder.api_key.get_secret_value() for holder in holders if holder and holder.api_key]
-    if all(_VARIABLE.fullmatch(key) for key in keys):
-        return ()
-    return (warning("W-SEC-004", "api_key is written in the file", file=file.name),)
-
-
 def _models(home: Home) -> dict[str, Model]:
-    return checking.load_optional(ModelsFile, home.models).value.models
+    return yaml_file.load_optional(ModelsFile, home.models).value.models
 
 
 def _listed(name: str, home: Home, others: Iterable[str] = ()) -> Model:
@@ -114,7 +105,7 @@ def _declared(manifest: Manifest, inference: Inference, name: str) -> Model:
 def _reference(key: SecretStr | None) -> SecretStr | None:
     if key is None:
         return None
-    variable = _VARIABLE.fullmatch(key.get_secret_value())
+    variable = VARIABLE.fullmatch(key.get_secret_value())
     return SecretStr(f"env:{variable[1]}" if variable else f"text:{key.get_secret_value()}")
 
 

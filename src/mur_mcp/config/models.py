@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from mur_mcp.config.section import Section
 from mur_mcp.config.units import Count, Duration, Price
+from mur_mcp.config.yaml_file import Section
 
 Billing = Literal["local", "subscription", "usage_billed"]
 

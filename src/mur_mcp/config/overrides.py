@@ -1,66 +1,73 @@
-"""config.yaml's `capsules` and `fleets`: the operator's settings, merged over the file of that name."""
+"""config.yaml's `capsules` and `fleets`: the operator's settings, merged over the file of that name.
 
-from collections.abc import Collection, Iterator, Mapping
+No restriction is lost by accident. Lifting one takes a value that says so: `false`, a rule for the same tool,
+or `{replace: VALUE}`, which discards the file's own value.
+"""
+
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from mur_mcp.config import checking, yaml_file
-from mur_mcp.config.checking import Checked, S
+from mur_mcp.config.capsule import policy_in
+from mur_mcp.config.manifest import Policy, ToolRule, ToolRules
+from mur_mcp.config.yaml_file import Checked, S, check, merged, nested
 from mur_mcp.errors import MurError, nearest, quoted, warning
 
 Overrides = Mapping[str, dict[str, Any] | None]
 _MISSPELT = 0.75
 
 
-def applied(own: Checked[S], data: dict[str, Any], override: dict[str, Any], config: Path) -> Checked[S]:
-    """`own` was checked from `data`, so whatever is wrong now is config.yaml's."""
-    override = yaml_file.nested(override)
-    both = checking.check(type(own.value), yaml_file.merged(data, override), config)
-    without = checking.check(type(own.value), data, config)
-    added = tuple(line for line in both.warnings if line not in without.warnings)
-    stale = tuple(line for line in both.stale if line not in without.stale)
-    emptied = tuple(
-        warning("W-MAN-002", f"{quoted(key)} is empty, which discards the file's own", None, config.name)
-        for key in _emptied_keys(data, override)
-    )
-    return Checked(both.value, own.warnings + added + emptied, own.stale + stale)
+def applied(own: Checked[S], override: dict[str, Any], config: Path) -> Checked[S]:
+    """`own` has been checked already, so whatever is wrong now is config.yaml's."""
+    model, data = type(own.value), own.value.model_dump(exclude_unset=True)
+    before, override = check(model, data, config), _with_replacements(data, nested(override))
+    if "tools" in data.get("entitlements", ()) and "entitlements" in override:
+        rules = check(ToolRules, override["entitlements"], config).value.tools
+        data["entitlements"]["tools"] = [
+            rule for rule in data["entitlements"]["tools"] if not _is_overruled(ToolRule(**rule), rules)
+        ]
+    both = check(model, merged(data, override), config)
+    added = tuple(line for line in both.warnings if line not in before.warnings)
+    stale = tuple(line for line in both.stale if line not in before.stale)
+    return Checked(both.value, own.warnings + added, own.stale + stale)
 
 
-def _emptied_keys(data: dict[str, Any], override: dict[str, Any]) -> Iterator[str]:
-    """A block whose last line is commented out reads as null, and so replaces the whole block."""
+def _with_replacements(own: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    """Removes from `own` what the override replaces. Returns its plain values, without empty ones."""
+    plain = {}
     for key, value in override.items():
-        if value is None and data.get(key):
-            yield key
-        elif isinstance(value, dict) and isinstance(data.get(key), dict):
-            yield from (f"{key}.{inner}" for inner in _emptied_keys(data[key], value))
+        if isinstance(value, dict) and list(value) == ["replace"]:
+            own.pop(key, None)
+            value = value["replace"]
+        if isinstance(value, dict):
+            plain[key] = _with_replacements(own[key] if isinstance(own.get(key), dict) else {}, value)
+        elif value is not None:
+            plain[key] = value
+    return plain
 
 
-def _unmatched(overrides: Overrides, names: Collection[str]) -> Iterator[str]:
-    return (name for name, override in overrides.items() if override and name not in names)
+def _is_overruled(own: ToolRule, rules: tuple[ToolRule, ...]) -> bool:
+    """By a rule for the same pattern, or by a wider one that is stricter."""
+    strictness = get_args(Policy).index
+    stricter = strictness(policy_in(rules, own.pattern) or "allow") > strictness(own.policy)
+    return stricter or any(rule.pattern == own.pattern for rule in rules)
 
 
-def unmatched_warnings(key: str, overrides: Overrides, names: Collection[str], config: Path) -> list[str]:
-    return [
-        warning(
-            "W-SEC-019",
-            f"{quoted(f'{key}.{name}')} applies to nothing, since there is none of that name",
-            f"{nearest(name, names)} ({config})",
-            config.name,
-        )
-        for name in _unmatched(overrides, names)
-    ]
+def unmatched(key: str, overrides: Overrides, names: Collection[str], config: Path) -> list[str]:
+    """A warning for each override that names nothing."""
+    lines = []
+    for name in filter(overrides.get, overrides.keys() - names):
+        what = f"{quoted(f'{key}.{name}')} applies to nothing, since there is none of that name"
+        lines.append(warning("W-SEC-019", what, f"{nearest(name, names)} ({config})", config.name))
+    return sorted(lines)
 
 
-def refuse_if_misspelt(
-    key: str, overrides: Overrides, names: Collection[str], name: str, config: Path
-) -> None:
+def refuse_if_misspelt(key: str, overrides: Overrides, names: Collection[str], name: str, file: Path) -> None:
     """Settings that were meant for `name` may restrict it, so it does not run without them."""
     folded = {each.lower(): each for each in names}
-    for written in _unmatched(overrides, names):
+    for written in filter(overrides.get, overrides.keys() - names):
         close = get_close_matches(written.lower().partition(".")[0], folded, 1, _MISSPELT)
         if close and folded[close[0]] == name:
             what = f"{quoted(f'{key}.{written}')} applies to nothing, and seems meant for '{name}'"
-            raise MurError(
-                "E-MAN-003", what, f"write it as `{name}:` under `{key}:` in {config}", config.name
-            )
+            raise MurError("E-MAN-003", what, f"write it as `{name}:` under `{key}:` in {file}", file.name)

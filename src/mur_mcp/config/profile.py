@@ -9,8 +9,8 @@ from mur_mcp.config.capabilities import MIB, HostPath
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.manifest import ToolRules
 from mur_mcp.config.mcp_servers import McpServers
-from mur_mcp.config.section import Section
 from mur_mcp.config.units import Count
+from mur_mcp.config.yaml_file import Section
 
 
 class ProfileModel(Section):

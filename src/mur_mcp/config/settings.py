@@ -6,8 +6,8 @@ from pydantic import Field
 
 from mur_mcp.config.capabilities import HostPath
 from mur_mcp.config.limits import Limits
-from mur_mcp.config.section import Section
 from mur_mcp.config.units import Count, Duration, Size
+from mur_mcp.config.yaml_file import Section
 
 
 class HostSettings(Section):

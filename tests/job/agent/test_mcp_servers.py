@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from mur_mcp.config import checking
+from mur_mcp.config import yaml_file
 from mur_mcp.config.manifest import Manifest
 from tests.support.model import SILENCE, Say, call
 from tests.support.mur import REPOSITORY, free_port, new_marker, processes_with, until
@@ -232,7 +232,7 @@ def test_what_is_wrong_is_said_at_dispatch(server, mur, model, servers, expected
 
 def test_the_manuals_example_loads_without_a_warning(mur):
     example = (REPOSITORY / "docs/agents.md").read_text().split("```yml\n")[1].partition("```")[0]
-    loaded = checking.load(Manifest, mur.write("capsules/analyst/murmur.yaml", example))
+    loaded = yaml_file.load(Manifest, mur.write("capsules/analyst/murmur.yaml", example))
     assert loaded.warnings == ()
     assert loaded.value.mcp_servers["tickets"].references == ["env:TICKETS_TOKEN"]
 

@@ -16,7 +16,7 @@ from mur_mcp.job.agent.tools.toolbox import Toolbox
 from mur_mcp.job.seam import Iterated, Settlement, Stop, Stopped
 from mur_mcp.job.session import Session
 from mur_mcp.models import Reply
-from mur_mcp.records.fence import one_line
+from mur_mcp.records.text import one_line
 
 
 async def run_loop(session: Session, task: str, message: str | None) -> Settlement:

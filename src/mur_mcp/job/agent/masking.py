@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from urllib.parse import quote
 
-from mur_mcp.records.output_log import OutputLog
+from mur_mcp.records.logs import OutputLog
 
 _SHOWN_AS = "[secret]"
 # Masking anything shorter would garble ordinary text.

@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from mur_mcp.config.catalog import read_prompt
+from mur_mcp.config.capsule import read_prompt
 from mur_mcp.errors import Refusal
 from mur_mcp.job.session import Session
-from mur_mcp.records.fence import fenced
+from mur_mcp.records.text import fenced
 from mur_mcp.sandbox import Sandbox
 
 _DEFAULT = (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mur_mcp.job.session import Session
-from mur_mcp.records.trace import elapsed_ms
+from mur_mcp.records.folder import elapsed_ms
 from mur_mcp.sandbox import Sandbox
 from mur_mcp.wasm import CallDeadline, Grants, Mount
 from mur_mcp.wasm.interfaces import Role

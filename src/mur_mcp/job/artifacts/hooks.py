@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from mur_mcp.config.artifacts import Artifact
 from mur_mcp.config.capabilities import ComponentLimits
-from mur_mcp.config.capsule import Capsule
+from mur_mcp.config.capsule import Artifact, Capsule
 from mur_mcp.errors import MurError, warning
 from mur_mcp.job.artifacts.calling import call_component, work_mount
 from mur_mcp.job.session import HookEffects, Session

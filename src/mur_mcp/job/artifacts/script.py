@@ -17,8 +17,8 @@ from mur_mcp.job.artifacts.calling import call_component, work_mount
 from mur_mcp.job.artifacts.tools import invoke
 from mur_mcp.job.seam import Settlement
 from mur_mcp.job.session import Session
-from mur_mcp.records.output_log import OutputLog
-from mur_mcp.records.trace import elapsed_ms
+from mur_mcp.records.folder import elapsed_ms
+from mur_mcp.records.logs import OutputLog
 from mur_mcp.wasm import Grants, Mount
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW

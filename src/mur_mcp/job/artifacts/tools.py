@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mur_mcp.config.artifacts import Artifact
+from mur_mcp.config.capsule import Artifact
 from mur_mcp.errors import MurError
 from mur_mcp.job.artifacts.calling import call_component, work_mount
 from mur_mcp.job.seam import Settlement
 from mur_mcp.job.session import Session
-from mur_mcp.records.output_log import CAP_BYTES, OutputLog
+from mur_mcp.records.logs import CAP_BYTES, OutputLog
 from mur_mcp.sandbox import Exit, Sandbox
 from mur_mcp.wasm import Grants
 

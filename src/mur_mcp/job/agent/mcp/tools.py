@@ -19,8 +19,8 @@ from mur_mcp.job.seam import Noted, Warned
 from mur_mcp.job.session import Session
 from mur_mcp.job.tool import REPLY_BYTES, Tool, ToolFailure
 from mur_mcp.models import ToolSpec
-from mur_mcp.records.fence import one_line
-from mur_mcp.records.output_log import OutputLog
+from mur_mcp.records.logs import OutputLog
+from mur_mcp.records.text import one_line
 
 _MOST_STARTS, _MOST_PAGES = 4, 50
 _DESCRIPTION_CHARS, _REASON_CHARS = 4096, 800

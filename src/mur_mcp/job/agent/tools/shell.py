@@ -15,9 +15,9 @@ from mur_mcp.job.commands import advice_on, run_traced, shell_argv, split_words
 from mur_mcp.job.seam import Acted
 from mur_mcp.job.session import Session
 from mur_mcp.job.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
-from mur_mcp.records.fence import fenced
-from mur_mcp.records.output_log import OutputLog
-from mur_mcp.records.trace import elapsed_ms
+from mur_mcp.records.folder import elapsed_ms
+from mur_mcp.records.logs import OutputLog
+from mur_mcp.records.text import fenced
 from mur_mcp.sandbox import Exit
 
 

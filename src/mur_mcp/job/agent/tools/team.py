@@ -11,8 +11,8 @@ from mur_mcp.job.sandboxing import own_files
 from mur_mcp.job.seam import Posted, Warned
 from mur_mcp.job.session import Session
 from mur_mcp.job.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
-from mur_mcp.records.fence import fenced
-from mur_mcp.records.output_log import OutputLog
+from mur_mcp.records.logs import OutputLog
+from mur_mcp.records.text import fenced
 
 
 class _Prompt(Arguments):

@@ -19,7 +19,7 @@ from mur_mcp.job.seam import Acted, Warned
 from mur_mcp.job.session import CallRefused, Session
 from mur_mcp.job.tool import Tool, ToolFailure
 from mur_mcp.models import Message, ToolCall, ToolSpec
-from mur_mcp.records.trace import elapsed_ms
+from mur_mcp.records.folder import elapsed_ms
 
 __all__ = ["Toolbox", "signature"]
 
