@@ -5,7 +5,7 @@ READY := .venv/.ready
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-large test-vm test-model test-cluster test-interop test-clients test-page \
-	test-install test-newest test-lowest bench soak wasm
+	test-install test-newest test-lowest test-projects bench soak wasm
 
 demo: $(READY)
 	$(BIN)/mur-mcp demo
@@ -40,6 +40,9 @@ test-install: $(READY)
 
 test-newest test-lowest: $(READY)
 	tests/install/run.sh tests/install/test_resolutions.py -k $(@:test-%=%)
+
+test-projects: $(READY)
+	tests/projects/run.sh
 
 test-clients: $(READY)
 	tests/clients/run.sh
