@@ -12,10 +12,9 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import Refusal
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobHost, JobSpec, Noted, Question, Settlement
-from mur_mcp.records.fence import one_line
-from mur_mcp.records.folder import JobFolder
-from mur_mcp.records.output_log import OutputLog
-from mur_mcp.records.trace import Trace
+from mur_mcp.records.folder import JobFolder, Trace
+from mur_mcp.records.logs import OutputLog
+from mur_mcp.records.text import one_line
 from mur_mcp.sandbox import Sandbox
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from mur_mcp.event_loop import watched_after
 from mur_mcp.job.machine import Clock
 from mur_mcp.job.quota import DiskQuota
 from mur_mcp.job.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpec, Settlement, Stop, Typed
-from mur_mcp.records.trace import Trace
+from mur_mcp.records.folder import Trace
 
 # Most commands are over by then, and their watchers would be a good part of their cost.
 WATCH_AFTER_SECS = 0.05

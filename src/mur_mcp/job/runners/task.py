@@ -7,7 +7,7 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.job.runners.command import run_command
 from mur_mcp.job.seam import Settlement
 from mur_mcp.job.session import Session
-from mur_mcp.records.trace import elapsed_ms, uuid7_hex
+from mur_mcp.records.folder import elapsed_ms, uuid7_hex
 
 EXIT_STATUS = {"done": "ok", "failed": "failed", "stopped": "canceled"}
 
