@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel
 
 from mur_mcp.cli.app import app
-from mur_mcp.config import checking
+from mur_mcp.config import yaml_file
 from mur_mcp.config.capabilities import ComponentLimits, Resources
 from mur_mcp.config.fleet import FleetFile
 from mur_mcp.config.manifest import Manifest
@@ -96,7 +96,7 @@ def test_the_settings_table():
 )
 def test_yaml_examples_load_without_a_warning(name, models):
     for text, model in zip(re.findall("```yaml\n(.*?)```", page(name), re.DOTALL), models, strict=True):
-        assert not checking.check(model, yaml.safe_load(text), Path(name)).warnings
+        assert not yaml_file.check(model, yaml.safe_load(text), Path(name)).warnings
 
 
 @pytest.mark.parametrize("name", ["limits", "agents"])

@@ -41,7 +41,8 @@ def node(files):
 JAVA = """export CLASSPATH='lib/*:classes:src/main/resources:src/test/resources' &&
 javac -nowarn -encoding UTF-8 -d classes $(find src/main src/test -name '*.java') &&
 java -Dfile.encoding=UTF-8 org.junit.runner.JUnitCore $(cd src/test/java &&
-  find . -name '*Test.java' ! -name '*Abstract*' ! -name '*Performance*' | sort | sed 's|^./||; s|.java$||; s|/|.|g')"""
+  find . -name '*Test.java' ! -name '*Abstract*' ! -name '*Performance*' | sort |
+  sed 's|^./||; s|.java$||; s|/|.|g')"""
 
 SUITES = {
     # First, since it spends minutes asleep.
