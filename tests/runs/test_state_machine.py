@@ -6,9 +6,15 @@ from collections import Counter
 import pytest
 
 from mur_mcp.job.seam import Stop
-from mur_mcp.runs.scheduling import messages as m
-from mur_mcp.runs.scheduling.state_machine import StateMachine
-from mur_mcp.runs.scheduling.states import ENDED, TRANSITIONS, UNDER_WAY, UNSTARTED, State
+from mur_mcp.runs.scheduling import state_machine as m
+from mur_mcp.runs.scheduling.state_machine import (
+    ENDED,
+    TRANSITIONS,
+    UNDER_WAY,
+    UNSTARTED,
+    State,
+    StateMachine,
+)
 
 CANCEL = Stop("cancelled", "")
 

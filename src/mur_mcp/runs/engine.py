@@ -16,24 +16,23 @@ from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import Answer, Typed
 from mur_mcp.records.trace import uuid7_hex
-from mur_mcp.runs.executor import Executor, InProcess
 from mur_mcp.runs.ownership.commands import Command
-from mur_mcp.runs.ownership.notifier import Notifier
-from mur_mcp.runs.ownership.presence import Presence
-from mur_mcp.runs.ownership.reaching import Owners
-from mur_mcp.runs.planning import scopes
-from mur_mcp.runs.planning.graph import JobGraph
-from mur_mcp.runs.planning.plan import Plan
-from mur_mcp.runs.planning.planner import Planner
+from mur_mcp.runs.ownership.owners import Notifier, Owners, Presence
+from mur_mcp.runs.planning.planner import (
+    Executor,
+    InProcess,
+    Plan,
+    Planner,
+    call_scope,
+    global_limits,
+)
 from mur_mcp.runs.planning.reruns import jobs_to_rerun
-from mur_mcp.runs.request import Caller, JobRequest, RunRequest
+from mur_mcp.runs.request import Caller, JobGraph, JobRequest, RunRequest
+from mur_mcp.runs.scheduling.attempt import Budget, RunningJob, RunReporter
 from mur_mcp.runs.scheduling.batch import Batch
-from mur_mcp.runs.scheduling.budget import Budget
 from mur_mcp.runs.scheduling.driver import RunDriver, Workload
-from mur_mcp.runs.scheduling.reporter import RunReporter
-from mur_mcp.runs.scheduling.running_job import RunningJob
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
-from mur_mcp.runs.store.run_rows import NewRun, claim_run, insert_run
+from mur_mcp.runs.store.writer import NewRun, claim_run, insert_run
 
 
 class _Owned(NamedTuple):
@@ -239,8 +238,8 @@ class Engine:
                     raise MurError("E-ARG-006", f"job {command.job} has no terminal open")
                 job.tell(Typed(command.text or ""))
             case "extend":
-                call = scopes.call_scope(command.caller.via, driver.reporter.run_id, command.limits)
-                workload.extend(scopes.globally(Catalog(self.home), call).deadline, command.job)
+                call = call_scope(command.caller.via, driver.reporter.run_id, command.limits)
+                workload.extend(global_limits(Catalog(self.home), call).deadline, command.job)
             case "requeue":
                 await self._requeue(key, command)
 

@@ -8,8 +8,8 @@ from mur_mcp.errors import MurError
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.commands import Command
-from mur_mcp.runs.ownership.reaching import older_owner
-from mur_mcp.runs.planning import access
+from mur_mcp.runs.ownership.owners import older_owner
+from mur_mcp.runs.planning.planner import require_yes
 from mur_mcp.runs.planning.reruns import jobs_to_rerun
 from mur_mcp.runs.replies import handles
 from mur_mcp.runs.replies.types import Handle
@@ -135,7 +135,7 @@ class Resume:
         # Typing is running a command, so the caller must have been able to start this job.
         await self.engine.plan_resume(self.run, self.caller, Limits(), [job])
         if job.auto_approve and self.caller.via == "mcp":
-            access.require_yes(Catalog(self.engine.home))
+            require_yes(Catalog(self.engine.home))
         await self.engine.owners.send(self.run, self._command("type"))
 
     async def _answer(self, askers: list[JobRecord]) -> None:
@@ -148,7 +148,7 @@ class Resume:
         approved = True
         if asker.question_kind == "approval":
             if self.caller.via == "mcp":
-                access.require_yes(Catalog(self.engine.home))
+                require_yes(Catalog(self.engine.home))
             verdict = (message or "").strip().lower().rstrip(".")
             if verdict not in ("approve", "approved", "yes", "deny", "no"):
                 raise MurError(

@@ -18,13 +18,21 @@ from mur_mcp.job.seam import Settlement, Stop
 from mur_mcp.runs import job_files, upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.commands import Answerer, Command
-from mur_mcp.runs.ownership.reaching import OnChange
-from mur_mcp.runs.planning.graph import JobGraph
-from mur_mcp.runs.planning.scopes import resume_call
+from mur_mcp.runs.ownership.owners import OnChange
 from mur_mcp.runs.replies import handles
 from mur_mcp.runs.replies.status import StatusReader, standstill
 from mur_mcp.runs.replies.types import AppliedChanges, Handle, RecentRuns, RunSummary, Show, Status
-from mur_mcp.runs.request import Caller, JobRequest, RunRequest, Via, check_jobs, check_run_id, check_text
+from mur_mcp.runs.request import (
+    Caller,
+    JobGraph,
+    JobRequest,
+    RunRequest,
+    Via,
+    check_jobs,
+    check_run_id,
+    check_text,
+    resume_call,
+)
 from mur_mcp.runs.resuming import Resume
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, RunWriter, Store
 from mur_mcp.sandbox import sweep_dead_servers

@@ -8,9 +8,9 @@ from pathlib import Path
 from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
 from mur_mcp.records.folder import remove_tree
-from mur_mcp.runs.ownership.notifier import remove_socket
+from mur_mcp.runs.ownership.owners import remove_socket
 from mur_mcp.runs.store import RunRecord, RunWriter, Store
-from mur_mcp.runs.store.run_rows import forget_owner_without_runs, forget_run
+from mur_mcp.runs.store.writer import forget_owner_without_runs, forget_run
 from mur_mcp.workspace import collect_copies, save_workspace
 
 # A server that is leaving settles its runs before their jobs have stopped writing.

@@ -18,7 +18,7 @@ from mur_mcp.errors import MurError
 from mur_mcp.job.admission import admit_models
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobHost, JobSpec, Settlement
-from mur_mcp.runs.executor import require_under_ceiling
+from mur_mcp.runs.planning.planner import require_under_ceiling
 from mur_mcp.runs.request import JobRequest, RunRequest
 
 if TYPE_CHECKING:

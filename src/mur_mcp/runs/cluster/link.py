@@ -16,7 +16,7 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Order
 from mur_mcp.runs.cluster.node import GATHER_SECS, Node
-from mur_mcp.runs.scheduling.waiting import Signal
+from mur_mcp.runs.scheduling.attempt import Signal
 from mur_mcp.version import __version__
 
 START_SECS = 60

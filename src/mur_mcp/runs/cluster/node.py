@@ -1,11 +1,14 @@
-"""The actor on each node. It runs the same session code, under that node's own cgroups."""
+"""The actor on each node. It runs the same job code, under that node's own cgroups."""
 
+import itertools
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import anyio
 from anyio.abc import TaskGroup
@@ -17,15 +20,74 @@ from mur_mcp.event_loop import watched_after
 from mur_mcp.job.admission import admit
 from mur_mcp.job.job import run_job
 from mur_mcp.job.machine import Clock, Machine, open_machine
-from mur_mcp.job.seam import JobSpec, Settlement, Warned
+from mur_mcp.job.seam import Answer, Event, JobSpec, Noted, Question, Settlement, Warned, WorktreeSaved
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, Order, Records, Reply, Start
-from mur_mcp.runs.cluster.remote_host import RemoteHost
-from mur_mcp.runs.executor import admit_private_ports
-from mur_mcp.runs.scheduling.waiting import Signal
+from mur_mcp.runs.cluster.frames import Frame, Method, Order, Records, Reply, Request, Start, Withdrawn
+from mur_mcp.runs.planning.planner import admit_private_ports
+from mur_mcp.runs.scheduling.attempt import Orders, Signal
 from mur_mcp.version import __version__
 from mur_mcp.workspace import collect_copies
+
+
+class RemoteHost(Orders):
+    """The JobHost of a job whose run is in another process."""
+
+    def __init__(self, folder: Path, send: Callable[[Frame], None]) -> None:
+        super().__init__()
+        self.send = send
+        self.settlement: Settlement | None = None
+        self.saved: WorktreeSaved | None = None
+        self._folder, self._records = folder, transfer.RecordsWatch(folder)
+        self._answers: dict[int, object] = {}
+        self._numbers, self._answered = itertools.count(), Signal()
+
+    def answer(self, number: int, value: object) -> None:
+        self._answers[number] = value
+        self._answered.set()
+
+    def send_records(self, *, everything: bool) -> None:
+        if files := self._records.changed(everything=everything):
+            self.send(Records(files))
+
+    def emit(self, event: Event) -> None:
+        match event:
+            # These two go last, after the files that they speak of.
+            case Settlement():
+                self.settlement = event
+            case WorktreeSaved():
+                self.saved = event
+            case Noted(tmp_writes=str(folder)) if Path(folder).is_relative_to(self._folder):
+                self.send(replace(event, tmp_writes=None))  # it is removed with the job's folder
+            case _:
+                self.send(event)
+
+    async def recorded(self) -> None:
+        await self._request("recorded")
+
+    async def permit_model_call(self) -> float | None:
+        return cast(float | None, await self._request("permit_model_call"))
+
+    async def ask(self, question: Question) -> Answer:
+        return cast(Answer, await self._request("ask", question))
+
+    async def run_fleet(self, fleet: str, goal: str | None, cwd: Path) -> str:
+        return cast(str, await self._request("run_fleet", fleet, goal, cwd))
+
+    async def _request(self, method: Method, *arguments: object) -> object:
+        # So that a resume on another node repeats no finished step.
+        self.send_records(everything=True)
+        self.send(Request(number := next(self._numbers), method, arguments))
+        try:
+            while number not in self._answers:
+                await self._answered.wait()
+        finally:
+            if number not in self._answers:
+                self.send(Withdrawn(number))
+        if isinstance(value := self._answers.pop(number), Exception):
+            raise value
+        return value
+
 
 _RECORDS_SECS = 0.5
 _LEFTOVERS_SECS = 14 * 86400

@@ -15,12 +15,10 @@ from mur_mcp.runs.fleet import briefing, routing
 from mur_mcp.runs.fleet.routing import BadAnswer, Step
 from mur_mcp.runs.fleet.steps import CHECK, RoundJobs
 from mur_mcp.runs.fleet.workspace import SharedFolder
-from mur_mcp.runs.planning.plan import CHECK_CAPSULE, Plan
-from mur_mcp.runs.scheduling.budget import ProgressWatch
+from mur_mcp.runs.planning.planner import CHECK_CAPSULE, Plan
+from mur_mcp.runs.scheduling.attempt import Assignment, ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
-from mur_mcp.runs.scheduling.queued_job import QueuedJob
-from mur_mcp.runs.scheduling.running_job import Assignment
 from mur_mcp.runs.store import Store
 
 # Keeps a fleet that gets nowhere from spinning until `stuck` ends it.

@@ -9,10 +9,10 @@ import anyio
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import Refusal
 from mur_mcp.records.fence import fenced
-from mur_mcp.runs.planning import access
+from mur_mcp.runs.planning.planner import require_fleet
 from mur_mcp.runs.request import RunRequest, check_text
+from mur_mcp.runs.scheduling.attempt import RunningJob
 from mur_mcp.runs.scheduling.driver import RunDriver
-from mur_mcp.runs.scheduling.running_job import RunningJob
 from mur_mcp.runs.store import RunRecord
 
 MAX_DEPTH = 3
@@ -26,7 +26,7 @@ def _lineage(job: RunningJob) -> list[RunningJob]:
 def _require_allowed(launcher: RunningJob, name: str) -> None:
     catalog, lineage = launcher.queued.plan.catalog, _lineage(launcher)
     fleet = catalog.fleet(name)
-    access.require_fleet(catalog, fleet)
+    require_fleet(catalog, fleet)
     if len(lineage) > MAX_DEPTH:
         raise Refusal(f"fleets may nest at most {MAX_DEPTH} deep", "do this work yourself")
     for job in lineage:

@@ -6,11 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mur_mcp.job.seam import Settlement
 from mur_mcp.runs.fleet.routing import Step
-from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobRequest
+from mur_mcp.runs.scheduling.attempt import QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import Result
-from mur_mcp.runs.scheduling.queued_job import QueuedJob
 from mur_mcp.runs.store import Store
 
 CHECK = "check"

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from mur_mcp.job.machine import Machine
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.runs.planning.plan import Plan
-from mur_mcp.runs.scheduling.reporter import RunReporter
-from mur_mcp.runs.scheduling.running_job import RunningJob
+from mur_mcp.runs.planning.planner import Plan
+from mur_mcp.runs.scheduling.attempt import RunningJob, RunReporter
 from mur_mcp.runs.store import Store, shared_tmp
 from mur_mcp.workspace import Worktree, WorktreePlan, open_workspace, plan_workspace, save_workspace
 

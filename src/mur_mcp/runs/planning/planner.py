@@ -1,30 +1,120 @@
-"""Everything that can be known about a call before a job starts. Whatever is wrong fails here."""
+"""Checks a call against its caller's authority, and works out its limits, before any job starts.
+
+Whatever can be known to be wrong fails here. The result is a Plan, under which every attempt runs.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from mur_mcp.config import checking
 from mur_mcp.config.capsule import AGENT_TOOLS, Capsule
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.config.fleet import Fleet
-from mur_mcp.config.limits import Bound, InForce
+from mur_mcp.config.limits import FLEET_DEADLINE, JOB_DEADLINE, Bound, InForce, Limits, Scope, resolve
 from mur_mcp.config.models import Model, ModelsFile
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import CannotStart, MurError, Refusal, warning
+from mur_mcp.job.admission import admit
 from mur_mcp.job.commands import shell_of, task_argv
+from mur_mcp.job.job import run_job
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.seam import Secrets
+from mur_mcp.job.sandboxing import effective_capabilities
+from mur_mcp.job.seam import JobHost, JobSpec, Secrets
 from mur_mcp.job.session import allow_command
-from mur_mcp.runs.executor import Executor
-from mur_mcp.runs.planning import access, scopes
-from mur_mcp.runs.planning.plan import CHECK_CAPSULE, Plan
-from mur_mcp.runs.request import JobRequest, RunRequest
+from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
 from mur_mcp.sandbox import git_folders
 from mur_mcp.workspace import require_isolable
+
+
+class Executor(Protocol):
+    """A place to run jobs."""
+
+    async def admit(self, capsule: Capsule) -> list[str]:
+        """Raises if the capsule cannot start; else returns the warnings for its handle."""
+
+    async def admit_call(
+        self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
+    ) -> list[str]:
+        """The same for what a call asks beyond its capsules."""
+
+    async def run(self, spec: JobSpec, host: JobHost) -> None:
+        """Emits the job's events to `host`, a Settlement last, and leaves its records in `spec.folder`."""
+
+
+class InProcess:
+    """Runs jobs on this machine."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    async def admit(self, capsule: Capsule) -> list[str]:
+        return await admit(self._machine, capsule)
+
+    async def admit_call(
+        self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
+    ) -> list[str]:
+        warnings = await self._admit_memory(request.memory) if request.memory else []
+        for capsule in capsules if request.ports == "private" else ():
+            warnings += await admit_private_ports(self._machine, capsule)
+        return warnings
+
+    async def run(self, spec: JobSpec, host: JobHost) -> None:
+        await run_job(spec, host, self._machine)
+
+    async def _admit_memory(self, size: int) -> list[str]:
+        ceiling = await self._machine.host.memory_ceiling()
+        if ceiling is None:
+            return [warning("W-SEC-010", "`memory` is not enforced, since no cgroup bounds this host's jobs")]
+        require_under_ceiling(size, ceiling)
+        return []
+
+
+def require_under_ceiling(size: int, ceiling: int) -> None:
+    if size > ceiling:
+        what = f"memory {format_size(size)} is above the ceiling of {format_size(ceiling)} for all jobs"
+        raise Refusal(what, "ask for less; the operator can raise host.memory_ceiling_bytes")
+
+
+async def admit_private_ports(machine: Machine, capsule: Capsule) -> list[str]:
+    return await machine.host.admit(
+        effective_capabilities(capsule), starts_processes=capsule.starts_processes, private_loopback=True
+    )
+
+
+CHECK_CAPSULE = "shell"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One caller's call, checked against that caller's authority. Every attempt runs under one."""
+
+    run_id: str
+    request: RunRequest
+    catalog: Catalog
+    executor: Executor
+    capsules: Mapping[str, Capsule]
+    # For a batch, each capsule's own; a fleet's members all have the fleet's.
+    bounds: Mapping[str, InForce]
+    # For the capsules that bound what each of their jobs may spend.
+    job_costs: Mapping[str, Bound]
+    run_cost: Bound
+    fleet: Fleet | None
+    cwds: Mapping[str, Path]
+    # For each of them, the parts of its git repository that lie outside it.
+    git_folders: Mapping[Path, tuple[Path, ...]]
+    secrets: Secrets
+    warnings: list[str]
+
+    @property
+    def billable(self) -> bool:
+        return any(capsule.billable or capsule.may_run_fleets for capsule in self.capsules.values())
+
+    def covers(self, job: JobRequest) -> bool:
+        return job.agent in self.capsules and (job.cwd is None or job.cwd in self.cwds)
 
 
 class _Resolved(NamedTuple):
@@ -40,7 +130,7 @@ class Planner:
 
     def __init__(self, run_id: str, request: RunRequest, catalog: Catalog, machine: Machine) -> None:
         self._run_id, self._request, self._catalog, self._machine = run_id, request, catalog, machine
-        self._call = scopes.call_scope(request.via, run_id, request.limits)
+        self._call = call_scope(request.via, run_id, request.limits)
         self._warnings: list[str] = []
 
     async def plan(self, executor: Executor, jobs: Sequence[JobRequest], *, nested: bool = False) -> Plan:
@@ -48,7 +138,7 @@ class Planner:
         request, catalog = self._request, self._catalog
         catalog.home.require_room()
         if request.yes and request.via == "mcp":
-            access.require_yes(catalog)
+            require_yes(catalog)
         found = self._batch(jobs) if request.fleet is None else self._fleet(request.fleet)
         capsules = found.capsules
         if request.memory:
@@ -84,15 +174,15 @@ class Planner:
                 Entry(name, "capsule", Path(request.manifest)) if request.manifest else catalog.entry(name)
             )
             if request.via == "mcp":
-                access.require_target(catalog, entry)
+                require_target(catalog, entry)
             capsules[name] = capsule = catalog.resolved(entry)
-            bounds[name] = scopes.for_capsule(catalog, capsule, self._call, attended=request.attended)
+            bounds[name] = limits_of_capsule(catalog, capsule, self._call, attended=request.attended)
             # An agent's own cap bounds each of its jobs. Only a person's call replaces it.
             if capsule.manifest.limits.cost_usd and not (request.via == "cli" and request.limits.cost_usd):
-                job_costs[name] = scopes.for_capsule(catalog, capsule, None).cost_usd
+                job_costs[name] = limits_of_capsule(catalog, capsule, None).cost_usd
         _check_commands(jobs, capsules)
-        run_cost = scopes.globally(catalog, self._call).cost_usd
-        self._require_within(run_cost, scopes.globally(catalog).cost_usd)
+        run_cost = global_limits(catalog, self._call).cost_usd
+        self._require_within(run_cost, global_limits(catalog).cost_usd)
         return _Resolved(capsules, bounds, job_costs, run_cost)
 
     def _fleet(self, name: str) -> _Resolved:
@@ -100,15 +190,15 @@ class Planner:
         fleet = catalog.fleet(name)
         spec = fleet.spec
         if request.via == "mcp":
-            access.require_fleet(catalog, fleet)
+            require_fleet(catalog, fleet)
         if not (request.goal or spec.goal):
             raise MurError("E-ARG-001", f"fleet '{name}' has no goal of its own", "pass a goal")
         for member in spec.members:
             _require_needs(catalog.declared(catalog.entry(member)), spec.needs, catalog)
         checker = CHECK_CAPSULE if spec.loop.done_when.startswith("command:") else None
         capsules = {each: catalog.capsule(each) for each in (*spec.members, spec.router, checker) if each}
-        bounds = scopes.for_fleet(catalog, fleet, self._call, attended=request.attended)
-        self._require_within(bounds.cost_usd, scopes.for_fleet(catalog, fleet, None).cost_usd)
+        bounds = limits_of_fleet(catalog, fleet, self._call, attended=request.attended)
+        self._require_within(bounds.cost_usd, limits_of_fleet(catalog, fleet, None).cost_usd)
         self._warnings += [*fleet.warnings, *fleet.stale]
         return _Resolved(capsules, dict.fromkeys(capsules, bounds), {}, bounds.cost_usd, fleet)
 
@@ -207,3 +297,81 @@ def _secrets(catalog: Catalog, capsules: Collection[Capsule]) -> Secrets:
     files |= {str(file) for model in models for file in key_files(model)}
     files |= {str(capsule.file) for capsule in capsules if capsule.holds_key}
     return Secrets(variables.union(*map(key_variables, models)), tuple(sorted(files)))
+
+
+def may_call(catalog: Catalog, entry: Entry) -> bool:
+    targets = catalog.settings.parallel_jobs.targets
+    return entry.origin != "profile" if targets is None else entry.name in targets
+
+
+def require_target(catalog: Catalog, entry: Entry) -> None:
+    if not may_call(catalog, entry):
+        remedy = f"the operator can add it to parallel_jobs.targets in {catalog.home.config}"
+        raise Refusal(f"'{entry.name}' is not in parallel_jobs.targets", remedy)
+
+
+def require_fleet(catalog: Catalog, fleet: Fleet) -> None:
+    listed = catalog.settings.fleet_run.fleets
+    names = filter(None, (*fleet.spec.members, fleet.spec.router))
+    if listed is None:
+        allowed = all(catalog.entry(name).origin != "profile" for name in names)
+    else:
+        allowed = fleet.name in listed
+    if not allowed:
+        remedy = f"the operator can add it to fleet_run.fleets in {catalog.home.config}"
+        raise Refusal(f"fleet '{fleet.name}' is not in fleet_run.fleets", remedy)
+
+
+def require_yes(catalog: Catalog) -> None:
+    if not catalog.settings.parallel_jobs.allow_yes:
+        remedy = (
+            "a person approves with `mur-mcp approve RUN`, "
+            f"or the operator sets parallel_jobs.allow_yes in {catalog.home.config}"
+        )
+        raise Refusal("a calling model may not approve tool calls", remedy)
+
+
+_SET = "{flag} <{value}>"
+
+
+def call_scope(via: Via, run_id: str, limits: Limits) -> Scope:
+    argument = _SET if via == "cli" else "{key}=<{value}>"
+    return Scope("call", limits, f"{resume_call(via, run_id)} {argument}")
+
+
+def global_scope(catalog: Catalog) -> Scope:
+    return Scope("global", catalog.settings.limits, f"mur-mcp limits --global {_SET}")
+
+
+def limits_of_capsule(
+    catalog: Catalog, capsule: Capsule, call: Scope | None, *, attended: bool = False
+) -> InForce:
+    entry = catalog.find_capsule(capsule.name)
+    if entry is None or entry.file != capsule.file:
+        change = (
+            f"set limits.{{key}}: <{{value}}> in {str(capsule.file).replace('{', '{{').replace('}', '}}')}"
+        )
+    else:
+        # Alone, a name means the fleet when there is one.
+        change = f"mur-mcp {'agent ' * bool(catalog.find_fleet(capsule.name))}limits {capsule.name} {_SET}"
+    scopes = [*filter(None, [call]), Scope("agent", capsule.manifest.limits, change), global_scope(catalog)]
+    return resolve(scopes, default_deadline=JOB_DEADLINE, attended=attended)
+
+
+def limits_of_fleet(catalog: Catalog, fleet: Fleet, call: Scope | None, *, attended: bool = False) -> InForce:
+    own = Scope("fleet", fleet.spec.own_limits, f"mur-mcp limits {fleet.name} {_SET}")
+    scopes = [*filter(None, [call]), own, global_scope(catalog)]
+    return resolve(scopes, default_deadline=FLEET_DEADLINE, attended=attended)
+
+
+def global_limits(catalog: Catalog, call: Scope | None = None) -> InForce:
+    return resolve(
+        [*filter(None, [call]), global_scope(catalog)], default_deadline=JOB_DEADLINE, attended=False
+    )
+
+
+def describe_bound(bound: Bound, *, billable: bool) -> dict[str, object]:
+    described: dict[str, object] = {"value": bound.value, "source": bound.source}
+    if bound.key == "cost_usd" and not billable:
+        described["note"] = "does not apply"
+    return described

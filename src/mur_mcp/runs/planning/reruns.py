@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mur_mcp.errors import MurError
-from mur_mcp.runs.planning.graph import JobGraph
+from mur_mcp.runs.request import JobGraph
 from mur_mcp.runs.store import UNFINISHED, JobRecord
 
 _BY_A_FAILURE = ("skipped", "fail_fast")

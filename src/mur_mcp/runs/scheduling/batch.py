@@ -6,15 +6,12 @@ from dataclasses import replace
 from mur_mcp.config.limits import Bound
 from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import JobSpec, Settlement, Stop
-from mur_mcp.runs.planning.graph import JobGraph
-from mur_mcp.runs.planning.plan import Plan
-from mur_mcp.runs.scheduling.budget import ProgressWatch
+from mur_mcp.runs.planning.planner import Plan
+from mur_mcp.runs.request import JobGraph
+from mur_mcp.runs.scheduling.attempt import Assignment, ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
-from mur_mcp.runs.scheduling.messages import Submission
-from mur_mcp.runs.scheduling.queued_job import QueuedJob
-from mur_mcp.runs.scheduling.running_job import Assignment
-from mur_mcp.runs.scheduling.states import State
+from mur_mcp.runs.scheduling.state_machine import State, Submission
 from mur_mcp.runs.store import JobRecord, Store, shared_tmp
 from mur_mcp.workspace import WorktreePlan
 

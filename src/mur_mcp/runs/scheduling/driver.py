@@ -16,16 +16,20 @@ from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Dismissed, Settlement, Stop, StopReason
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.attempt_files import keep_attempt
-from mur_mcp.runs.planning.plan import Plan
+from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.scheduling import endings
-from mur_mcp.runs.scheduling import messages as m
-from mur_mcp.runs.scheduling.budget import Budget
-from mur_mcp.runs.scheduling.queued_job import QueuedJob
-from mur_mcp.runs.scheduling.reporter import RunReporter
-from mur_mcp.runs.scheduling.running_job import Assignment, RunLinks, RunningJob
-from mur_mcp.runs.scheduling.state_machine import StateMachine
-from mur_mcp.runs.scheduling.states import ENDED, State
-from mur_mcp.runs.scheduling.waiting import Signal, Slot
+from mur_mcp.runs.scheduling import state_machine as m
+from mur_mcp.runs.scheduling.attempt import (
+    Assignment,
+    Budget,
+    QueuedJob,
+    RunLinks,
+    RunningJob,
+    RunReporter,
+    Signal,
+    Slot,
+)
+from mur_mcp.runs.scheduling.state_machine import ENDED, State, StateMachine
 from mur_mcp.runs.store.records import Standstill
 
 # Starting a job costs more than answering a call. So calls get a turn before a run's first job, which lets

@@ -1,14 +1,212 @@
-"""The life of every job of a run: events in, instructions out, and no I/O."""
+"""The life of every job of a run: events in, instructions out, one table of moves, and no I/O."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from itertools import chain
+from typing import NamedTuple
 
-from mur_mcp.job.seam import Stop, StopReason
-from mur_mcp.runs.scheduling import messages as m
-from mur_mcp.runs.scheduling.states import ENDED, TRANSITIONS, UNDER_WAY, UNSTARTED, State, Trigger
+from mur_mcp.job.seam import EndState, Stop, StopReason
 from mur_mcp.runs.store.records import Standstill
+
+
+class State(IntEnum):
+    """Where a job is in its life. Status calls UNSTARTED `queued`, and UNDER_WAY `running` or `blocked`."""
+
+    WAITING = auto()  # for the jobs that it follows
+    QUEUED = auto()  # for a slot
+    RUNNING = auto()
+    BLOCKED = auto()  # on an answer
+    SERVING = auto()  # a service that is ready; it holds no slot
+    DISMISSED = auto()  # a service that nothing needs any more, on its way out
+    STOPPING = auto()
+    DONE = auto()
+    FAILED = auto()
+    STOPPED = auto()
+
+
+class Trigger(IntEnum):
+    """What moves a job."""
+
+    SUBMIT = auto()
+    RELEASE = auto()  # its leaders let it start
+    HOLD = auto()  # one of them no longer does
+    START = auto()
+    ASK = auto()
+    ANSWER = auto()
+    READY = auto()
+    DISMISS = auto()
+    STOP = auto()
+    RETRY = auto()
+    PASS = auto()
+    FAIL = auto()
+    CUT = auto()  # its attempt ended at a bound or a stop
+
+
+UNSTARTED = frozenset({State.WAITING, State.QUEUED})
+ENDED = frozenset({State.DONE, State.FAILED, State.STOPPED})
+UNDER_WAY = frozenset(State) - UNSTARTED - ENDED
+
+_TABLE = (
+    (ENDED, Trigger.SUBMIT, State.WAITING),
+    ({State.WAITING}, Trigger.RELEASE, State.QUEUED),
+    ({State.QUEUED}, Trigger.HOLD, State.WAITING),
+    ({State.QUEUED}, Trigger.START, State.RUNNING),
+    ({State.RUNNING}, Trigger.ASK, State.BLOCKED),
+    ({State.BLOCKED}, Trigger.ANSWER, State.RUNNING),
+    ({State.RUNNING}, Trigger.READY, State.SERVING),
+    ({State.RUNNING, State.BLOCKED, State.SERVING}, Trigger.DISMISS, State.DISMISSED),
+    (UNSTARTED, Trigger.STOP, State.STOPPED),
+    (UNDER_WAY - {State.STOPPING}, Trigger.STOP, State.STOPPING),
+    ({State.RUNNING, State.DISMISSED, State.STOPPING}, Trigger.RETRY, State.WAITING),
+    (UNDER_WAY, Trigger.PASS, State.DONE),
+    (UNDER_WAY, Trigger.FAIL, State.FAILED),
+    (UNDER_WAY, Trigger.CUT, State.STOPPED),
+)
+# A trigger that is not listed for a state changes nothing there.
+TRANSITIONS = {(state, trigger): after for states, trigger, after in _TABLE for state in states}
+
+
+class Submission(NamedTuple):
+    """All that the state machine knows of a job."""
+
+    job: int
+    after: Sequence[int] = ()
+    service: bool = False
+    retries: int = 0
+
+
+@dataclass(slots=True)
+class Submitted:
+    """Jobs to run, new or again. `ended` are jobs of an earlier owner, which they may follow."""
+
+    jobs: Sequence[Submission]
+    ended: Sequence[tuple[Submission, State]] = ()
+
+
+@dataclass(slots=True)
+class SlotGranted:
+    """The server has room for one more job."""
+
+
+@dataclass(slots=True)
+class BecameReady:
+    """A service is ready."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class Asked:
+    """A job waits for an answer."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class Answered:
+    """A job has its answer, or waits for it no longer."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class Ended:
+    """An attempt has ended."""
+
+    job: int
+    state: EndState
+    retryable: bool = False
+
+
+@dataclass(slots=True)
+class Cancelled:
+    """One job must stop."""
+
+    job: int
+    stop: Stop
+
+
+@dataclass(slots=True)
+class Halted:
+    """All jobs must stop, and any that are submitted later."""
+
+    stop: Stop
+
+
+Event = Submitted | SlotGranted | BecameReady | Asked | Answered | Ended | Cancelled | Halted
+
+
+@dataclass(slots=True)
+class Start:
+    """Begin an attempt, in the slot just granted."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class StopJob:
+    """Make an attempt end."""
+
+    job: int
+    stop: Stop
+
+
+@dataclass(slots=True)
+class Dismiss:
+    """Stop a service in order."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class Drop:
+    """Record that a job which had not begun is stopped."""
+
+    job: int
+    stop: Stop
+
+
+@dataclass(slots=True)
+class Retry:
+    """Record the attempt that just ended, and make the next one ready."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class RecordReady:
+    """Record that a service is ready, and free its slot."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class RecordQuestion:
+    """Show a job's question."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class ClearQuestion:
+    """Show it no longer."""
+
+    job: int
+
+
+@dataclass(slots=True)
+class RecordEnd:
+    """Record how an attempt ended."""
+
+    job: int
+
+
+Instruction = (
+    Start | StopJob | Dismiss | Drop | Retry | RecordReady | RecordQuestion | ClearQuestion | RecordEnd
+)
+
 
 _ENDINGS = {"done": Trigger.PASS, "failed": Trigger.FAIL, "stopped": Trigger.CUT}
 
@@ -48,7 +246,7 @@ class StateMachine:
         self._counts = dict.fromkeys(State, 0)
         self._queue: OrderedDict[int, _Job] = OrderedDict()
         self._to_review: deque[_Job] = deque()
-        self._instructions: list[m.Instruction] = []
+        self._instructions: list[Instruction] = []
         self.halted: Stop | None = None
 
     def state(self, job: int) -> State | None:
@@ -77,30 +275,30 @@ class StateMachine:
             return None
         return "blocked" if counts[State.BLOCKED] else "serving" if counts[State.SERVING] else None
 
-    def handle(self, event: m.Event) -> list[m.Instruction]:
+    def handle(self, event: Event) -> list[Instruction]:
         match event:
-            case m.SlotGranted():
+            case SlotGranted():
                 self._start_next()
-            case m.Ended():
+            case Ended():
                 self._end(self._jobs[event.job], event)
-            case m.Submitted(jobs, ended):
+            case Submitted(jobs, ended):
                 self._submit(jobs, ended)
-            case m.BecameReady(job):
-                self._step(job, Trigger.READY, m.RecordReady(job))
-            case m.Asked(job):
-                self._step(job, Trigger.ASK, m.RecordQuestion(job))
-            case m.Answered(job):
-                self._step(job, Trigger.ANSWER, m.ClearQuestion(job))
-            case m.Cancelled(job, stop) if job in self._jobs:
+            case BecameReady(job):
+                self._step(job, Trigger.READY, RecordReady(job))
+            case Asked(job):
+                self._step(job, Trigger.ASK, RecordQuestion(job))
+            case Answered(job):
+                self._step(job, Trigger.ANSWER, ClearQuestion(job))
+            case Cancelled(job, stop) if job in self._jobs:
                 self._stop(self._jobs[job], stop)
-            case m.Halted(stop):
+            case Halted(stop):
                 self.halted = self.halted or stop
                 self._stop_all(self.halted)
         self._review_all()
         instructions, self._instructions = self._instructions, []
         return instructions
 
-    def _submit(self, jobs: Sequence[m.Submission], ended: Sequence[tuple[m.Submission, State]]) -> None:
+    def _submit(self, jobs: Sequence[Submission], ended: Sequence[tuple[Submission, State]]) -> None:
         self._register(chain(ended, ((each, State.STOPPED) for each in jobs)))
         for each in jobs:
             job = self._jobs[each.job]
@@ -117,7 +315,7 @@ class StateMachine:
             job.skip = self._skip_after(cause)
         self._to_review.append(job)
 
-    def _register(self, jobs: Iterable[tuple[m.Submission, State]]) -> None:
+    def _register(self, jobs: Iterable[tuple[Submission, State]]) -> None:
         """Adds those that are new, as jobs that have ended."""
         new = []
         for each, state in jobs:
@@ -136,9 +334,9 @@ class StateMachine:
     def _start_next(self) -> None:
         if self.wants_slot:
             job = next(iter(self._queue.values()))
-            self._step(job.number, Trigger.START, m.Start(job.number))
+            self._step(job.number, Trigger.START, Start(job.number))
 
-    def _end(self, job: _Job, event: m.Ended) -> None:
+    def _end(self, job: _Job, event: Ended) -> None:
         retry = event.state == "failed" and event.retryable and job.retries_left > 0
         retry = retry and job.state is not State.DISMISSED and not self._failed_leader(job)
         stop, job.stop = job.stop, None
@@ -146,12 +344,12 @@ class StateMachine:
         needed = job.state is State.DISMISSED and job.open_followers > 0
         if (needed or retry) and self._move(job, Trigger.RETRY):
             job.retries_left -= not needed
-            self._instructions.append(m.Retry(job.number))
+            self._instructions.append(Retry(job.number))
             if stop:  # with tries left it has not failed, whichever of its exit and the stop came first
                 self._stop(job, stop)
             self._admit(job)
         elif self._move(job, _ENDINGS[event.state]):
-            self._instructions.append(m.RecordEnd(job.number))
+            self._instructions.append(RecordEnd(job.number))
             if self._fail_fast and job.state is State.FAILED:
                 self._review_all()
                 self._stop_all(self._explain("fail_fast", job.number), spare=State.DISMISSED)
@@ -165,9 +363,9 @@ class StateMachine:
         unstarted = job.state in UNSTARTED
         if job.state in UNDER_WAY:
             job.stop = job.stop or stop
-        self._step(job.number, Trigger.STOP, (m.Drop if unstarted else m.StopJob)(job.number, stop))
+        self._step(job.number, Trigger.STOP, (Drop if unstarted else StopJob)(job.number, stop))
 
-    def _step(self, number: int, trigger: Trigger, instruction: m.Instruction) -> None:
+    def _step(self, number: int, trigger: Trigger, instruction: Instruction) -> None:
         if self._move(self._jobs[number], trigger):
             self._instructions.append(instruction)
 
@@ -215,7 +413,7 @@ class StateMachine:
             job = self._to_review.popleft()
             if job.state not in UNSTARTED:
                 if job.service and job.followers and not job.open_followers:
-                    self._step(job.number, Trigger.DISMISS, m.Dismiss(job.number))
+                    self._step(job.number, Trigger.DISMISS, Dismiss(job.number))
             elif job.skip:
                 self._stop(job, job.skip)
             else:

@@ -1,5 +1,6 @@
 """SQLite for the store: reads on the event loop, writes batched in a worker thread."""
 
+import errno
 import fcntl
 import logging
 import os
@@ -7,14 +8,14 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
 from mur_mcp.config.home import Home
-from mur_mcp.errors import MurError
-from mur_mcp.runs.store import faults
+from mur_mcp.errors import MurError, storage_error
 from mur_mcp.runs.store.schema import MIGRATIONS, VERSION
 
 T = TypeVar("T")
@@ -161,7 +162,7 @@ class Database:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            fault = faults.explain(error, self._path)
+            fault = explain(error, self._path)
             if fault.code == "E-STO-004":
                 with suppress(OSError):
                     self._reserve.unlink()
@@ -216,3 +217,29 @@ class Database:
 def _passes(error: Exception) -> bool:
     """Whether the store is at fault and not the statement, so that a later try may work."""
     return isinstance(error, MurError) and error.code.startswith("E-STO")
+
+
+_DISK = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
+
+
+def explain(error: OSError | sqlite3.Error, store: Path) -> MurError:
+    if isinstance(error, OSError):
+        return storage_error(error, store)
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+        return MurError("E-STO-002", f"the store is locked by another program ({error})", file=str(store))
+    if code in _DISK:
+        return _disk_fault(error, store)
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return MurError("E-STO-003", f"the store is damaged ({error})", file=str(store))
+    return MurError("E-RUN-099", f"the store refused a statement ({error})", file=str(store))
+
+
+def _disk_fault(error: sqlite3.Error, store: Path) -> MurError:
+    """SQLite does not say which of these it met."""
+    for path in filter(Path.exists, (store.parent, store)):
+        if os.statvfs(path).f_flag & os.ST_RDONLY:
+            return storage_error(OSError(errno.EROFS, "its disk is read-only"), store)
+        if not os.access(path, os.W_OK):
+            return storage_error(OSError(errno.EACCES, "permission denied"), path)
+    return MurError("E-STO-004", f"the disk is full or cannot be written ({error})", file=str(store))

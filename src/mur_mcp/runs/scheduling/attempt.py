@@ -1,0 +1,406 @@
+"""One attempt at a job: what it is to do, what it draws on, and the host that it talks to while it runs."""
+
+import json
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import anyio
+
+from mur_mcp.config.limits import Bound
+from mur_mcp.job import seam
+from mur_mcp.job.machine import Clock
+from mur_mcp.job.seam import Acted, Answer, JobSpec, Question, Settlement, Steering, Stop, Stopped, StopReason
+from mur_mcp.runs.planning.planner import Plan
+from mur_mcp.runs.request import JobRequest, readiness, resume_call
+from mur_mcp.runs.scheduling import state_machine
+from mur_mcp.runs.scheduling.state_machine import Submission
+from mur_mcp.runs.store import Facts, JobRecord, RunWriter, job_folder
+from mur_mcp.workspace import Changes, Worktree
+
+
+class Signal:
+    """Wakes whoever is waiting at the moment."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def set(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+
+class Orders:
+    """What a running job has been told, until its session asks. Of several stops, the first counts."""
+
+    def __init__(self) -> None:
+        self.stop: Stop | None = None
+        self._steering: deque[Steering] = deque()
+        self._changed = Signal()
+
+    def tell(self, order: Stop | Steering) -> None:
+        if isinstance(order, Stop):
+            self.stop = self.stop or order
+        else:
+            self._steering.append(order)
+        self._changed.set()
+
+    async def stop_requested(self) -> Stop:
+        while not self.stop:
+            await self._changed.wait()
+        return self.stop
+
+    async def next_steering(self) -> Steering:
+        while not self._steering:
+            await self._changed.wait()
+        return self._steering.popleft()
+
+
+class Slot:
+    """One job's place under the server's cap. Taking or releasing it twice does no harm."""
+
+    def __init__(self, slots: anyio.CapacityLimiter) -> None:
+        self._slots = slots
+        self._held: object | None = None
+
+    async def take(self) -> None:
+        if self._held is None:
+            await self._slots.acquire_on_behalf_of(token := object())
+            self._keep(token)
+
+    def take_if_free(self) -> None:
+        with suppress(anyio.WouldBlock):
+            self._slots.acquire_on_behalf_of_nowait(token := object())
+            self._keep(token)
+
+    def release(self) -> None:
+        if self._held is not None:
+            self._slots.release_on_behalf_of(self._held)
+            self._held = None
+
+    def _keep(self, token: object) -> None:
+        self.release()
+        self._held = token
+
+
+class Budget:
+    """What a job or a run has spent. It also draws on its launcher's budget, so no cap is ever fresh."""
+
+    def __init__(self, bound: Bound | None, spent: float, launcher: "Budget | None") -> None:
+        self.bound, self.spent, self._launcher = bound, spent, launcher
+
+    def _caps(self) -> Iterator[tuple[float, Bound]]:
+        if self.bound and self.bound.value is not None:
+            yield self.bound.value - self.spent, self.bound
+        if self._launcher:
+            yield from self._launcher._caps()
+
+    def require_funds(self) -> float | None:
+        """The dollars left under the tightest cap, if there is one."""
+        left, bound = min(self._caps(), key=lambda cap: cap[0], default=(None, None))
+        if bound and left is not None and left <= 1e-12:
+            raise Stopped(Stop.at(bound))
+        return left
+
+
+class ProgressWatch:
+    """Stops an agent, or a fleet, that has made no progress for its `stuck` bound."""
+
+    def __init__(self, bound: Bound, clock: Clock, warn: Callable[[str], None]) -> None:
+        self._bound, self._clock, self._warn = bound, clock, warn
+        # Starts with the first look, so that setting a job up is not held against it.
+        self.last_progress: float | None = None
+        self._last_calls: dict[str, frozenset[str]] = {}
+
+    def progress(self) -> None:
+        self.last_progress = self._clock.now()
+
+    def saw(self, agent: str, acted: Acted) -> None:
+        if acted.advanced or not acted.calls <= self._last_calls.get(agent, frozenset()):
+            self.progress()
+        if acted.calls:
+            self._last_calls[agent] = acted.calls
+
+    def require_progress(self) -> None:
+        bound = self._bound
+        self.last_progress = self.last_progress or self._clock.now()
+        if bound.value is None or self._clock.now() - self.last_progress < bound.value:
+            return
+        if not bound.warns_only:
+            raise Stopped(Stop.at(bound))
+        self._warn(f"⚠ no progress for {bound.show()} — it may be stuck; Ctrl-C cancels it")
+
+
+_MAX_WARNINGS = 50
+
+
+class RunReporter:
+    """Names a run, records its warnings and messages, and wakes its waiting callers."""
+
+    def __init__(
+        self, plan: Plan, folder: Path, writer: RunWriter, clock: Clock, wake: Callable[[], None]
+    ) -> None:
+        self.run_id, self.folder, self.writer = plan.run_id, folder, writer
+        # A fleet's messages, with their senders.
+        self.posts: list[tuple[str, str]] = []
+        self._via, self._clock, self._wake = plan.request.via, clock, wake
+        self._warnings = list(plan.warnings)
+        self._heartbeat_secs = plan.catalog.settings.runs.heartbeat_interval_secs
+        self._last_heartbeat = 0.0
+
+    def branch(self, suffix: object) -> str:
+        return f"mur-mcp/{self.run_id.replace('.', '-')}-{self.folder.name[-4:]}/{suffix}"
+
+    def stop_for(self, reason: StopReason, job: int | None = None) -> Stop:
+        return Stop(reason, f"resume it: {resume_call(self._via, self.run_id, job)}")
+
+    def stop_because_of(self, reason: StopReason, job: int, *, failed: bool) -> Stop:
+        flag = (" --failed" if self._via == "cli" else " failed=true") * failed
+        cause = f"job {job} {'failed' if failed else 'was stopped'}"
+        return Stop(reason, f"{cause}; resume both: {resume_call(self._via, self.run_id)}{flag}")
+
+    def notify(self) -> None:
+        """Wakes the callers once they can read what has been written so far."""
+        self.writer.db.after_commit(self._wake)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.append(text)
+            self.writer.set_run(warnings=json.dumps(self._warnings))
+            self.notify()
+
+    def post(self, sender: str, text: str) -> None:
+        self.posts.append((sender, text))
+        self.writer.say("message", sender, text)
+
+    def heartbeat(self) -> None:
+        """However many jobs beat, a waiting caller hears about one for each interval."""
+        if (now := self._clock.now()) - self._last_heartbeat >= self._heartbeat_secs / 2:
+            self._last_heartbeat = now
+            self._wake()
+
+
+@dataclass(slots=True)
+class QueuedJob:
+    """What the next attempt at a job is to do. Its `plan` holds the authority of whoever asked for it."""
+
+    number: int
+    request: JobRequest
+    plan: Plan
+    after: tuple[int, ...] = ()
+    attempt: int = 1
+    # The caller's words to an agent that is resumed.
+    message: str | None = None
+    spent_usd: float = 0
+    iterations: int = 0
+    # Whether it is running again by itself, after a failure.
+    is_retry: bool = False
+
+    @classmethod
+    def again(cls, job: JobRecord, plan: Plan, after: tuple[int, ...], message: str | None) -> "QueuedJob":
+        attempt = job.attempt + job.started
+        return cls(job.job, job.request, plan, after, attempt, message, job.cost_usd, job.iterations)
+
+    @property
+    def submission(self) -> Submission:
+        return Submission(self.number, self.after, bool(self.request.ready), self.plan.request.retries)
+
+    def spec(self, run_folder: Path) -> JobSpec:
+        """For a job on its own. A batch or a fleet then adds what its jobs share."""
+        plan, job = self.plan, self.request
+        settings, deadline = plan.catalog.settings.runs, plan.bounds[job.agent].deadline
+        cwd = plan.cwds[job.cwd] if job.cwd else None
+        return JobSpec(
+            capsule=plan.capsules[job.agent],
+            task=job.task,
+            folder=job_folder(run_folder, self.number).root,
+            resume_with=resume_call(plan.request.via, plan.run_id, None if plan.fleet else self.number),
+            heartbeat_secs=settings.heartbeat_interval_secs,
+            deadline=None if deadline.value is None else (deadline.value, Stop.at(deadline)),
+            cwd=cwd,
+            git_folders=plan.git_folders[cwd] if cwd else (),
+            secrets=plan.secrets,
+            auto_approve=plan.request.yes,
+            env=(("MUR_JOB_INDEX", str(self.number)), ("MUR_JOB_NAME", job.name or "")),
+            message=self.message,
+            iterations=self.iterations,
+            ready=readiness(job.ready) if job.ready else None,
+            terminal=job.terminal,
+            stop_grace=settings.stop_grace,
+        )
+
+
+# These come as an attempt ends, so they share its last write.
+_MEASURED_AT_THE_END = {"cpu_seconds", "peak_memory_bytes", "killed_leftovers", "tmp_writes"}
+
+
+class Assignment(NamedTuple):
+    """What a batch or a fleet gives one attempt."""
+
+    spec: JobSpec
+    watch: ProgressWatch
+
+
+class RunLinks(NamedTuple):
+    """The parts of its run that an attempt may use."""
+
+    reporter: RunReporter
+    budget: Budget
+    clock: Clock
+    handle: Callable[[state_machine.Event], None]
+    run_fleet: "Callable[[RunningJob, str, str | None, Path], Awaitable[str]]"
+    # The job that started this run, if an agent did.
+    launcher: "RunningJob | None"
+
+
+@dataclass
+class OpenQuestion:
+    """A question that waits for its answer."""
+
+    question: Question
+    id: str = field(default_factory=lambda: os.urandom(6).hex())
+    answer: Answer | None = None
+
+
+class RunningJob(Orders):
+    """The JobHost of one attempt."""
+
+    def __init__(self, queued: QueuedJob, assignment: Assignment, slot: Slot, run: RunLinks) -> None:
+        super().__init__()
+        self.queued, self.number, self.slot, self.run = queued, queued.number, slot, run
+        self.spec, self.watch = assignment
+        self.budget = Budget(queued.plan.job_costs.get(queued.request.agent), queued.spent_usd, run.budget)
+        self.worktree = self.spec.worktree if isinstance(self.spec.worktree, Worktree) else None
+        self.deadline = self.spec.deadline
+        self.facts: Facts = {}
+        self.question: OpenQuestion | None = None
+        self.settlement: Settlement | None = None
+        self._began = run.clock.now()
+        self._question_changed = Signal()
+
+    def extend(self, seconds: float, stop: Stop) -> None:
+        """Gives it at least `seconds` from now."""
+        total = self.run.clock.now() - self._began + seconds
+        if self.deadline and total > self.deadline[0]:
+            self.deadline = (total, stop)
+            self.tell(seam.Extended(self.deadline))
+            self.run.reporter.writer.set_job(self.number, ends_monotonic=time.monotonic() + seconds)
+
+    def answer(self, question_id: str, answer: Answer) -> bool:
+        """False if that question is no longer open."""
+        if not self.question or self.question.id != question_id or self.question.answer:
+            return False
+        self.question.answer = answer
+        self.run.handle(state_machine.Answered(self.number))
+        self._question_changed.set()
+        return True
+
+    def emit(self, event: seam.Event) -> None:
+        reporter = self.run.reporter
+        match event:
+            case Settlement():
+                self.settlement = event
+            case seam.Noted():
+                self._note(cast(Facts, {k: v for k, v in vars(event).items() if v is not None}))
+            case seam.Heartbeat():
+                reporter.heartbeat()
+            case seam.Ready():
+                self.run.handle(state_machine.BecameReady(self.number))
+            case seam.Warned(text):
+                reporter.warn(text)
+            case seam.WorktreeOpened(worktree):
+                self.worktree = worktree
+                reporter.writer.workspace_opened(self.number, worktree)
+            case seam.WorktreeSaved(changes):
+                self._saved(changes)
+            case _:
+                self._agent_event(event)
+
+    async def recorded(self) -> None:
+        await self.run.reporter.writer.db.flush()
+
+    async def permit_model_call(self) -> float | None:
+        # After a question that timed out, its slot may be another job's.
+        await self.slot.take()
+        left = self.budget.require_funds() if self.spec.capsule.billable else None
+        self.watch.require_progress()
+        return left
+
+    async def ask(self, question: Question) -> Answer:
+        async with self._without_slot():
+            # The caller holds only the outermost run's handle, so that is where a question must show.
+            outermost = self
+            while outermost.run.launcher:
+                outermost = outermost.run.launcher
+            answer = await outermost._ask_caller(question)
+        self.watch.progress()
+        return answer
+
+    async def run_fleet(self, fleet: str, goal: str | None, cwd: Path) -> str:
+        async with self._without_slot():
+            return await self.run.run_fleet(self, fleet, goal, cwd)
+
+    async def _ask_caller(self, question: Question) -> Answer:
+        while self.question:
+            await self._question_changed.wait()
+        self.question = asked = OpenQuestion(question)
+        try:
+            self.run.handle(state_machine.Asked(self.number))
+            while not asked.answer:
+                await self._question_changed.wait()
+            return asked.answer
+        finally:
+            self.question = None
+            self.run.handle(state_machine.Answered(self.number))
+            self._question_changed.set()
+
+    @asynccontextmanager
+    async def _without_slot(self) -> AsyncIterator[None]:
+        """A job that waits for a person or for children lets another run meanwhile."""
+        self.slot.release()
+        try:
+            yield
+            await self.slot.take()
+        except BaseException:
+            if not self.settlement:
+                self.slot.take_if_free()
+            raise
+
+    def _agent_event(self, event: seam.Event) -> None:
+        reporter = self.run.reporter
+        match event:
+            case seam.Iterated(iterations):
+                reporter.writer.set_job(self.number, iterations=iterations)
+            case seam.Acted():
+                self.watch.saw(self.spec.capsule.name, event)
+            case seam.Posted(text):
+                self.watch.progress()
+                reporter.post(self.spec.capsule.name, text)
+            case seam.Spent(usd):
+                self.budget.spent += usd
+                self.run.budget.spent += usd
+                reporter.writer.spend(self.number, usd)
+                if self.run.launcher:
+                    self.run.launcher.emit(event)
+
+    def _note(self, facts: Facts) -> None:
+        self.facts |= facts
+        if not facts.keys() <= _MEASURED_AT_THE_END:
+            self.run.reporter.writer.note(self.number, self.facts)
+
+    def _saved(self, changes: Changes) -> None:
+        self.run.reporter.writer.workspace_saved(self.number, changes)
+        if changes.ignored:
+            self.facts["ignored"] = changes.ignored
+        for text in changes.warnings:
+            self.run.reporter.warn(text)
