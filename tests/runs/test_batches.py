@@ -63,7 +63,7 @@ def test_a_deadline_keeps_the_output_and_its_remedy_works(server, mur):
     assert (job["state"], job["stop_reason"], job["output"]) == ("stopped", "deadline", "partial\n")
     assert job["settlement"] == (
         "⚠ stopped at deadline (0 iterations) — output may be incomplete · "
-        f"raise it: mur_job_resume run_id={run_id} deadline=<2s>"
+        f"raise it: mur_job_resume run_id={run_id} deadline=2s"
     )
     (mur.project / "go").touch()
     assert server.resume(run_id, deadline="2s")["counts"] == {"done": 2}

@@ -1,4 +1,4 @@
-"""The first release's own code writes a store, and goes on running while this one upgrades it."""
+"""Each release's own code writes a store, and this one opens it."""
 
 import shutil
 import sqlite3
@@ -8,15 +8,19 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.model import call
-from tests.support.mur import REPOSITORY, Gate, until
+from tests.support.mur import REPOSITORY, until
 
-FIRST_RELEASE = "e1a6dfb"
+VERSIONS = {"e1a6dfb": 1, "3878fd1": 2}
+
+
+@pytest.fixture(scope="module", params=["e1a6dfb"])
+def release(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def released_source(tmp_path_factory):
-    command = ["git", "-c", "safe.directory=*", "-C", REPOSITORY, "archive", FIRST_RELEASE, "src", "capsules"]
+def released_source(tmp_path_factory, release):
+    command = ["git", "-c", "safe.directory=*", "-C", REPOSITORY, "archive", release, "src", "capsules"]
     if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
         pytest.skip("this checkout has no history")
     folder = tmp_path_factory.mktemp("released")
@@ -45,7 +49,9 @@ def is_kept(old, new):
     return old == new
 
 
-def test_what_the_first_release_stored_opens_whole_and_resumes(released, mur, model):
+def test_what_a_release_stored_opens_whole_and_resumes_once_its_server_has_gone(
+    release, released, mur, model
+):
     model.script("first reply", "worked", "second reply")
     mur.repository({"f": "1\n"})
     fleet = mur.fleet(members=[mur.agent()], goal="g", loop={"done_when": "command:echo checked"})
@@ -61,13 +67,22 @@ def test_what_the_first_release_stored_opens_whole_and_resumes(released, mur, mo
         "echo 3 > g; echo wrote; test -e h || sleep 600", cwd=mur.project, isolation="worktree"
     )
     until(lambda: released.status(cut)["jobs"][0]["output"])
-    released.kill()
-    assert version(mur) == 1
+    if VERSIONS[release] > 1:
+        first = {"name": "first", "description": "test -e go"}
+        graph = released.run(
+            first, {"description": "echo second", "after": ["first"]}, cwd=mur.project, retries=1
+        )
+        copied = released.run("echo new > copied", cwd=mur.project, isolation="copy")
+        before += [graph, copied]
 
     server = mur.serve()
+    assert f"`kill {released.pid}`" in server.error("mur_job_status", run_id=batch)
+    assert released.job("echo unharmed")["output"] == "unharmed\n"
+    released.kill()
+    assert version(mur) == VERSIONS[release]
     for status in before:
         assert is_kept(status, server.status(status["run_id"])), status
-    assert version(mur) == 2
+    assert version(mur) == 3
     assert server.output(team, what="channel") == channel
     assert server.output(team, job=-1) == "checked\n"
     assert mur.git("show", f"{server.status(cut)['jobs'][0]['branch']}:g") == "3"
@@ -80,28 +95,7 @@ def test_what_the_first_release_stored_opens_whole_and_resumes(released, mur, mo
     assert server.resume(agent, message="more")["jobs"][0]["output"] == "second reply"
     assert "first reply" in model.requests[-1].text
     assert server.resume(team, message="again")["round"] == 2
-
-
-def test_a_released_server_keeps_its_runs_through_the_upgrade(released, mur, model):
-    model.script(call("request_input", prompt="?"), lambda asked: asked.last)
-    gate, agent = Gate(mur.project), mur.agent()
-    going = released.start(gate.command, "sleep 600", cwd=mur.project)
-    asking = released.run("go", agent=agent)["run_id"]
-    assert version(mur) == 1
-
-    server = mur.serve()
-    assert server.status(asking)["state"] == "blocked"
-    assert version(mur) == 2
-    assert server.resume(asking, message="blue")["jobs"][0]["output"] == "blue"
-    assert "an older mur-mcp" in server.error("mur_job_resume", run_id=going, job=0, deadline="1h")
-    assert server.call("mur_job_cancel", run_id=going, job=1)["counts"] == {"running": 1, "stopped": 1}
-    gate.open()
-    assert released.wait(going)["counts"] == {"done": 1, "stopped": 1}
-
-    gate.path.unlink()
-    isolated = released.job("echo 2 > f", cwd=mur.repository({"f": "1\n"}), isolation="worktree")
-    assert server.status(isolated["run_id"])["jobs"][0]["branch"] == isolated["branch"]
-    # It would run a graph out of order, so it cannot take one over.
-    graph = server.start({"name": "a", "description": "sleep 600"}, {"description": "true", "after": ["a"]})
-    assert released.call("mur_job_cancel", run_id=graph)["counts"] == {"stopped": 2}
-    assert "needs a newer" in released.error("mur_job_resume", run_id=graph)
+    if VERSIONS[release] > 1:
+        assert server.call("mur_job_apply", run_id=copied["run_id"])["files"] == ["copied"]
+        jobs = server.resume(graph["run_id"], failed=True)["jobs"]
+        assert [(job["attempts"], job["output"]) for job in jobs] == [(3, ""), (1, "second\n")]

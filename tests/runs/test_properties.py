@@ -178,8 +178,8 @@ def test_the_default_bounds_bite_at_30_and_10_minutes(mur, model):
     deadline, stuck = cards_of(
         mur, [("shell", "sleep 600"), (mur.agent(capabilities={}), "go")], HurriedClock()
     )
-    assert deadline.endswith("raise it: mur-mcp limits shell --deadline <1h>")
-    assert stuck.endswith("raise it: mur-mcp limits agent --stuck <20m>")
+    assert deadline.endswith("raise it: mur-mcp limits shell --deadline 1h")
+    assert stuck.endswith("raise it: mur-mcp limits agent --stuck 20m")
 
 
 def test_the_iteration_ceiling_binds_above_any_max_turns(mur, model, monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import sqlite3
 import stat
 import subprocess
@@ -81,25 +82,33 @@ def test_a_read_only_disk_is_not_told_to_free_space(mur):
     assert re.search("E-STO-004.*mount that disk writable", said), said
 
 
-def test_an_unknown_command_is_refused_and_ends_no_run(server, mur):
+def test_an_owner_obeys_only_those_who_can_read_the_store_and_survives_an_unknown_command(server, mur):
     run_id = server.start("sleep 600")
-    with closing(sqlite3.connect(mur.home / "mcp/store.sqlite3", isolation_level=None)) as store:
-        for command in ('{"verb": "pause"}', "not JSON"):
-            store.execute(
-                "INSERT INTO commands (run, server, command) SELECT key, server, ? FROM runs", [command]
-            )
-        assert mur.cli("cancel", run_id, "--json")["stop_reason"] == "cancelled"
-        replies = store.execute("SELECT reply FROM commands LIMIT 2").fetchall()
-    assert ["does not know the command" in reply for (reply,) in replies] == [True, True]
+    with closing(sqlite3.connect(mur.home / "mcp/store.sqlite3")) as store:
+        path, token, key = store.execute("SELECT bell, token, key FROM servers, runs").fetchone()
+
+    def send(token, command):
+        with socket.socket(socket.AF_UNIX) as line:
+            line.connect(path)
+            line.sendall(f"{token} {key} {command}\n".encode())
+            return line.recv(1000).decode()
+
+    for command in ('{"verb": "pause"}', "not JSON"):
+        assert "does not know the command" in send(token, command)
+    cancel = '{"verb": "cancel", "caller": {"via": "cli"}}'
+    assert send("guess", cancel) == ""
+    assert server.status(run_id, wait_seconds=0.1)["state"] == "running"
+    assert send(token, cancel) == "[]\n"
+    assert server.wait(run_id)["stop_reason"] == "cancelled"
     assert server.job("true")["state"] == "done"
 
 
 def test_one_failed_statement_drops_no_other_write_and_is_not_called_damage(mur):
     async def write():
         async with open_supervisor(Home(mur.home), "cli") as supervisor:
-            db, insert = supervisor.store.db, "INSERT INTO servers VALUES (?, 1, '', '', 0, 0, 0)"
+            db, insert = supervisor.store._db, "INSERT INTO servers VALUES (?, 1, '', '', 0, 0, 0, '')"
             for name in "abbc":
-                db.post(insert, [name])
+                db.post(lambda connection, name=name: connection.execute(insert, [name]))
             with pytest.raises(MurError, match=r"refused a statement \(UNIQUE"):
                 await db.write(lambda connection: connection.execute(insert, ["a"]))
             return [owner.id for owner in supervisor.store.owners()]

@@ -235,3 +235,16 @@ def test_with_private_ports_each_service_shares_a_loopback_with_its_followers_al
         socket.create_connection(("127.0.0.1", int(url.strip("/").rpartition(":")[2]))).close()
         assert server.job(connects(port), ports="private")["state"] == "failed"
     assert server.wait(run_id)["counts"] == {"done": 4}
+
+
+def test_a_message_for_a_command_that_has_ended_is_refused_and_runs_nothing(server, mur):
+    once = {"description": "echo ran >> count", "terminal": True}
+    alone = server.run(once, cwd=mur.project)["run_id"]
+    beside = server.start(once, "sleep 600", cwd=mur.project)
+    until(lambda: "done" in server.status(beside)["counts"])
+    for run_id, options in ((alone, {}), (alone, {"job": 0}), (beside, {"job": 0})):
+        assert "nothing was run" in server.error("mur_job_resume", run_id=run_id, message="y", **options)
+    assert "nothing was run" in server.error("mur_job_resume", run_id=alone, job=0, message="")
+    assert (mur.project / "count").read_text() == "ran\n" * 2
+    server.resume(alone, job=0)
+    assert (mur.project / "count").read_text() == "ran\n" * 3

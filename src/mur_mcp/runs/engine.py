@@ -17,7 +17,7 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import Answer, Typed
 from mur_mcp.records.trace import uuid7_hex
 from mur_mcp.runs.ownership.commands import Command
-from mur_mcp.runs.ownership.owners import Notifier, Owners, Presence
+from mur_mcp.runs.ownership.owners import Owners
 from mur_mcp.runs.planning.planner import (
     Executor,
     InProcess,
@@ -32,40 +32,36 @@ from mur_mcp.runs.scheduling.attempt import Budget, RunningJob, RunReporter
 from mur_mcp.runs.scheduling.batch import Batch
 from mur_mcp.runs.scheduling.driver import RunDriver, Workload
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
-from mur_mcp.runs.store.writer import NewRun, claim_run, insert_run
 
 
 class _Owned(NamedTuple):
     driver: RunDriver
     workload: Workload
-
-
-class _Connection(NamedTuple):
     store: Store
-    presence: Presence
-    owners: Owners
 
 
 class Engine:
-    """Gives each run of this process a driver, and shares the server's slots among them."""
+    """The runs that this process owns. It gives each a driver, and shares the server's slots among them."""
 
     def __init__(self, home: Home, machine: Machine, tasks: TaskGroup) -> None:
         self.home, self.machine, self.tasks = home, machine, tasks
         self._owned: dict[int, _Owned] = {}
         self._leaving = False
-        self._notifier = Notifier()
         self._slots = anyio.CapacityLimiter(1)
         self._executors: dict[str | None, Executor] = {None: InProcess(machine)}
-        # The last is in use. The others were to stores that have been deleted.
-        self._connections: list[_Connection] = []
-
-    @property
-    def store(self) -> Store:
-        return self._connection().store
+        # The last is in use. The others are of stores that have been deleted.
+        self._opened: list[Owners] = []
 
     @property
     def owners(self) -> Owners:
-        return self._connection().owners
+        """The store is opened on first use, so that a faulty one fails each call, and not the start."""
+        if not self._opened or self._opened[-1].store.was_removed():
+            self._opened.append(Owners(Store(self.home, self.tasks), self._obey, self._keep_recorded_runs))
+        return self._opened[-1]
+
+    @property
+    def store(self) -> Store:
+        return self.owners.store
 
     @property
     def busy(self) -> bool:
@@ -100,13 +96,15 @@ class Engine:
         self, plan: Plan, graph: JobGraph, launcher: RunningJob | None = None
     ) -> RunDriver | None:
         """Returns None if the run's id is taken."""
-        jobs, store = graph.jobs, self.store
-        new = NewRun(plan.run_id, uuid7_hex(), plan.request, jobs, plan.warnings, plan.billable)
+        store, folder = self.store, uuid7_hex()
         # Shielded: a stored run that nobody drives would read as alive for ever.
         with anyio.CancelScope(shield=True):
-            if (key := await insert_run(store.db, new, await self._owner(plan))) is None:
+            writer = await store.roster.add(
+                plan.run_id, folder, plan.request, graph.jobs, await self._owner(plan)
+            )
+            if not writer:
                 return None
-            driver = self._driver(plan, RunWriter(store.db, key, 0), self.home.runs / new.folder, 0, launcher)
+            driver = self._driver(plan, writer, self.home.runs / folder, 0, launcher)
             if plan.fleet:
                 self._drive(driver, self._fleet(driver, plan, (), None))
             else:
@@ -119,20 +117,17 @@ class Engine:
     ) -> None:
         store = self.store
         jobs = [] if run.fleet else store.jobs(run.key)
-        requests = [job.request for job in jobs]
         with anyio.CancelScope(shield=True):
-            if not await claim_run(store.db, run, await self._owner(plan)):
+            if not (writer := await store.roster.claim(run, await self._owner(plan))):
                 raise MurError("E-ARG-006", f"run {run.id} has just been resumed by another call")
-            writer = RunWriter(store.db, run.key, run.attempt + 1)
-            writer.set_request(plan.request, requests)
-            writer.set_run(warnings=json.dumps(plan.warnings))
+            writer.set_run(request=plan.request.model_dump_json())
             driver = self._driver(plan, writer, run.folder, run.cost_usd or 0, None)
             # What a dead owner left unfinished; those that are to run again are queued below.
             writer.stop_jobs(driver.reporter.stop_for("server_exit"), at=run.owner.beat_wall)
             if plan.fleet:
                 self._drive(driver, self._fleet(driver, plan, [job.job for job in again], message))
             else:
-                batch = Batch(driver, JobGraph(requests), store, self.machine.clock)
+                batch = Batch(driver, JobGraph([job.request for job in jobs]), store, self.machine.clock)
                 batch.rerun(again, plan, message, jobs)
                 self._drive(driver, batch)
 
@@ -140,7 +135,7 @@ class Engine:
         """Settles every run as `server_exit`, then gives their jobs `grace` seconds to end in order."""
         self._leaving = True
         self.machine.host.hurry()
-        drivers = [driver for driver, _ in self._owned.values()]
+        drivers = [owned.driver for owned in self._owned.values()]
         for driver in drivers:
             if not driver.closed:
                 driver.abandon()
@@ -149,41 +144,35 @@ class Engine:
                 await driver.ended.wait()
 
     async def close(self) -> None:
-        for store, _, _ in self._connections:
+        for owners in self._opened:
             with anyio.move_on_after(0.1, shield=True):
-                await store.db.catch_up()
-            store.db.close()
+                await owners.store.catch_up()
+            owners.store.close()
 
-    def _connection(self) -> _Connection:
-        """Made on first use, so that a faulty store fails each call with its cause, and not the start."""
-        if self._connections and not self._connections[-1].store.db.was_removed():
-            return self._connections[-1]
-        # Nobody could see or stop a run whose record is gone.
-        for driver, _ in self._owned.values():
-            driver.halt(driver.reporter.stop_for("cancelled"))
-        self._owned.clear()
-        for earlier in self._connections:
-            earlier.presence.close()
-        store = Store(self.home, self.tasks)
-        presence = Presence(store, self._notifier, self._obey, lambda: self.busy)
-        owners = Owners(store, self._notifier, presence.id, self._obey)
-        self._connections.append(_Connection(store, presence, owners))
-        return self._connections[-1]
+    def _keep_recorded_runs(self) -> bool:
+        """Cancels each run whose store was deleted, as nobody could see or stop it. True if any are left."""
+        for key, (driver, _, store) in list(self._owned.items()):
+            if store.was_removed():
+                driver.halt(driver.reporter.stop_for("cancelled"))
+                del self._owned[key]
+        return self.busy
 
     async def _owner(self, plan: Plan) -> Owner:
+        self._keep_recorded_runs()
         settings = plan.catalog.settings
         here = settings.runs.max_concurrent_jobs if settings.executor.ray else self.machine.host.most_jobs()
         self._slots.total_tokens = min(settings.runs.max_concurrent_jobs, here)
-        return await self._connection().presence.owner(settings.runs, self.tasks)
+        return await self.owners.this_one(settings.runs, self.tasks)
 
     def _driver(
         self, plan: Plan, writer: RunWriter, folder: Path, spent: float, launcher: RunningJob | None
     ) -> RunDriver:
         clock = self.machine.clock
         budget = Budget(None, spent, launcher.budget) if launcher else Budget(plan.run_cost, spent, None)
+        writer.set_run(warnings=json.dumps(plan.warnings))
         if plan.billable:
-            writer.set_run(cost_cap=budget.bound and budget.bound.value)
-        reporter = RunReporter(plan, folder, writer, clock, partial(self._notifier.notify, writer.key))
+            writer.set_cap(budget.bound.value if budget.bound else None)
+        reporter = RunReporter(plan, folder, writer, clock, partial(self.owners.notify, writer.key))
         return RunDriver(plan, reporter, budget, clock, self._slots, self._run_nested, launcher)
 
     def _fleet(self, driver: RunDriver, plan: Plan, again: Sequence[int], message: str | None) -> Workload:
@@ -192,7 +181,7 @@ class Engine:
         return FleetLoop(driver, plan, self.store, self.machine, again, message)
 
     def _drive(self, driver: RunDriver, workload: Workload) -> None:
-        key, owned = driver.reporter.writer.key, _Owned(driver, workload)
+        key, owned = driver.reporter.writer.key, _Owned(driver, workload, self.store)
 
         async def drive() -> None:
             await driver.drive(workload)
@@ -222,7 +211,7 @@ class Engine:
     async def _obey(self, key: int, command: Command) -> None:
         if command.verb == "cancel" and (key not in self._owned or self._owned[key].driver.closed):
             return
-        driver, workload = self._open_run(key)
+        driver, workload, _ = self._open_run(key)
         job = driver.running.get(command.job or 0)
         match command.verb:
             case "cancel" if command.job is not None:
@@ -248,10 +237,10 @@ class Engine:
         store = self.store
         run = store.run(self._open_run(key).driver.reporter.run_id)
         select = partial(jobs_to_rerun, named=command.job, failed=command.failed, live=True)
-        await store.db.catch_up()
+        await store.catch_up()
         plan = await self.plan_resume(run, command.caller, command.limits, select(store.jobs(key)))
-        await store.db.catch_up()
-        driver, batch = self._open_run(key)
+        await store.catch_up()
+        driver, batch, _ = self._open_run(key)
         if driver.halted or not isinstance(batch, Batch):
             raise MurError("E-ARG-006", "the run has just ended", "call again")
         jobs = store.jobs(key)
@@ -261,6 +250,7 @@ class Engine:
             driver.budget.bound = plan.run_cost
             driver.reporter.writer.set_run(cost_cap=plan.run_cost.value)
         if command.limits != Limits():
-            request = store.request(run).with_limits(command.limits)
-            driver.reporter.writer.set_request(request, [job.request for job in jobs])
+            driver.reporter.writer.set_run(
+                request=store.request(run).with_limits(command.limits).model_dump_json()
+            )
         batch.rerun(again, plan, command.text)

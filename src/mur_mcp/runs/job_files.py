@@ -1,8 +1,10 @@
 """The files that a job made: reading one, and applying an isolated job's changes to the user's folder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import BinaryIO, cast
 
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.cwd import checked_cwd
@@ -13,7 +15,8 @@ from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.logs import Query, page_of
 from mur_mcp.runs.replies.sizing import fitting_items, fitting_warnings, short_line
 from mur_mcp.runs.replies.types import AppliedChanges, LogFacts, LogPage
-from mur_mcp.runs.store import UNFINISHED, RunRecord, RunWriter, Store, job_folder, shared_tmp
+from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
+from mur_mcp.runs.store.records import shared_tmp
 from mur_mcp.sandbox import tmp_layer_files
 from mur_mcp.workspace import apply_workspace, open_job_file, save_workspace
 
@@ -31,8 +34,16 @@ class Image:
     mime_type: str
 
 
+def open_file(store: Store, run: RunRecord, job: JobRecord, name: str) -> Callable[[], BinaryIO]:
+    """Returns what opens a file that the job made. That blocks, so call it in a thread."""
+    workspace = store.workspace(run.key, None if run.fleet else job.job)
+    folder = JobFolder(run.folder) if run.fleet else job_folder(run.folder, job.job)
+    tmp = Path(job.facts.get("tmp_writes") or tmp_layer_files(shared_tmp(run.folder)))
+    return partial(open_job_file, name, folder, workspace.worktree if workspace else None, tmp)
+
+
 async def read_file(store: Store, machine: Machine, query: Query, name: str) -> tuple[LogPage, Image | None]:
-    await store.db.catch_up()
+    await store.catch_up()
     run = store.run(query.run_id)
     job = store.job(run, query.job or 0)
     if query.attempt not in (None, job.attempt):
@@ -87,7 +98,7 @@ async def apply_changes(
     warnings = []
     if not workspace.saved:
         try:
-            RunWriter.of(store.db, run).workspace_saved(number, await save_workspace(machine, worktree))
+            store.writer(run).workspace_saved(number, await save_workspace(machine, worktree))
         except MurError as error:
             warnings.append(str(error))  # work whose branch cannot be made can still be applied
     applied = await apply_workspace(machine, worktree)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.units import Size, problem_text
@@ -31,8 +31,6 @@ Via = Literal["mcp", "cli"]
 Isolation = Literal["none", "worktree", "copy"]
 Ports = Literal["shared", "private"]
 
-_SINCE_VERSION_2 = ("fail_fast", "retries", "memory", "ports")
-
 
 class JobRequest(NamedTuple):
     """One job of a call."""
@@ -47,35 +45,23 @@ class JobRequest(NamedTuple):
     ready: str | None = None
     terminal: bool = False
 
-    @property
-    def is_plain(self) -> bool:
-        return not (self.name or self.after or self.ready or self.terminal)
 
-
-class Caller(BaseModel):
+class Caller(BaseModel, frozen=True, defer_build=True):
     """Who asks for something. An attempt has the authority of its caller, and no more."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    via: Via = "mcp"
+    # A model is held to the operator's allowlists and caps. A person at the command line is the operator.
+    via: Via
     attended: bool = False
     capsule_folders: tuple[str, ...] = ()
 
 
-class RunRequest(BaseModel):
+class RunRequest(Caller, frozen=True):
     """The arguments of a call that hold for all its jobs, and who made it."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    # A model's call is held to the operator's allowlists and caps; a person at the command line is the
-    # operator.
-    via: Via
-    attended: bool = False
     limits: Limits = Field(default_factory=Limits)
     isolation: Isolation = "none"
     max_concurrency: int = 8
     yes: bool = False
-    capsule_folders: tuple[str, ...] = ()
     manifest: str | None = None
     fleet: str | None = None
     goal: str | None = None
@@ -89,18 +75,8 @@ class RunRequest(BaseModel):
 
     def digest(self, jobs: Sequence[JobRequest]) -> str:
         """Equal for the same call, through whichever server it came."""
-        call = self.model_dump_json(exclude={"via", "attended", "capsule_folders", *self._unused_additions()})
-        listed = [job[:3] if job.is_plain else job for job in jobs]
-        return hashlib.sha256(json.dumps([call, listed]).encode()).hexdigest()
-
-    def suits_version_1(self, jobs: Sequence[JobRequest]) -> bool:
-        """Whether a server of the store's first version would run this rightly."""
-        plain = self.isolation == "none" and all(job.is_plain for job in jobs)
-        return plain and len(self._unused_additions()) == len(_SINCE_VERSION_2)
-
-    def _unused_additions(self) -> list[str]:
-        fields = RunRequest.model_fields
-        return [name for name in _SINCE_VERSION_2 if getattr(self, name) == fields[name].default]
+        call = self.model_dump_json(exclude=set(Caller.model_fields))
+        return hashlib.sha256(json.dumps([call, jobs]).encode()).hexdigest()
 
     def resumed_by(self, caller: Caller, limits: Limits, *, models_may_approve: bool) -> "RunRequest":
         """A person's --yes does not pass to a model that resumes the run."""
@@ -120,12 +96,9 @@ class RunRequest(BaseModel):
 
 def resume_call(via: Via, run_id: str, job: int | None = None) -> str:
     """How this caller resumes a run."""
-    call, flag = (
-        (f"mur-mcp resume {run_id}", "--job ")
-        if via == "cli"
-        else (f"mur_job_resume run_id={run_id}", "job=")
-    )
-    return call if job is None else f"{call} {flag}{job}"
+    if via == "cli":
+        return f"mur-mcp resume {run_id}" + f" --job {job}" * (job is not None)
+    return f"mur_job_resume run_id={run_id}" + f" job={job}" * (job is not None)
 
 
 def check_run_id(run_id: str) -> None:
@@ -134,7 +107,7 @@ def check_run_id(run_id: str) -> None:
         raise MurError("E-ARG-001", f"run_id {quoted(run_id)} is not a valid id", remedy)
 
 
-def check_text(text: str, name: str) -> int:
+def check_text(text: str, name: str, *, may_be_empty: bool = False) -> int:
     """Returns its size in bytes."""
     try:
         size = len(text.encode())
@@ -145,7 +118,7 @@ def check_text(text: str, name: str) -> int:
         raise MurError("E-ARG-005", what, "put the text in a file, and name that")
     if "\0" in text:
         raise MurError("E-ARG-001", f"{name} holds a NUL character", "remove it")
-    if not text.strip():
+    if not (may_be_empty or text.strip()):
         raise MurError("E-ARG-001", f"{name} is empty", "say what to do")
     return size
 
@@ -208,9 +181,7 @@ class JobGraph:
         for job in jobs:
             if job.ready is not None:
                 readiness(job.ready)
-        order = self._in_order()
-        if any(job.ready for job in jobs):
-            self._link_services(order)
+        self._link_services(self._in_order())
 
     def leaders(self, job: int) -> tuple[int, ...]:
         return self._leaders.get(job, ())
@@ -220,8 +191,7 @@ class JobGraph:
         return self._services.get(job, ())
 
     def waits_for(self, job: int) -> tuple[int, ...]:
-        leaders, services = self.leaders(job), self.services(job)
-        return tuple(dict.fromkeys((*leaders, *services))) if services else leaders
+        return tuple(dict.fromkeys((*self.leaders(job), *self.services(job))))
 
     def finished_leaders(self, job: int) -> list[int]:
         """The jobs whose results it builds on. A service has none yet, so its own leaders stand for it."""
@@ -242,8 +212,6 @@ class JobGraph:
         return root
 
     def _in_order(self) -> Iterable[int]:
-        if all(max(leaders) < job for job, leaders in self._leaders.items()):
-            return self._leaders
         try:
             return list(TopologicalSorter(self._leaders).static_order())
         except CycleError as error:

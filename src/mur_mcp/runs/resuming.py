@@ -7,9 +7,8 @@ from mur_mcp.config.limits import Limits
 from mur_mcp.errors import MurError
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.engine import Engine
-from mur_mcp.runs.ownership.commands import Command
-from mur_mcp.runs.ownership.owners import older_owner
-from mur_mcp.runs.planning.planner import require_yes
+from mur_mcp.runs.ownership.commands import Answerer, Command, answering
+from mur_mcp.runs.planning.planner import Plan, require_yes
 from mur_mcp.runs.planning.reruns import jobs_to_rerun
 from mur_mcp.runs.replies import handles
 from mur_mcp.runs.replies.types import Handle
@@ -22,7 +21,7 @@ _TYPED_BYTES = 1000
 
 
 @dataclass(frozen=True)
-class Resume:
+class Resumption:
     """One call to resume a run."""
 
     engine: Engine
@@ -62,19 +61,31 @@ class Resume:
         named = self.job.job if self.job else None
         return jobs_to_rerun(jobs, named, failed=self.failed, live=self.run.live)
 
-    def _command(self, verb: str, **fields: object) -> Command:
-        common = {"job": self.job and self.job.job, "limits": self.limits, "caller": self.caller}
-        return Command.model_validate({"verb": verb, "text": self.message} | common | fields)
+    async def _send(self, verb: str) -> None:
+        call = {"caller": self.caller, "limits": self.limits, "text": self.message, "failed": self.failed}
+        command = Command.model_validate({"verb": verb, "job": self.job and self.job.job} | call)
+        await self.engine.owners.send(self.run, command)
+
+    async def _plan(self, again: list[JobRecord]) -> Plan:
+        plan = await self.engine.plan_resume(self.run, self.caller, self.limits, again)
+        heard = self.run.fleet or any(plan.capsules[job.agent].kind == "agent" for job in again)
+        if self.message is not None and not heard:
+            what = f"{self.job.label if self.job else 'the job'} has ended, so it cannot read a message"
+            raise MurError("E-ARG-006", what, "nothing was run; to run it again, leave the message out")
+        return plan
 
     async def _take_over(self) -> Handle:
         engine, run = self.engine, self.run
         again = self._of_fleet() if run.fleet else self._of_batch()
-        plan = await engine.plan_resume(run, self.caller, self.limits, again)
+        plan = await self._plan(again)
         await sweep_dead_servers()
         await upkeep.save_left_work(engine.store, engine.machine, run)
         await engine.take_over(run, plan, again, self.message)
-        await engine.store.db.catch_up()
-        total = sum(engine.store.counts(run.key).values())
+        await engine.store.catch_up()
+        return self._handle(plan, again)
+
+    def _handle(self, plan: Plan, again: list[JobRecord]) -> Handle:
+        total = sum(self.engine.store.counts(self.run.key).values())
         return handles.dispatched(plan, [job.request for job in again], resumed_of=total)
 
     def _of_batch(self) -> list[JobRecord]:
@@ -109,24 +120,19 @@ class Resume:
         return MurError("E-ARG-006", what, remedy)
 
     async def _requeue(self, again: list[JobRecord]) -> Handle:
-        engine, run = self.engine, self.run
         # The owner checks it too, but only this check can refuse in the caller's own words.
-        plan = await engine.plan_resume(run, self.caller, self.limits, again)
-        # Such an owner would lend this caller the approval of whoever started the run.
-        if run.owner.is_version_1 and plan.request.yes != engine.store.request(run).yes:
-            raise older_owner(run)
-        await engine.owners.send(run, self._command("requeue", failed=self.failed))
-        if self.limits.deadline and not (self.job or run.owner.is_version_1):
+        plan = await self._plan(again)
+        await self._send("requeue")
+        if self.limits.deadline and not self.job:
             await self._extend()
-        total = sum(engine.store.counts(run.key).values())
-        return handles.dispatched(plan, [job.request for job in again], resumed_of=total)
+        return self._handle(plan, again)
 
     async def _extend(self) -> None:
         if self.job and self.job.state not in UNFINISHED:
             raise self._still_running()
         jobs = [self.job] if self.job else self.engine.store.jobs_in(self.run.key, UNFINISHED)
         await self.engine.plan_resume(self.run, self.caller, self.limits, jobs)
-        await self.engine.owners.send(self.run, self._command("extend"))
+        await self._send("extend")
 
     async def _type(self, job: JobRecord) -> None:
         if any(len(line.encode()) > _TYPED_BYTES for line in (self.message or "").split("\n")):
@@ -136,7 +142,7 @@ class Resume:
         await self.engine.plan_resume(self.run, self.caller, Limits(), [job])
         if job.auto_approve and self.caller.via == "mcp":
             require_yes(Catalog(self.engine.home))
-        await self.engine.owners.send(self.run, self._command("type"))
+        await self._send("type")
 
     async def _answer(self, askers: list[JobRecord]) -> None:
         asker, message = askers[0], self.message
@@ -157,8 +163,5 @@ class Resume:
             approved, message = verdict not in ("deny", "no"), None
         elif message is None:
             raise MurError("E-ARG-001", f"job {asker.job} waits for an answer", "pass it as message")
-        by = "caller" if self.caller.via == "mcp" else "person"
-        answer = self._command(
-            "answer", job=asker.job, question_id=asker.question_id, approved=approved, text=message, by=by
-        )
-        await self.engine.owners.send(self.run, answer)
+        by: Answerer = "caller" if self.caller.via == "mcp" else "person"
+        await self.engine.owners.send(self.run, answering(self.caller, asker, approved, message, by))

@@ -17,10 +17,10 @@ from mur_mcp.job.machine import Clock, open_machine
 from mur_mcp.job.seam import Settlement, Stop
 from mur_mcp.runs import job_files, upkeep
 from mur_mcp.runs.engine import Engine
-from mur_mcp.runs.ownership.commands import Answerer, Command
+from mur_mcp.runs.ownership.commands import Answerer, Command, answering
 from mur_mcp.runs.ownership.owners import OnChange
 from mur_mcp.runs.replies import handles
-from mur_mcp.runs.replies.status import StatusReader, standstill
+from mur_mcp.runs.replies.status import StatusReader
 from mur_mcp.runs.replies.types import AppliedChanges, Handle, RecentRuns, RunSummary, Show, Status
 from mur_mcp.runs.request import (
     Caller,
@@ -33,11 +33,11 @@ from mur_mcp.runs.request import (
     check_text,
     resume_call,
 )
-from mur_mcp.runs.resuming import Resume
-from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, RunWriter, Store
+from mur_mcp.runs.resuming import Resumption
+from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
+from mur_mcp.runs.store.database import prepare
 from mur_mcp.sandbox import sweep_dead_servers
 
-Reply = dict[str, Any]
 Until = Literal["end", "failure"]
 
 _CANCEL_SECS = 15
@@ -47,11 +47,16 @@ _EXIT_GRACE_SECS = 0.15
 
 
 class Supervisor:
-    """One caller's view of all runs. A job is named by its number or its name."""
+    """One caller's view of all runs, and the only way in to them for the tools, the page and the commands.
+
+    It reads the store, starts runs on this process's Engine, and sends commands to the owners of others.
+    A job is named by its number or its name.
+    """
 
     def __init__(self, engine: Engine, via: Via, capsule_folders: Sequence[Path], attended: bool) -> None:
-        self.engine, self.machine, self.via, self._attended = engine, engine.machine, via, attended
+        self.engine, self.machine, self.via = engine, engine.machine, via
         self._folders = tuple(folder.resolve() for folder in capsule_folders)
+        self._caller = Caller(via=via, attended=attended, capsule_folders=tuple(map(str, self._folders)))
         # For each run's folder, how many of its questions this caller has been shown.
         self._questions_shown: dict[Path, int] = {}
 
@@ -75,9 +80,7 @@ class Supervisor:
         return _settings_or_defaults(self.catalog())
 
     def request(self, **call: Any) -> RunRequest:
-        return RunRequest(
-            via=self.via, attended=self._attended, capsule_folders=tuple(map(str, self._folders)), **call
-        )
+        return RunRequest(**dict(self._caller), **call)
 
     async def dispatch(
         self, request: RunRequest, jobs: Sequence[JobRequest] = (), run_id: str | None = None
@@ -115,18 +118,18 @@ class Supervisor:
         if run.liveness() != "alive" and run.owner.liveness() == "dead":
             with anyio.move_on_after(_SAVE_SECS):
                 await upkeep.save_left_work(store, self.machine, run)
-        with store.db.snapshot():
+        with store.snapshot():
             run = store.run(run_id)
             if run.asked:
                 self._questions_shown[run.folder] = run.asked
-            return self._reader().status(run, cursor, show)
+            return self.views().status(run, cursor, show)
 
     async def recent(self, cursor: str | None = None) -> RecentRuns:
-        await self.store.db.catch_up()
-        return self._reader().recent(cursor)
+        await self.store.catch_up()
+        return self.views().recent(cursor)
 
     def summary(self, run: RunRecord) -> RunSummary:
-        return self._reader().listed(run)
+        return self.views().listed(run)
 
     async def cancel(self, run_id: str, job: int | str | None = None) -> Status:
         run, store, owners = await self._run(run_id), self.store, self.engine.owners
@@ -137,7 +140,7 @@ class Supervisor:
 
         patience = _CANCEL_SECS + self.settings_or_defaults().runs.stop_grace
         if run.live:
-            await owners.send(run, Command(verb="cancel", job=number))
+            await owners.send(run, Command(verb="cancel", caller=self._caller, job=number))
             run = await owners.wait_until(run, patience, ended)
         if run.liveness() == "dead":
             await self._cancel_dead(run, number)
@@ -153,10 +156,9 @@ class Supervisor:
         run = await self._run(run_id)
         named = None if job is None else self.store.job(run, job)
         if message is not None:
-            # An empty line is worth typing.
-            check_text(message + "." * bool(named and named.terminal), "message")
-        caller = Caller(via=self.via, attended=self._attended, capsule_folders=tuple(map(str, self._folders)))
-        return await Resume(self.engine, caller, run, named, message, limits, failed).carry_out()
+            # For a terminal, an empty message is the Enter key.
+            check_text(message, "message", may_be_empty=bool(named and named.terminal))
+        return await Resumption(self.engine, self._caller, run, named, message, limits, failed).carry_out()
 
     async def apply(self, run_id: str, job: int | str | None = None) -> AppliedChanges:
         """Merges an isolated job's changes, or a fleet's, into the folder that they were copied from."""
@@ -178,17 +180,14 @@ class Supervisor:
         by: Answerer = "person",
     ) -> None:
         """Answers the question that `asker` had when it was read, and no later one."""
-        question_id = asker.question_id or ""
-        command = Command(
-            verb="answer", job=asker.job, question_id=question_id, approved=approved, text=text, by=by
-        )
+        command = answering(self._caller, asker, approved, text, by)
         await self.engine.owners.send(self.store.run(run_id), command)
 
     async def _run(self, run_id: str) -> RunRecord:
-        await self.store.db.catch_up()
+        await self.store.catch_up()
         return self.store.run(run_id)
 
-    def _reader(self) -> StatusReader:
+    def views(self) -> StatusReader:
         return StatusReader(self.store, self.settings_or_defaults().runs.abandon_after, self.via)
 
     def _needs_caller(self, run: RunRecord, until: Until) -> bool:
@@ -198,15 +197,15 @@ class Supervisor:
             return False
         counts = self.store.counts(run.key)
         unseen = run.asked > self._questions_shown.get(run.folder, 0) and "blocked" in counts
-        return unseen or bool(standstill(run, counts)) or (until == "failure" and "failed" in counts)
+        return unseen or (until == "failure" and "failed" in counts)
 
     async def _cancel_dead(self, run: RunRecord, job: int | None) -> None:
         await sweep_dead_servers()
         store = self.store
-        writer = RunWriter.of(store.db, run)
+        writer = store.writer(run)
         stop = Stop("cancelled", f"resume it: {resume_call(self.via, run.id, job)}")
         writer.stop_jobs(stop, None if job is None else [job], at=run.owner.beat_wall)
-        await store.db.flush()
+        await writer.flush()
         if job is None or not store.jobs_in(run.key, UNFINISHED):
             writer.settle_run(Settlement.stopped(stop, run.round or 0) if run.fleet else None)
 
@@ -228,6 +227,10 @@ async def open_supervisor(
     clock: Clock | None = None,
 ) -> AsyncIterator[Supervisor]:
     """Runs end with this block, as `server_exit`."""
+    if home.store.exists():
+        # An upgrade can take long. If it fails, each call that needs the store tries again, and says why.
+        with suppress(MurError):
+            await anyio.to_thread.run_sync(prepare, home)
     host_settings = _settings_or_defaults(Catalog(home)).host
     async with (
         open_machine(home, host_settings, clock or Clock()) as machine,

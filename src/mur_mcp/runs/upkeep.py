@@ -9,8 +9,7 @@ from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.ownership.owners import remove_socket
-from mur_mcp.runs.store import RunRecord, RunWriter, Store
-from mur_mcp.runs.store.writer import forget_owner_without_runs, forget_run
+from mur_mcp.runs.store import RunRecord, Store
 from mur_mcp.workspace import collect_copies, save_workspace
 
 # A server that is leaving settles its runs before their jobs have stopped writing.
@@ -26,8 +25,8 @@ async def save_left_work(store: Store, machine: Machine, run: RunRecord) -> None
         # One that cannot be saved stays open, and its files stay where they are.
         with suppress(MurError, OSError):
             changes = await save_workspace(machine, workspace.worktree)
-            RunWriter.of(store.db, run).workspace_saved(workspace.job, changes)
-            await store.db.catch_up()
+            store.writer(run).workspace_saved(workspace.job, changes)
+            await store.catch_up()
 
 
 async def collect(store: Store, machine: Machine, keep: float) -> int:
@@ -46,7 +45,7 @@ async def collect(store: Store, machine: Machine, keep: float) -> int:
     for owner in store.owners():
         if owner.liveness() == "dead":
             remove_socket(Path(owner.socket))
-            forget_owner_without_runs(store.db, owner)
+            store.roster.forget_if_idle(owner)
     await collect_copies(machine)
     return removed
 
@@ -59,12 +58,12 @@ def holds_unsaved_work(store: Store, run: RunRecord) -> bool:
 
 async def _remove(store: Store, machine: Machine, run: RunRecord) -> bool:
     try:
-        forgotten = await forget_run(store.db, run)
+        forgotten = await store.roster.forget(run)
     except MurError as error:
         if error.code != "E-STO-004":
             raise
         # That failure gave up the store's reserve, which on a full disk makes room for this write.
-        forgotten = await forget_run(store.db, run)
+        forgotten = await store.roster.forget(run)
     if forgotten:
         await machine.in_thread(remove_tree, run.folder)
     return forgotten

@@ -120,7 +120,7 @@ class RoundJobs:
                 jobs.append(QueuedJob(number, request, self._plan, after))
         self._driver.submit(jobs)
         await self._driver.until_finished()
-        await self._store.db.flush()
+        await self._writer.flush()
         return [self._result(number) for number in numbered]
 
     def _number(self, purpose: str) -> int:

@@ -6,7 +6,8 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.scheduling.attempt import RunningJob, RunReporter
-from mur_mcp.runs.store import Store, shared_tmp
+from mur_mcp.runs.store import Store
+from mur_mcp.runs.store.records import shared_tmp
 from mur_mcp.workspace import Worktree, WorktreePlan, open_workspace, plan_workspace, save_workspace
 
 
@@ -40,7 +41,7 @@ class SharedFolder:
             self.worktree = await plan_workspace(machine, plan, self.cwd, reporter.folder)
             reporter.writer.workspace_opened(None, self.worktree)
             self._opened = True
-            await store.db.flush()
+            await reporter.writer.flush()
             await open_workspace(machine, self.worktree, self.cwd)
 
     async def save(self, machine: Machine) -> None:

@@ -5,9 +5,9 @@ Whatever can be known to be wrong fails here. The result is a Plan, under which 
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from mur_mcp.config import checking
 from mur_mcp.config.capsule import AGENT_TOOLS, Capsule
@@ -19,7 +19,7 @@ from mur_mcp.config.models import Model, ModelsFile
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import CannotStart, MurError, Refusal, warning
 from mur_mcp.job.admission import admit
-from mur_mcp.job.commands import shell_of, task_argv
+from mur_mcp.job.commands import task_argv
 from mur_mcp.job.job import run_job
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.sandboxing import effective_capabilities
@@ -99,15 +99,15 @@ class Plan:
     capsules: Mapping[str, Capsule]
     # For a batch, each capsule's own; a fleet's members all have the fleet's.
     bounds: Mapping[str, InForce]
+    run_cost: Bound
     # For the capsules that bound what each of their jobs may spend.
     job_costs: Mapping[str, Bound]
-    run_cost: Bound
-    fleet: Fleet | None
-    cwds: Mapping[str, Path]
+    fleet: Fleet | None = None
+    cwds: Mapping[str, Path] = field(default_factory=dict)
     # For each of them, the parts of its git repository that lie outside it.
-    git_folders: Mapping[Path, tuple[Path, ...]]
-    secrets: Secrets
-    warnings: list[str]
+    git_folders: Mapping[Path, tuple[Path, ...]] = field(default_factory=dict)
+    secrets: Secrets = field(default_factory=Secrets)
+    warnings: Sequence[str] = ()
 
     @property
     def billable(self) -> bool:
@@ -117,16 +117,8 @@ class Plan:
         return job.agent in self.capsules and (job.cwd is None or job.cwd in self.cwds)
 
 
-class _Resolved(NamedTuple):
-    capsules: dict[str, Capsule]
-    bounds: dict[str, InForce]
-    job_costs: dict[str, Bound]
-    run_cost: Bound
-    fleet: Fleet | None = None
-
-
 class Planner:
-    """Checks one call."""
+    """Checks one call, and gathers what its Plan holds."""
 
     def __init__(self, run_id: str, request: RunRequest, catalog: Catalog, machine: Machine) -> None:
         self._run_id, self._request, self._catalog, self._machine = run_id, request, catalog, machine
@@ -139,34 +131,32 @@ class Planner:
         catalog.home.require_room()
         if request.yes and request.via == "mcp":
             require_yes(catalog)
-        found = self._batch(jobs) if request.fleet is None else self._fleet(request.fleet)
-        capsules = found.capsules
+        plan = self._batch(executor, jobs) if request.fleet is None else self._fleet(executor, request.fleet)
+        capsules = plan.capsules
         if request.memory:
             capsules = {name: self._with_memory(each, request.memory) for name, each in capsules.items()}
         self._warnings += await executor.admit_call(request, jobs, capsules.values())
         folders = {request.cwd} if request.fleet else {job.cwd for job in jobs}
         cwds = {} if nested else await self._checked_folders(folders)
         for name, capsule in capsules.items():
-            self._warnings += [*await executor.admit(capsule), *capsule.warnings, *capsule.stale]
+            self._warnings += await executor.admit(capsule)
             if capsule.billable and not nested:
-                self._warnings += await self._billable_notice(capsule, found.bounds[name])
-        return Plan(
-            self._run_id,
-            request,
-            catalog,
-            executor,
-            capsules,
-            found.bounds,
-            found.job_costs,
-            found.run_cost,
-            found.fleet,
-            cwds,
-            {path: git_folders(path, catalog.home, catalog.settings.roots) for path in cwds.values()},
-            _secrets(catalog, capsules.values()),
-            list(dict.fromkeys([*self._warnings, *catalog.config.warnings, *catalog.config.stale])),
+                self._warnings += await self._billable_notice(capsule, plan.bounds[name])
+        # Remarks on the files come last, since a reply may have room for only the first warnings.
+        for file in filter(None, (plan.fleet, *capsules.values())):
+            self._warnings += [*file.warnings, *file.stale]
+        return replace(
+            plan,
+            capsules=capsules,
+            cwds=cwds,
+            git_folders={
+                path: git_folders(path, catalog.home, catalog.settings.roots) for path in cwds.values()
+            },
+            secrets=_secrets(catalog, capsules.values()),
+            warnings=list(dict.fromkeys([*self._warnings, *catalog.config.warnings, *catalog.config.stale])),
         )
 
-    def _batch(self, jobs: Sequence[JobRequest]) -> _Resolved:
+    def _batch(self, executor: Executor, jobs: Sequence[JobRequest]) -> Plan:
         catalog, request = self._catalog, self._request
         capsules, bounds, job_costs = {}, {}, {}
         for name in dict.fromkeys(job.agent for job in jobs):
@@ -183,9 +173,9 @@ class Planner:
         _check_commands(jobs, capsules)
         run_cost = global_limits(catalog, self._call).cost_usd
         self._require_within(run_cost, global_limits(catalog).cost_usd)
-        return _Resolved(capsules, bounds, job_costs, run_cost)
+        return Plan(self._run_id, request, catalog, executor, capsules, bounds, run_cost, job_costs)
 
-    def _fleet(self, name: str) -> _Resolved:
+    def _fleet(self, executor: Executor, name: str) -> Plan:
         catalog, request = self._catalog, self._request
         fleet = catalog.fleet(name)
         spec = fleet.spec
@@ -199,8 +189,8 @@ class Planner:
         capsules = {each: catalog.capsule(each) for each in (*spec.members, spec.router, checker) if each}
         bounds = limits_of_fleet(catalog, fleet, self._call, attended=request.attended)
         self._require_within(bounds.cost_usd, limits_of_fleet(catalog, fleet, None).cost_usd)
-        self._warnings += [*fleet.warnings, *fleet.stale]
-        return _Resolved(capsules, dict.fromkeys(capsules, bounds), {}, bounds.cost_usd, fleet)
+        shared = dict.fromkeys(capsules, bounds)
+        return Plan(self._run_id, request, catalog, executor, capsules, shared, bounds.cost_usd, {}, fleet)
 
     def _require_within(self, asked: Bound, configured: Bound) -> None:
         if self._request.via == "mcp" and configured.value and (asked.value or 0) > configured.value:
@@ -256,14 +246,9 @@ class Planner:
 
 
 def _check_commands(jobs: Sequence[JobRequest], capsules: Mapping[str, Capsule]) -> None:
-    # A shell takes any line, so one of its jobs stands for all.
-    taking_any: set[str] = set()
     for job in jobs:
-        if job.agent in taking_any:
-            continue
         if (capsule := capsules[job.agent]).kind == "command":
             task_argv(capsule, job.task)
-            taking_any |= {job.agent} if shell_of(capsule) else set()
         elif job.ready or job.terminal:
             what = f"{'ready' if job.ready else 'terminal'} is for commands, and {capsule.name} runs none"
             raise MurError("E-ARG-001", what, "leave it out, or use a command capsule such as shell")
@@ -325,22 +310,23 @@ def require_fleet(catalog: Catalog, fleet: Fleet) -> None:
 def require_yes(catalog: Catalog) -> None:
     if not catalog.settings.parallel_jobs.allow_yes:
         remedy = (
-            "a person approves with `mur-mcp approve RUN`, "
+            "a person approves on the page or with the command that the status shows, "
             f"or the operator sets parallel_jobs.allow_yes in {catalog.home.config}"
         )
         raise Refusal("a calling model may not approve tool calls", remedy)
 
 
-_SET = "{flag} <{value}>"
+_SET = "{flag} {value}"
 
 
 def call_scope(via: Via, run_id: str, limits: Limits) -> Scope:
-    argument = _SET if via == "cli" else "{key}=<{value}>"
+    argument = _SET if via == "cli" else "{key}={value}"
     return Scope("call", limits, f"{resume_call(via, run_id)} {argument}")
 
 
-def global_scope(catalog: Catalog) -> Scope:
-    return Scope("global", catalog.settings.limits, f"mur-mcp limits --global {_SET}")
+def _in_force(catalog: Catalog, scopes: Iterable[Scope | None], deadline: float, attended: bool) -> InForce:
+    overall = Scope("global", catalog.settings.limits, f"mur-mcp limits --global {_SET}")
+    return resolve([*filter(None, scopes), overall], default_deadline=deadline, attended=attended)
 
 
 def limits_of_capsule(
@@ -348,26 +334,20 @@ def limits_of_capsule(
 ) -> InForce:
     entry = catalog.find_capsule(capsule.name)
     if entry is None or entry.file != capsule.file:
-        change = (
-            f"set limits.{{key}}: <{{value}}> in {str(capsule.file).replace('{', '{{').replace('}', '}}')}"
-        )
+        change = f"set limits.{{key}}: {{value}} in {str(capsule.file).replace('{', '{{').replace('}', '}}')}"
     else:
         # Alone, a name means the fleet when there is one.
         change = f"mur-mcp {'agent ' * bool(catalog.find_fleet(capsule.name))}limits {capsule.name} {_SET}"
-    scopes = [*filter(None, [call]), Scope("agent", capsule.manifest.limits, change), global_scope(catalog)]
-    return resolve(scopes, default_deadline=JOB_DEADLINE, attended=attended)
+    return _in_force(catalog, [call, Scope("agent", capsule.manifest.limits, change)], JOB_DEADLINE, attended)
 
 
 def limits_of_fleet(catalog: Catalog, fleet: Fleet, call: Scope | None, *, attended: bool = False) -> InForce:
     own = Scope("fleet", fleet.spec.own_limits, f"mur-mcp limits {fleet.name} {_SET}")
-    scopes = [*filter(None, [call]), own, global_scope(catalog)]
-    return resolve(scopes, default_deadline=FLEET_DEADLINE, attended=attended)
+    return _in_force(catalog, [call, own], FLEET_DEADLINE, attended)
 
 
 def global_limits(catalog: Catalog, call: Scope | None = None) -> InForce:
-    return resolve(
-        [*filter(None, [call]), global_scope(catalog)], default_deadline=JOB_DEADLINE, attended=False
-    )
+    return _in_force(catalog, [call], JOB_DEADLINE, False)
 
 
 def describe_bound(bound: Bound, *, billable: bool) -> dict[str, object]:

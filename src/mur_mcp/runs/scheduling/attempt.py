@@ -20,7 +20,8 @@ from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobRequest, readiness, resume_call
 from mur_mcp.runs.scheduling import state_machine
 from mur_mcp.runs.scheduling.state_machine import Submission
-from mur_mcp.runs.store import Facts, JobRecord, RunWriter, job_folder
+from mur_mcp.runs.store import JobRecord, RunWriter, job_folder
+from mur_mcp.runs.store.records import Facts
 from mur_mcp.workspace import Changes, Worktree
 
 
@@ -154,7 +155,7 @@ class RunReporter:
         # A fleet's messages, with their senders.
         self.posts: list[tuple[str, str]] = []
         self._via, self._clock, self._wake = plan.request.via, clock, wake
-        self._warnings = list(plan.warnings)
+        self._warnings, self._planned = list[str](), plan.warnings
         self._heartbeat_secs = plan.catalog.settings.runs.heartbeat_interval_secs
         self._last_heartbeat = 0.0
 
@@ -171,12 +172,12 @@ class RunReporter:
 
     def notify(self) -> None:
         """Wakes the callers once they can read what has been written so far."""
-        self.writer.db.after_commit(self._wake)
+        self.writer.after_commit(self._wake)
 
     def warn(self, text: str) -> None:
-        if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+        if text not in (*self._warnings, *self._planned) and len(self._warnings) < _MAX_WARNINGS:
             self._warnings.append(text)
-            self.writer.set_run(warnings=json.dumps(self._warnings))
+            self.writer.set_run(warnings=json.dumps([*self._warnings, *self._planned]))
             self.notify()
 
     def post(self, sender: str, text: str) -> None:
@@ -238,10 +239,6 @@ class QueuedJob:
             terminal=job.terminal,
             stop_grace=settings.stop_grace,
         )
-
-
-# These come as an attempt ends, so they share its last write.
-_MEASURED_AT_THE_END = {"cpu_seconds", "peak_memory_bytes", "killed_leftovers", "tmp_writes"}
 
 
 class Assignment(NamedTuple):
@@ -311,7 +308,8 @@ class RunningJob(Orders):
             case Settlement():
                 self.settlement = event
             case seam.Noted():
-                self._note(cast(Facts, {k: v for k, v in vars(event).items() if v is not None}))
+                self.facts |= cast(Facts, {k: v for k, v in vars(event).items() if v is not None})
+                reporter.writer.set_job(self.number, facts=json.dumps(self.facts))
             case seam.Heartbeat():
                 reporter.heartbeat()
             case seam.Ready():
@@ -327,7 +325,7 @@ class RunningJob(Orders):
                 self._agent_event(event)
 
     async def recorded(self) -> None:
-        await self.run.reporter.writer.db.flush()
+        await self.run.reporter.writer.flush()
 
     async def permit_model_call(self) -> float | None:
         # After a question that timed out, its slot may be another job's.
@@ -392,11 +390,6 @@ class RunningJob(Orders):
                 reporter.writer.spend(self.number, usd)
                 if self.run.launcher:
                     self.run.launcher.emit(event)
-
-    def _note(self, facts: Facts) -> None:
-        self.facts |= facts
-        if not facts.keys() <= _MEASURED_AT_THE_END:
-            self.run.reporter.writer.note(self.number, self.facts)
 
     def _saved(self, changes: Changes) -> None:
         self.run.reporter.writer.workspace_saved(self.number, changes)

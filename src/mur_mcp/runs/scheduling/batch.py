@@ -12,7 +12,8 @@ from mur_mcp.runs.scheduling.attempt import Assignment, ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 from mur_mcp.runs.scheduling.state_machine import State, Submission
-from mur_mcp.runs.store import JobRecord, Store, shared_tmp
+from mur_mcp.runs.store import JobRecord, Store
+from mur_mcp.runs.store.records import shared_tmp
 from mur_mcp.workspace import WorktreePlan
 
 _MOST_RESULTS = 50

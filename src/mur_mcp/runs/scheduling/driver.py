@@ -138,7 +138,7 @@ class RunDriver:
             ending = self._failure(error)
             self._writer.stop_jobs(self.reporter.stop_for("cancelled"))
         self._writer.settle_run(ending)
-        self._writer.db.after_commit(self.ended.set)
+        self._writer.after_commit(self.ended.set)
         self.reporter.notify()
 
     def handle(self, event: m.Event) -> None:
@@ -195,8 +195,7 @@ class RunDriver:
                 # No follower starts before its leader's ending would survive a crash.
                 while self._leader_unrecorded:
                     self._leader_unrecorded = False
-                    self._writer.db.after_commit((recorded := anyio.Event()).set)
-                    await recorded.wait()
+                    await self._writer.committed()
                 self.handle(m.SlotGranted())
             finally:
                 self._granted.release()

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from mur_mcp.runs.store.codecs import storable
-from mur_mcp.runs.store.database import Database
+from mur_mcp.runs.store.database import Database, storable
 
 _CHOSEN = (
     "FROM jobs WHERE run = ?1 AND (?3 = '' OR instr(lower(coalesce(name, '') || ' ' || task), lower(?3)) "
@@ -46,5 +45,5 @@ def run_ids(db: Database, text: str, before_key: int | None, limit: int) -> list
 
 
 def jobs_with_changes(db: Database, key: int, limit: int) -> list[int]:
-    sql = "SELECT job FROM all_workspaces WHERE run = ? AND job NOT NULL AND NOT open ORDER BY job LIMIT ?"
+    sql = "SELECT job FROM workspaces WHERE run = ? AND job NOT NULL AND NOT open ORDER BY job LIMIT ?"
     return [row[0] for row in db.rows(sql, key, limit)]

@@ -1,11 +1,10 @@
 """SQLite for the store: reads on the event loop, writes batched in a worker thread."""
 
 import errno
-import fcntl
 import logging
 import os
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,8 @@ from anyio.abc import TaskGroup
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, storage_error
-from mur_mcp.runs.store.schema import MIGRATIONS, VERSION
+from mur_mcp.files import locked
+from mur_mcp.runs.store.schema import VERSION, upgrade
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Write:
+class _PendingWrite:
     apply: Callable[[sqlite3.Connection], Any]
     then: Callable[[], object] | None = None
     # A write that nobody awaits is tried again until the store takes it.
@@ -39,12 +39,42 @@ class _Write:
     error: Exception | None = None
 
 
+def _connect(home: Home) -> sqlite3.Connection:
+    connection = sqlite3.connect(
+        home.store, timeout=_BUSY_SECS, isolation_level=None, check_same_thread=False
+    )
+    # NORMAL survives any crash of ours; a power cut can lose the last moments, but not the store.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA foreign_keys = ON")
+    return connection
+
+
+def prepare(home: Home) -> None:
+    """Makes the store, or upgrades it. It waits while another process is doing so."""
+    try:
+        home.create_private()
+        with locked(home.private), closing(_connect(home)) as connection:
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                what = f"the store has version {version}, newer than this release's {VERSION}"
+                raise MurError("E-STO-001", what, file=str(home.store))
+            if version < VERSION:
+                upgrade(connection, version, home)
+    except (OSError, sqlite3.Error) as error:
+        raise _explain(error, home.store) from None
+
+
+def storable(value: object) -> object:
+    """SQLite refuses the lone surrogates that a file name or a model's text can hold."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
 class Database:
     """The store's file. Writes land in order, and those made with no await between them land together."""
 
     def __init__(self, home: Home, tasks: TaskGroup) -> None:
         self._path, self._reserve = home.store, home.private / "reserve"
-        self._pending: list[_Write] = []
+        self._pending: list[_PendingWrite] = []
         self._committing = False
         self._any_pending, self._urgent = anyio.Event(), anyio.Event()
         self._thread = anyio.CapacityLimiter(1)
@@ -53,9 +83,9 @@ class Database:
         # Why state changes are waiting to be written, if they are.
         self.problem: MurError | None = None
         with self._explained():
-            home.create_private()
-            self._migrate()
-            self._reader, self._writer = self._connect(), self._connect()
+            prepare(home)
+            self._reader, self._writer = _connect(home), _connect(home)
+            self._reader.create_function("casefold", 1, str.casefold)
             self._file = os.stat(self._path)
         tasks.start_soon(self._write_forever)
 
@@ -73,7 +103,7 @@ class Database:
 
     def rows(self, sql: str, *parameters: object) -> list[Any]:
         with self._explained():
-            return self._reader.execute(sql, parameters).fetchall()
+            return self._reader.execute(sql, [*map(storable, parameters)]).fetchall()
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -84,35 +114,29 @@ class Database:
         finally:
             self._reader.rollback()
 
-    def post(self, sql: str, parameters: Sequence[object]) -> None:
+    def post(self, apply: Callable[[sqlite3.Connection], object]) -> None:
         """Writes in the background."""
-        self._submit(_Write(lambda connection: connection.execute(sql, parameters)))
-
-    def post_function(self, apply: Callable[[sqlite3.Connection], object]) -> None:
-        self._submit(_Write(apply))
+        self._submit(_PendingWrite(apply))
 
     def after_commit(self, then: Callable[[], object]) -> None:
         """Calls `then` once the writes so far have landed, however long the store refuses them."""
-        self._submit(_Write(lambda _: None, then))
+        self._submit(_PendingWrite(lambda _: None, then))
 
     async def write(self, apply: Callable[[sqlite3.Connection], T]) -> T:
         """Returns once `apply`, and every earlier write, is committed."""
         ended = anyio.Event()
-        self._submit(write := _Write(apply, ended.set, awaited=True))
+        self._submit(write := _PendingWrite(apply, ended.set, awaited=True))
         await ended.wait()
         if write.error:
             raise write.error
         result: T = write.result
         return result
 
-    async def flush(self) -> None:
-        await self.write(lambda _: None)
-
     async def catch_up(self) -> None:
         """Lets a reader see this process's own writes, unless the store is refusing them."""
         if (self._pending or self._committing) and not self.problem:
             with suppress(MurError):
-                await self.flush()
+                await self.write(lambda _: None)
 
     def close(self) -> None:
         self._writing.cancel()
@@ -120,49 +144,18 @@ class Database:
         if not self._committing:
             self._writer.close()
 
-    def _submit(self, write: _Write) -> None:
+    def _submit(self, write: _PendingWrite) -> None:
         self._pending.append(write)
         self._any_pending.set()
         if write.then:
             self._urgent.set()
-
-    def _connect(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(
-            self._path, timeout=_BUSY_SECS, isolation_level=None, check_same_thread=False
-        )
-        # NORMAL survives any crash of ours; a power cut can lose the last moments, but not the store.
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute("PRAGMA foreign_keys = ON")
-        return connection
-
-    def _migrate(self) -> None:
-        with closing(self._connect()) as connection:
-            if self._version(connection) == VERSION:
-                return
-            # Two servers that switch one file to WAL at once fail without waiting.
-            with self._path.with_suffix(".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                connection.execute("PRAGMA journal_mode = WAL")
-                connection.execute("BEGIN IMMEDIATE")
-                for step in MIGRATIONS[self._version(connection) :]:
-                    for statement in step:
-                        connection.execute(statement)
-                connection.execute(f"PRAGMA user_version = {VERSION}")
-                connection.commit()
-
-    def _version(self, connection: sqlite3.Connection) -> int:
-        version: int = connection.execute("PRAGMA user_version").fetchone()[0]
-        if version > VERSION:
-            what = f"the store has version {version}, newer than this release's {VERSION}"
-            raise MurError("E-STO-001", what, file=str(self._path))
-        return version
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            fault = explain(error, self._path)
+            fault = _explain(error, self._path)
             if fault.code == "E-STO-004":
                 with suppress(OSError):
                     self._reserve.unlink()
@@ -184,7 +177,7 @@ class Database:
                 self._committing = False
                 self._conclude(batch)
 
-    def _commit(self, writes: list[_Write]) -> None:
+    def _commit(self, writes: list[_PendingWrite]) -> None:
         """Leaves a result or an error in each."""
         try:
             with self._explained(), self._writer as connection:
@@ -200,7 +193,7 @@ class Database:
                 for write in writes:
                     write.error = error
 
-    def _conclude(self, batch: list[_Write]) -> None:
+    def _conclude(self, batch: list[_PendingWrite]) -> None:
         kept, self.problem = [], None
         for write in batch:
             if write.error and not write.awaited:
@@ -222,7 +215,7 @@ def _passes(error: Exception) -> bool:
 _DISK = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
 
 
-def explain(error: OSError | sqlite3.Error, store: Path) -> MurError:
+def _explain(error: OSError | sqlite3.Error, store: Path) -> MurError:
     if isinstance(error, OSError):
         return storage_error(error, store)
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF

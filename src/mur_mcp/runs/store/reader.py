@@ -10,8 +10,6 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.runs.request import RunRequest
-from mur_mcp.runs.store.codecs import STARTED, request_from, storable, worktree_codec
-from mur_mcp.runs.store.command_queue import CommandQueue
 from mur_mcp.runs.store.database import Database
 from mur_mcp.runs.store.records import (
     AttemptRecord,
@@ -21,6 +19,7 @@ from mur_mcp.runs.store.records import (
     RunRecord,
     WorkspaceRecord,
 )
+from mur_mcp.runs.store.writer import Roster, RunWriter, worktree_codec
 
 # Status lists jobs in these states first, in this order.
 LISTED_FIRST = ("blocked", "failed", "stopped", "running")
@@ -33,41 +32,60 @@ _RUNS = (
     f"SELECT {', '.join(f'runs.{name}' for name in _RUN_FIELDS)}, servers.* "
     "FROM runs JOIN servers ON servers.id = runs.server"
 )
-_JOBS = f"SELECT {', '.join(STARTED if n == 'started' else n for n in _JOB_FIELDS)} FROM jobs WHERE run = ?"
+_JOBS = f"SELECT {', '.join(_JOB_FIELDS)} FROM jobs WHERE run = ?"
 _AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 class Store:
-    """Every server's runs. A run is named by its `key` here; `RunWriter` changes one."""
+    """Every server's runs, in one SQLite file. It answers all reads, and gives out the writers.
+
+    A run is named by its `key` here. Nothing outside this package sees SQL or the database.
+    """
 
     def __init__(self, home: Home, tasks: TaskGroup) -> None:
         self.home = home
-        self.db = Database(home, tasks)
-        self.commands = CommandQueue(self.db)
+        self.db = self._db = db = Database(home, tasks)
+        self.snapshot, self.catch_up, self.was_removed, self.close = (
+            db.snapshot,
+            db.catch_up,
+            db.was_removed,
+            db.close,
+        )
+        self.roster = Roster(db)
 
-    def version_of_data(self) -> int:
-        """Differs from the last answer if any process has written since."""
-        return int(self.db.rows("PRAGMA data_version")[0][0])
+    @property
+    def problem(self) -> MurError | None:
+        """Why state changes are waiting to be written, if they are."""
+        return self._db.problem
+
+    def writer(self, run: RunRecord) -> RunWriter:
+        return RunWriter(self._db, run.key, run.attempt)
 
     def find(self, run_id: str) -> RunRecord | None:
         return next(iter(self._runs("WHERE runs.id = ?", run_id)), None)
 
     def run(self, run_id: str) -> RunRecord:
-        if found := run_id.isascii() and self.find(run_id):
+        if found := self.find(run_id):
             return found
-        recent = [row[0] for row in self.db.rows("SELECT id FROM runs ORDER BY key DESC LIMIT 200")]
+        recent = [row[0] for row in self._db.rows("SELECT id FROM runs ORDER BY key DESC LIMIT 200")]
         remedy = f"{nearest(run_id, recent)} (status without a run_id lists recent runs)"
         raise MurError("E-ARG-002", f"no run recorded with id {quoted(run_id)}", remedy)
 
-    def recent_runs(self, limit: int, before_key: int | None = None) -> list[RunRecord]:
-        return self._runs("WHERE key < ? ORDER BY key DESC LIMIT ?", before_key or 2**62, limit)
+    def recent_runs(self, limit: int, before_key: int | None = None, text: str = "") -> list[RunRecord]:
+        """Newest first, those with `text` in their id, their fleet or any job."""
+        words = "printf('%s %s %s %s %s', runs.id, fleet, name, cwd, task)"
+        a_job = f"SELECT 1 FROM jobs WHERE run = key AND instr(casefold({words}), casefold(?1))"
+        found = f"instr(casefold(runs.id), casefold(?1)) OR EXISTS ({a_job})"
+        return self._runs(
+            f"WHERE ({found}) AND key < ?2 ORDER BY key DESC LIMIT ?3", text, before_key or 2**62, limit
+        )
 
     def unended_runs(self) -> list[RunRecord]:
         return self._runs("WHERE ended_at IS NULL ORDER BY key DESC")
 
     def runs_starting_with(self, prefix: str, limit: int) -> list[RunRecord]:
         clause = "WHERE substr(runs.id, 1, length(?1)) = ?1 ORDER BY key DESC LIMIT ?2"
-        return self._runs(clause, storable(prefix), limit)
+        return self._runs(clause, prefix, limit)
 
     def fleet_runs(self, fleet_or_id: str) -> list[RunRecord]:
         return self._runs("WHERE fleet = ?1 OR runs.id = ?1 ORDER BY key DESC LIMIT 200", fleet_or_id)
@@ -77,29 +95,31 @@ class Store:
         return self._runs("WHERE ended_at < ?1 OR (ended_at IS NULL AND beat_wall < ?1)", cutoff)
 
     def runs_with_unsaved_work(self) -> list[RunRecord]:
-        return self._runs("WHERE key IN (SELECT run FROM all_workspaces WHERE open)")
+        return self._runs("WHERE key IN (SELECT run FROM workspaces WHERE open)")
 
     def run_folders(self) -> set[str]:
-        return {row[0] for row in self.db.rows("SELECT folder FROM runs")}
+        return {row[0] for row in self._db.rows("SELECT folder FROM runs")}
 
     def owners(self) -> list[Owner]:
-        return [Owner(*row) for row in self.db.rows("SELECT * FROM servers")]
+        return [Owner(*row) for row in self._db.rows("SELECT * FROM servers")]
 
     def request(self, run: RunRecord) -> RunRequest:
-        return request_from(self.db.rows("SELECT request FROM runs WHERE key = ?", run.key)[0][0])
+        return RunRequest.model_validate_json(
+            self._db.rows("SELECT request FROM runs WHERE key = ?", run.key)[0][0]
+        )
 
     def checkpoint(self, key: int) -> str | None:
-        checkpoint: str | None = self.db.rows("SELECT checkpoint FROM runs WHERE key = ?", key)[0][0]
+        checkpoint: str | None = self._db.rows("SELECT checkpoint FROM runs WHERE key = ?", key)[0][0]
         return checkpoint
 
     def counts(self, key: int) -> dict[str, int]:
         sql = "SELECT state, count(*) FROM jobs WHERE run = ? AND job >= 0 GROUP BY state"
-        return dict(self.db.rows(sql, key))
+        return dict(self._db.rows(sql, key))
 
     def deadlines(self, key: int) -> dict[int, float]:
         """When each job under way must end, in monotonic time."""
         sql = "SELECT job, ends_monotonic FROM jobs WHERE run = ? AND state IN ('running', 'blocked')"
-        return {job: end for job, end in self.db.rows(sql, key) if end is not None}
+        return {job: end for job, end in self._db.rows(sql, key) if end is not None}
 
     def jobs(self, key: int, limit: int = -1) -> list[JobRecord]:
         """A fleet's checks come first."""
@@ -111,16 +131,22 @@ class Store:
     def jobs_numbered(self, key: int, numbers: Sequence[int]) -> list[JobRecord]:
         return self._jobs(key, f"AND job {_AMONG} ORDER BY job", json.dumps(numbers))
 
-    def jobs_changed_since(self, key: int, changed: int) -> list[JobRecord]:
-        """With those under way, whose facts change while their state does not."""
-        return self._jobs(key, "AND (changed > ? OR state IN ('running', 'blocked')) ORDER BY job", changed)
+    def job_numbers(self, run: RunRecord, state: str = "", text: str = "") -> list[int]:
+        """Those that are in `state` and have `text` in their name or task. An empty one allows all."""
+        # A fleet's jobs have names that start with their round, and its checks have negative numbers.
+        order = "CAST(name AS INTEGER), job < 0, abs(job)" if run.fleet else "job"
+        sql = (
+            "SELECT job FROM jobs WHERE run = ?1 AND ?2 IN ('', state) AND (?3 IN ('', CAST(job AS TEXT)) "
+            f"OR instr(casefold(printf('%s %s', name, task)), casefold(?3))) ORDER BY {order}"
+        )
+        return [row[0] for row in self._db.rows(sql, run.key, state, text)]
 
     def job(self, run: RunRecord, job: int | str) -> JobRecord:
         """By its number or its name."""
         if isinstance(job, str):
-            if found := self._jobs(run.key, "AND name = ? ORDER BY changed DESC", storable(job)):
+            if found := self._jobs(run.key, "AND name = ? ORDER BY changed DESC", job):
                 return found[0]
-            names = self.db.rows("SELECT name FROM jobs WHERE run = ? AND name NOT NULL LIMIT 500", run.key)
+            names = self._db.rows("SELECT name FROM jobs WHERE run = ? AND name NOT NULL LIMIT 500", run.key)
             remedy = nearest(job, [row[0] for row in names]) if names else "its jobs have only numbers"
         else:
             if abs(job) < 2**31 and (found := self._jobs(run.key, "AND job = ?", job)):
@@ -135,11 +161,11 @@ class Store:
             f"SELECT {', '.join(_ATTEMPT_FIELDS)} FROM earlier_attempts "
             "WHERE run = ? AND job = coalesce(?, job) ORDER BY job, attempt"
         )
-        return [AttemptRecord(*_decoded(row)) for row in self.db.rows(sql, key, job)]
+        return [AttemptRecord(*_decoded(row)) for row in self._db.rows(sql, key, job)]
 
     def last_change(self, key: int) -> int:
         sql = "SELECT max(changed) FROM jobs WHERE run = ? AND state IN (?, ?, ?, ?)"
-        return int(self.db.rows(sql, key, *LISTED_FIRST)[0][0] or 0)
+        return int(self._db.rows(sql, key, *LISTED_FIRST)[0][0] or 0)
 
     def jobs_that_were(
         self, key: int, state: str, as_of: int, after: int, limit: int, *, one_of_each_kind: bool
@@ -166,14 +192,18 @@ class Store:
             "SELECT job FROM jobs WHERE run = ?1 AND state = ?2 AND job > ?3 AND changed <= ?4 AND "
             "likeness = (SELECT likeness FROM jobs WHERE run = ?1 AND job = ?3) ORDER BY job"
         )
-        return [row[0] for row in self.db.rows(sql, key, job.state, job.job, as_of)]
+        return [row[0] for row in self._db.rows(sql, key, job.state, job.job, as_of)]
+
+    def jobs_with_changes(self, key: int, limit: int) -> list[JobRecord]:
+        saved = "SELECT job FROM workspaces WHERE run = ?1 AND NOT open"
+        return self._jobs(key, f"AND job IN ({saved}) ORDER BY job LIMIT ?2", limit)
 
     def flaky_jobs(self, key: int) -> list[int]:
         sql = (
             "SELECT job FROM jobs WHERE run = ?1 AND json_extract(facts, '$.flaky') "
             "AND job IN (SELECT job FROM earlier_attempts WHERE run = ?1) ORDER BY job"
         )
-        return [row[0] for row in self.db.rows(sql, key)]
+        return [row[0] for row in self._db.rows(sql, key)]
 
     def workspaces(self, key: int, *, only_unsaved: bool = False) -> list[WorkspaceRecord]:
         return self._workspaces("run = ? AND open >= ?", key, only_unsaved)
@@ -183,23 +213,21 @@ class Store:
 
     def channel(self, key: int, last: int = -1) -> list[ChannelEvent]:
         sql = "SELECT at, kind, sender, text FROM channel WHERE run = ? ORDER BY seq DESC LIMIT ?"
-        return [ChannelEvent(*row) for row in reversed(self.db.rows(sql, key, last))]
+        return [ChannelEvent(*row) for row in reversed(self._db.rows(sql, key, last))]
 
     def _runs(self, clause: str, *parameters: object) -> list[RunRecord]:
         records = []
-        for row in self.db.rows(f"{_RUNS} {clause}", *parameters):
+        for row in self._db.rows(f"{_RUNS} {clause}", *parameters):
             values = dict(zip(_RUN_FIELDS, row, strict=False))
             values.update(folder=self.home.runs / values["folder"], warnings=json.loads(values["warnings"]))
             records.append(RunRecord(**values, owner=Owner(*row[len(_RUN_FIELDS) :])))
         return records
 
     def _jobs(self, key: int, clause: str, *parameters: object) -> list[JobRecord]:
-        return [JobRecord(*_decoded(row)) for row in self.db.rows(f"{_JOBS} {clause}", key, *parameters)]
+        return [JobRecord(*_decoded(row)) for row in self._db.rows(f"{_JOBS} {clause}", key, *parameters)]
 
     def _workspaces(self, condition: str, *parameters: object) -> list[WorkspaceRecord]:
-        rows = self.db.rows(
-            f"SELECT job, NOT open, record FROM all_workspaces WHERE {condition}", *parameters
-        )
+        rows = self._db.rows(f"SELECT job, NOT open, record FROM workspaces WHERE {condition}", *parameters)
         return [
             WorkspaceRecord(job, saved, worktree_codec().validate_json(text)) for job, saved, text in rows
         ]

@@ -1,6 +1,5 @@
 """Runs, jobs and their owners, as the store holds them. Times are seconds of wall time."""
 
-import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +15,6 @@ Liveness = Literal["alive", "stalled", "dead", "n/a"]
 Standstill = Literal["blocked", "serving"]
 
 UNFINISHED = ("queued", "running", "blocked")
-# Marks a server's id, since `servers` cannot gain a column.
-_VERSION_2 = "2-"
-
-
-def new_server_id() -> str:
-    return _VERSION_2 + os.urandom(5).hex()
 
 
 def job_folder(run_folder: Path, job: int) -> JobFolder:
@@ -45,6 +38,8 @@ class Owner:
     # Monotonic time is shared by the processes of one boot and skips a laptop's sleep, so waking is no stall.
     beat_monotonic: float
     stale_after: float
+    # A command must carry it. A job may be able to reach the socket, but it cannot read the store.
+    token: str
 
     def liveness(self) -> Liveness:
         if process_identity(self.pid) != self.identity:
@@ -57,8 +52,7 @@ class Owner:
 
     @property
     def is_version_1(self) -> bool:
-        """Such a server dies on a command that it does not know."""
-        return not self.id.startswith(_VERSION_2)
+        return False
 
 
 @dataclass(frozen=True)
@@ -107,7 +101,7 @@ class ErrorLine(TypedDict):
 
 
 class Facts(TypedDict, total=False):
-    """What an attempt noted (see session.seam.Noted), and what its end showed."""
+    """What an attempt noted (see job.seam.Noted), and what its end showed."""
 
     cpu_seconds: float
     peak_memory_bytes: int
@@ -141,6 +135,7 @@ class AttemptRecord:
     output_bytes: int | None
     # Of the job, up to and including this attempt.
     cost_usd: float
+    iterations: int
     facts: Facts
 
 
@@ -159,11 +154,11 @@ class JobRecord(AttemptRecord):
     terminal: bool | None
     resource_limit: str | None
     error: str | None
+    error_code: str | None
     advice: str | None
     question: str | None
     question_kind: str | None
     question_id: str | None
-    iterations: int
     branch: str | None
     diffstat: str | None
     # When it last changed state, in nanoseconds.
@@ -182,7 +177,7 @@ class JobRecord(AttemptRecord):
     @property
     def was_lost(self) -> bool:
         """Whether it failed only because its node or its fork server did."""
-        return (self.error or "").startswith(("error[E-RAY-001]", "error[E-RUN-014]"))
+        return self.error_code in ("E-RAY-001", "E-RUN-014")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,12 @@
 """The store's tables. A release that changes them appends a step here and never edits an earlier one."""
 
+import os
+import sqlite3
+from pathlib import Path
+
+from mur_mcp.config.home import Home
+from mur_mcp.errors import MurError
+
 MIGRATIONS = (
     (
         """CREATE TABLE servers (
@@ -45,8 +52,6 @@ MIGRATIONS = (
             server TEXT NOT NULL, command TEXT NOT NULL, reply TEXT
         )""",
     ),
-    # A server of version 1 may still be running on the store, so this step only adds. That server writes
-    # `servers` and `worktrees` by position, and saves whatever it finds in `worktrees`.
     (
         # Why nothing in a live run can move: 'blocked' or 'serving'.
         "ALTER TABLE runs ADD COLUMN standstill TEXT",
@@ -79,6 +84,52 @@ MIGRATIONS = (
         "CREATE INDEX open_workspaces ON workspaces (run) WHERE open",
         "CREATE VIEW all_workspaces AS SELECT * FROM workspaces UNION ALL SELECT * FROM worktrees",
     ),
+    (
+        "DROP TABLE commands",
+        "ALTER TABLE servers ADD COLUMN token TEXT NOT NULL DEFAULT ''",
+        """UPDATE runs SET request = coalesce(json_extract(request, '$."needs a newer mur-mcp"'), request)""",
+        "ALTER TABLE jobs ADD COLUMN started INTEGER NOT NULL DEFAULT 0",
+        """UPDATE jobs SET started =
+            coalesce(started_at, output_bytes, ends_monotonic) NOT NULL OR state IN ('running', 'blocked')""",
+        "ALTER TABLE jobs ADD COLUMN error_code TEXT",
+        "UPDATE jobs SET error_code = substr(error, 7, 9) WHERE error LIKE 'error[%'",
+        "ALTER TABLE earlier_attempts ADD COLUMN iterations INTEGER NOT NULL DEFAULT 0",
+        "INSERT OR IGNORE INTO workspaces SELECT * FROM worktrees",
+        "DROP VIEW all_workspaces",
+        "DROP TABLE worktrees",
+    ),
 )
 
 VERSION = len(MIGRATIONS)
+
+
+def upgrade(connection: sqlite3.Connection, version: int, home: Home) -> None:
+    """Brings a store to this release's version, in one transaction, while no other process has it open."""
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+    try:
+        connection.execute("BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError:
+        _refuse_while_open(home.store)
+        raise
+    for step in MIGRATIONS[version:]:
+        for statement in step:
+            connection.execute(statement)
+    connection.execute(f"PRAGMA user_version = {VERSION}")
+    connection.commit()
+
+
+def _refuse_while_open(store: Path) -> None:
+    """A server of an older release would go on writing in the old form."""
+    import psutil
+
+    pids = [
+        str(process.pid)
+        for process in psutil.process_iter(["open_files"])
+        if process.pid != os.getpid()
+        and str(store) in (file.path for file in process.info["open_files"] or ())
+    ]
+    if pids:
+        what = f"the store must be upgraded, but an older mur-mcp still has it open (pid {', '.join(pids)})"
+        remedy = f"let its runs end, then restart its editor or run `kill {' '.join(pids)}`, and call again"
+        raise MurError("E-STO-002", what, remedy, str(store))
