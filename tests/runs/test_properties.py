@@ -22,7 +22,7 @@ from mur_mcp.config.units import format_duration, parse_duration
 from mur_mcp.job.machine import Clock
 from mur_mcp.models import Request
 from mur_mcp.models.chat_api import ChatDraft
-from mur_mcp.records.fence import fenced
+from mur_mcp.records.text import fenced
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.runs.supervisor import open_supervisor
 from tests.support.model import call

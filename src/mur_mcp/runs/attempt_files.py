@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.records.output_log import dropped_count_file
+from mur_mcp.records.logs import dropped_count_file
 
 
 def kept_file(folder: JobFolder, attempt: int, latest: Path) -> Path:

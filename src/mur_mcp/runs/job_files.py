@@ -12,8 +12,8 @@ from mur_mcp.config.units import format_size
 from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
 from mur_mcp.records.folder import JobFolder
+from mur_mcp.records.text import fitting_items, fitting_warnings, short_line
 from mur_mcp.runs.logs import Query, page_of
-from mur_mcp.runs.replies.sizing import fitting_items, fitting_warnings, short_line
 from mur_mcp.runs.replies.types import AppliedChanges, LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.records import shared_tmp

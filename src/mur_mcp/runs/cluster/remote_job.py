@@ -29,11 +29,11 @@ from mur_mcp.job.seam import (
 )
 from mur_mcp.job.watchdog import WATCH_AFTER_SECS
 from mur_mcp.models import check_key
-from mur_mcp.records.output_log import bytes_written
+from mur_mcp.records.logs import bytes_written
+from mur_mcp.records.text import timestamp
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.frames import Frame, Records, Reply, Request, Start, Withdrawn
 from mur_mcp.runs.cluster.link import Link, Lost
-from mur_mcp.runs.replies.sizing import timestamp
 from mur_mcp.workspace import Worktree
 
 

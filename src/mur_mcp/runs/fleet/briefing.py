@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mur_mcp.config.fleet import FleetFile
 from mur_mcp.job.seam import JobSpec
-from mur_mcp.records.fence import fenced
+from mur_mcp.records.text import fenced
 from mur_mcp.runs.fleet.steps import Checkpoint
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 

@@ -8,7 +8,7 @@ import anyio
 
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import Refusal
-from mur_mcp.records.fence import fenced
+from mur_mcp.records.text import fenced
 from mur_mcp.runs.planning.planner import require_fleet
 from mur_mcp.runs.request import RunRequest, check_text
 from mur_mcp.runs.scheduling.attempt import RunningJob

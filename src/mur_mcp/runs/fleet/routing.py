@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.units import problem_text
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.records.fence import fenced
+from mur_mcp.records.text import fenced
 from mur_mcp.runs.request import check_text
 
 MAX_STEPS = 32

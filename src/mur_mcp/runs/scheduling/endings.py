@@ -8,9 +8,9 @@ from itertools import groupby
 from pathlib import Path
 
 from mur_mcp.job.seam import Settlement, StopReason
-from mur_mcp.records.fence import fenced
 from mur_mcp.records.first_errors import first_errors
-from mur_mcp.records.reading import read_tail
+from mur_mcp.records.logs import read_tail
+from mur_mcp.records.text import fenced
 from mur_mcp.runs.store import JobRecord, job_folder
 from mur_mcp.runs.store.records import ErrorLine
 
