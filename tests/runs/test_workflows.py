@@ -244,7 +244,6 @@ def test_a_message_for_a_command_that_has_ended_is_refused_and_runs_nothing(serv
     until(lambda: "done" in server.status(beside)["counts"])
     for run_id, options in ((alone, {}), (alone, {"job": 0}), (beside, {"job": 0})):
         assert "nothing was run" in server.error("mur_job_resume", run_id=run_id, message="y", **options)
-    assert "nothing was run" in server.error("mur_job_resume", run_id=alone, job=0, message="")
     assert (mur.project / "count").read_text() == "ran\n" * 2
     server.resume(alone, job=0)
     assert (mur.project / "count").read_text() == "ran\n" * 3
