@@ -74,6 +74,7 @@ class Settlement:
     exit_code: int | None = None
     resource_limit: str | None = None
     error: str | None = None
+    error_code: str | None = None
     # Our own lines for the model, shown after the job's output.
     advice: str | None = None
     iterations: int = 0
@@ -90,7 +91,7 @@ class Settlement:
     @classmethod
     def failed(cls, error: MurError) -> "Settlement":
         what, remedy = (" ".join(part.split())[:_CARD_CHARS] for part in (error.what, error.remedy))
-        return cls("failed", f"✗ failed: {what} · {remedy}", error=str(error))
+        return cls("failed", f"✗ failed: {what} · {remedy}", error=str(error), error_code=error.code)
 
 
 @dataclass(frozen=True)

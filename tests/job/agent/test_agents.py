@@ -112,7 +112,7 @@ def test_the_same_call_again_is_stuck_but_new_calls_and_writes_are_not(server, m
     model.script(call("bash", command="true"))
     job = server.job("go", agent=mur.agent(limits={"stuck": "0.3s"}))
     assert re.fullmatch(
-        r"⚠ stopped at stuck \(\d+ iterations\) — .* mur-mcp limits agent --stuck <0.6s>", job["settlement"]
+        r"⚠ stopped at stuck \(\d+ iterations\) — .* mur-mcp limits agent --stuck 0.6s", job["settlement"]
     )
     model.script(
         *[call("bash", command="sleep 0.2; echo >> f")] * 4, call("bash", command="sleep 0.6"), "done"
