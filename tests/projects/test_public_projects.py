@@ -62,7 +62,7 @@ SUITES = {
         # Its one dependency is optional, and cargo would look it up all the same.
         r"sed -i '/^\[dependencies.serde\]/,/^$/d' Cargo.toml",
     ),
-    "pflag": Suite("go test -count=1 -v .", r"^ *--- \w+: \S+", "--- PASS: TestEverything"),
+    "pflag": Suite("go test -vet=off -count=1 -v .", r"^ *--- \w+: \S+", "--- PASS: TestEverything"),
     "libcommons-codec-java": Suite(JAVA, r"^\d+\) \S+|^OK .*|^Tests run.*", r"(OK \(|Tests run: )\d{3}"),
 }
 
