@@ -11,8 +11,10 @@ from contextlib import ExitStack, suppress
 import anyio
 import pytest
 
-from mur_mcp.sandbox.network import exchange, serving
-from mur_mcp.sandbox.network.relay import relay
+from mur_mcp.sandbox.network import proxy as proxying
+from mur_mcp.sandbox.network import serving
+from mur_mcp.sandbox.network.edge import relay
+from mur_mcp.sandbox.network.streams import TcpStream
 from tests.support.mur import free_port, until
 from tests.support.network import MEGABYTE, Proxy, Site, dial, echo, read_all, read_head, seen, status
 
@@ -148,7 +150,7 @@ def test_a_failure_names_its_cause_and_is_no_refusal(mur, proxy, monkeypatch):
     nonsense = Site(mur.stack, lambda connection: read_all(connection) and connection.sendall(b"SSH-2.0\r\n"))
     assert b"it sent no HTTP response" in through.get(f"one.test:{nonsense.port}")
     assert through.denied == []
-    monkeypatch.setattr(exchange, "CONNECT_SECS", 0.05)
+    monkeypatch.setattr(proxying, "CONNECT_SECS", 0.05)
     assert status(Proxy(mur, ["*.test"], lambda _: anyio.sleep_forever()).get("slow.test")) == 504
 
 
@@ -171,7 +173,7 @@ def test_a_malformed_request_is_refused(proxy, names, line, code):
 
 
 def test_a_silent_client_is_dropped(proxy, monkeypatch):
-    monkeypatch.setattr(exchange, "HEAD_SECS", 0.05)
+    monkeypatch.setattr(proxying, "HEAD_SECS", 0.05)
     with dial(proxy("one.test").port) as client:
         assert read_all(client) == b""
 
@@ -265,7 +267,7 @@ def test_the_relay_carries_both_ways_and_survives_a_closed_port(mur):
     ports = [Site(mur.stack, echo).port, free_port()]
 
     async def connect():
-        return dial(ports.pop())
+        return TcpStream(dial(ports.pop()))
 
     listener = socket.create_server(("127.0.0.1", 0))
     mur.stack.callback(mur.portal.start_task_soon(relay, listener, connect).cancel)

@@ -76,5 +76,6 @@ def own_answer(status: int, text: str) -> bytes:
     """The text is in the status line too, which is all that many clients show of a refused tunnel."""
     said = f"mur-mcp proxy: {text}".encode("unicode_escape")
     headers = [(b"Content-Type", b"text/plain"), (b"Content-Length", b"%d" % (len(said) + 1))]
+    headers += [(b"Retry-After", b"1")] if status == 503 else []
     line = b"HTTP/1.1 %d %s (%s)" % (status, HTTPStatus(status).phrase.encode(), said)
     return head(line, [*headers, (b"Connection", b"close")]) + said + b"\n"

@@ -56,7 +56,7 @@ class Router:
     """Applies one host list, and the proxy variables of the server's environment."""
 
     def __init__(self, allow: Sequence[str], resolve: Resolver, environment: Mapping[str, str]) -> None:
-        self._allow, self._resolve, self._environment = allow, resolve, environment
+        self._allow, self.resolve, self._environment = allow, resolve, environment
 
     async def route(self, target: Target) -> Route:
         """Raises Denied, or OSError for a name with no address."""
@@ -67,7 +67,7 @@ class Router:
         if hosts.address_of(target.host):
             return Route(upstream=upstream) if upstream else Route([target.host])
         try:
-            found = [str(hosts.address_of(each)) for each in await self._resolve(target.host)]
+            found = [str(hosts.address_of(each)) for each in await self.resolve(target.host)]
         except OSError:
             # Behind a company's proxy, it is often the only one that can resolve outside names.
             if upstream:

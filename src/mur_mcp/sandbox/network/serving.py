@@ -13,7 +13,7 @@ import anyio
 from anyio.from_thread import BlockingPortal
 from anyio.lowlevel import checkpoint
 
-from mur_mcp.sandbox.network.streams import BROKEN, Connection
+from mur_mcp.sandbox.network.streams import BROKEN, TcpStream
 
 MOST_CONNECTIONS = 128
 MOST_CONNECTIONS_IN_ALL = 1024
@@ -21,7 +21,10 @@ _RETRY_SECS = 0.1
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[Connection], Awaitable[None]]
+Handler = Callable[[TcpStream], Awaitable[None]]
+
+# The connections of all jobs. Only the network thread touches it.
+_open: set[TcpStream] = set()
 
 
 async def serve(listener: socket.socket, handle: Handler, busy: bytes = b"") -> None:
@@ -33,8 +36,10 @@ async def serve(listener: socket.socket, handle: Handler, busy: bytes = b"") -> 
         listener.close()
         raise
     with anyio.CancelScope(shield=True):
-        thread = _thread()
-        task = await anyio.to_thread.run_sync(thread.start, listener, handle, busy)
+        portal = _network_thread()
+        task = await anyio.to_thread.run_sync(
+            lambda: portal.result().start_task_soon(_accept, listener, handle, busy)
+        )
     try:
         await anyio.sleep_forever()
     finally:
@@ -42,41 +47,26 @@ async def serve(listener: socket.socket, handle: Handler, busy: bytes = b"") -> 
             await anyio.to_thread.run_sync(task.cancel)
 
 
-class _NetworkThread:
-    """The one event loop that carries every job's connections."""
+@cache
+def _network_thread() -> Future[BlockingPortal]:
+    """The way into the one event loop that carries every job's connections."""
+    started: Future[BlockingPortal] = Future()
 
-    def __init__(self) -> None:
-        self._portal: Future[BlockingPortal] = Future()
-        self._open: set[Connection] = set()
-        threading.Thread(target=anyio.run, args=(self._run,), name="network", daemon=True).start()
-
-    def start(self, listener: socket.socket, handle: Handler, busy: bytes) -> Future[None]:
-        return self._portal.result().start_task_soon(self._accept, listener, handle, busy)
-
-    async def _run(self) -> None:
+    async def run() -> None:
         async with BlockingPortal() as portal:
-            self._portal.set_result(portal)
+            started.set_result(portal)
             await portal.sleep_until_stopped()
 
-    async def _accept(self, listener: socket.socket, handle: Handler, busy: bytes) -> None:
-        # Each takes two descriptors, and three quarters of the server's are left to its other work.
-        most_in_all = min(MOST_CONNECTIONS_IN_ALL, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
-        own: set[Connection] = set()
-        with listener:
-            listener.setblocking(False)
-            listener.listen(MOST_CONNECTIONS_IN_ALL)
-            async with anyio.create_task_group() as tasks:
-                while True:
-                    client = await _next_client(listener)
-                    if len(own) < MOST_CONNECTIONS and len(self._open) < most_in_all:
-                        own.add(client)
-                        self._open.add(client)
-                        tasks.start_soon(self._handle, handle, client, own)
-                    else:
-                        with client.socket, suppress(OSError):
-                            client.socket.send(busy)
+    threading.Thread(target=anyio.run, args=(run,), name="network", daemon=True).start()
+    return started
 
-    async def _handle(self, handle: Handler, client: Connection, own: set[Connection]) -> None:
+
+async def _accept(listener: socket.socket, handle: Handler, busy: bytes) -> None:
+    # Each takes two descriptors, and three quarters of the server's are left to its other work.
+    most_in_all = min(MOST_CONNECTIONS_IN_ALL, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+    own: set[TcpStream] = set()
+
+    async def attend(client: TcpStream) -> None:
         try:
             with client.socket, suppress(*BROKEN, anyio.EndOfStream):
                 await handle(client)
@@ -84,19 +74,28 @@ class _NetworkThread:
             log.exception("a job's connection failed")
         finally:
             own.remove(client)
-            self._open.remove(client)
+            _open.remove(client)
+
+    with listener:
+        listener.setblocking(False)
+        listener.listen(MOST_CONNECTIONS_IN_ALL)
+        async with anyio.create_task_group() as tasks:
+            while True:
+                client = await _next_client(listener)
+                if len(own) < MOST_CONNECTIONS and len(_open) < most_in_all:
+                    own.add(client)
+                    _open.add(client)
+                    tasks.start_soon(attend, client)
+                else:
+                    with client.socket, suppress(OSError):
+                        client.socket.send(busy)
 
 
-@cache
-def _thread() -> _NetworkThread:
-    return _NetworkThread()
-
-
-async def _next_client(listener: socket.socket) -> Connection:
+async def _next_client(listener: socket.socket) -> TcpStream:
     while True:
         await checkpoint()
         try:
-            return Connection(listener.accept()[0])
+            return TcpStream(listener.accept()[0])
         except BlockingIOError:
             await anyio.wait_readable(listener)
         except OSError:  # out of descriptors, or the client has left

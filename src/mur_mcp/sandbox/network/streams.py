@@ -1,5 +1,6 @@
 """TCP connections that hold one chunk at a time, and the copying between two of them."""
 
+import errno
 import os
 import socket
 import struct
@@ -8,15 +9,15 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
+from aiohappyeyeballs import start_connection
 from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint
 
 CHUNK_BYTES = 256 << 10
 BROKEN = (OSError, anyio.BrokenResourceError)
-_NEXT_ADDRESS_SECS = 0.25
 
 
-class Connection(ByteStream):
+class TcpStream(ByteStream):
     """Reads only when asked. anyio's accepted streams read ahead, without a bound, until they first wait."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -56,47 +57,19 @@ class Connection(ByteStream):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-async def connect(addresses: Sequence[str], port: int) -> Connection:
+async def connect(addresses: Sequence[str], port: int, using: socket.socket | None = None) -> TcpStream:
     """To the first that answers. One that is silent, as over a broken IPv6 route, holds up no other."""
-    made: list[socket.socket] = []
-    failure = OSError("it has no address")
-
-    async def attempt(address: str, failed: anyio.Event) -> None:
-        nonlocal failure
-        try:
-            made.append(await _connected(address, port))
-            attempts.cancel_scope.cancel()
-        except OSError as error:
-            failure = error
-            failed.set()
-
+    if not addresses:
+        raise OSError("it has no address")
+    found = [
+        (socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port))
+        for address in addresses
+    ]
+    factory = (lambda _: using) if using else None
     try:
-        async with anyio.create_task_group() as attempts:
-            for address in addresses:
-                attempts.start_soon(attempt, address, failed := anyio.Event())
-                with anyio.move_on_after(_NEXT_ADDRESS_SECS):
-                    await failed.wait()
-        if not made:
-            raise failure
-        return Connection(made.pop())
-    finally:
-        for spare in made:
-            spare.close()
-
-
-async def _connected(address: str, port: int) -> socket.socket:
-    made = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-    try:
-        made.setblocking(False)
-        with suppress(BlockingIOError):
-            made.connect((address, port))
-        await anyio.wait_writable(made)
-        if code := made.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-            raise OSError(code, os.strerror(code))
-    except BaseException:
-        made.close()
-        raise
-    return made
+        return TcpStream(await start_connection(found, happy_eyeballs_delay=0.25, socket_factory=factory))
+    except OSError as error:  # asyncio's own text leaves out the cause
+        raise OSError(error.errno, os.strerror(error.errno or errno.EHOSTUNREACH)) from None
 
 
 async def copy(source: ByteStream, sink: ByteStream, first: bytes = b"") -> None:
@@ -122,7 +95,7 @@ async def offer(sink: ByteStream, data: bytes) -> bool:
     return True
 
 
-async def both_ways(client: Connection, *directions: Callable[[], Coroutine[Any, Any, None]]) -> None:
+async def both_ways(client: TcpStream, *directions: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """If either breaks, the client is reset, so that a cut download cannot pass for a whole one."""
     try:
         async with anyio.create_task_group() as tasks:
