@@ -31,7 +31,8 @@ from mur_mcp.job.session import HookEffects, Session, Totals
 from mur_mcp.job.watchdog import Watchdog
 from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms, remove_tree
 from mur_mcp.records.logs import OutputLog
-from mur_mcp.sandbox import Sandbox, tmp_layer_files
+from mur_mcp.sandbox.sandbox import Sandbox
+from mur_mcp.sandbox.spec import tmp_layer_files
 from mur_mcp.workspace import (
     Placement,
     Worktree,

@@ -12,7 +12,7 @@ import anyio
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.job.disk_usage import DiskUsage
-from mur_mcp.sandbox import Host, open_host
+from mur_mcp.sandbox.host import Host, open_host
 
 if TYPE_CHECKING:
     from mur_mcp.models import Client

@@ -7,7 +7,7 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.job import cli_home
 from mur_mcp.job.seam import JobSpec
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.sandbox import SandboxSpec
+from mur_mcp.sandbox.spec import SandboxSpec
 from mur_mcp.workspace import Placement, Worktree
 
 

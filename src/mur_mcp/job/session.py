@@ -15,7 +15,7 @@ from mur_mcp.job.seam import JobHost, JobSpec, Noted, Question, Settlement
 from mur_mcp.records.folder import JobFolder, Trace
 from mur_mcp.records.logs import OutputLog
 from mur_mcp.records.text import one_line
-from mur_mcp.sandbox import Sandbox
+from mur_mcp.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
     from mur_mcp.models import Message
