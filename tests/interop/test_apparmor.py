@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mur_mcp.sandbox.namespace_advice import apparmor_profile
+from mur_mcp.sandbox.doctor import apparmor_profile
 
 pytestmark = pytest.mark.interop
 

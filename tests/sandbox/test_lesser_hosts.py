@@ -21,6 +21,7 @@ def test_7_without_a_cgroup_only_capsules_that_start_no_process_run(mur):
     refusal = server.error("parallel_jobs", jobs=[{"description": "touch ran"}], cwd=str(mur.project))
     assert "E-RUN-012" in refusal
     assert "allow_no_cgroup" in refusal
+    assert f"{mur.home}/config.yaml" in refusal
     assert not (mur.project / "ran").exists()
     assert server.call("mur_job_status")["runs"] == []
     assert server.job("one two", agent="wordcount")["state"] == "done"

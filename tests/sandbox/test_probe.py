@@ -7,6 +7,7 @@ import pytest
 
 from mur_mcp.config.capabilities import Filesystem, Network
 from mur_mcp.sandbox.probe import self_check
+from mur_mcp.sandbox.spec import Writable
 from tests.support.sandboxes import sandboxes
 
 pytestmark = pytest.mark.anyio
@@ -30,11 +31,11 @@ FLAWS = {
     "a job could connect to the host's loopback": lambda spec: granting(spec, network=Network(allow=("*",))),
     "a job could read a denied file": lambda spec: granting(spec, filesystem=Filesystem()),
     "a job could change a file outside its folders": outside_is_writable,
-    "a job could change a read-only file": lambda spec: replace(spec, read=(), write=spec.read),
+    "a job could change a read-only file": lambda spec: replace(spec, mounts=(Writable(spec.mounts[0].at),)),
     "a job could read another job's file, change another job's file": lambda spec: replace(
-        spec, write=(spec.work.with_name("other"),)
+        spec, mounts=(*spec.mounts, Writable(spec.work.with_name("other")))
     ),
-    "a job could not read a granted file": lambda spec: replace(spec, read=()),
+    "a job could not read a granted file": lambda spec: replace(spec, mounts=()),
     "a job could not write in its folder": folder_is_read_only,
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.errors import MurError, Refusal
-from mur_mcp.sandbox import View, tmp_layer_files
+from mur_mcp.sandbox.spec import Bind, Closed, Overlay, ReadOnly, Writable, tmp_layer_files
 from tests.support.mur import free_port
 from tests.support.sandboxes import OPEN, run, sandboxes
 
@@ -83,8 +83,8 @@ async def test_closed_paths_and_narrowed_sandboxes(mur, backend):
         (mur.project / name).parent.mkdir(parents=True, exist_ok=True)
         (mur.project / name).write_text("x")
     closed, extra = mur.project / "closed", mur.project / "extra"
-    paths = {"closed": (closed,), "read": (closed / "open", extra / "kept"), "write": (extra,)}
-    async with sandboxes(mur, backend) as make, make.open(**paths) as sandbox:
+    mounts = Closed(closed), ReadOnly(closed / "open"), ReadOnly(extra / "kept"), Writable(extra)
+    async with sandboxes(mur, backend) as make, make.open(mounts=mounts) as sandbox:
         assert await run(sandbox, f"cat {closed}/open/f; echo >> {extra}/f; mkdir sub; echo 1 > ~/f") == (
             0,
             "x",
@@ -126,18 +126,18 @@ async def test_views_show_a_copy_and_overlays_at_the_projects_path(mur):
         folder.mkdir(parents=True)
     for path in (top / "f", copy / "f", top / "modules/m"):
         path.write_text(path.parent.name)
-    views = (View(top, copy), View(top / "modules", top / "modules", upper))
+    views = (Bind(top, copy), Overlay(top / "modules", top / "modules", upper))
     async with sandboxes(mur, "namespaces") as make:
-        async with make.open(work=top, views=views) as first, make.open(work=top, views=views) as second:
+        async with make.open(work=top, mounts=views) as first, make.open(work=top, mounts=views) as second:
             assert await run(first, "cat f modules/m; echo 1 > f; echo 2 > modules/m") == (0, "copymodules")
             assert await run(second, "cat f modules/m") == (0, "1\n2\n")
             assert await read(second, "modules/m") == b"2\n"
             assert (second.on_host(top) / "modules/m").read_text() == "2\n"
-        async with make.open(work=top / "only", read=(top,), views=views) as later:
+        async with make.open(work=top / "only", mounts=(ReadOnly(top), *views)) as later:
             assert await run(later, "pwd; cat ../modules/m; touch new") == (0, f"{top}/only\n2\n")
             assert (await run(later, "touch ../modules/new"))[0] == 1
         nowhere = Path("/usr/share/no/such/folder")
-        async with make.open(work=nowhere, views=(View(nowhere, copy),)) as elsewhere:
+        async with make.open(work=nowhere, mounts=(Bind(nowhere, copy),)) as elsewhere:
             assert await run(elsewhere, "cat f; test -d /usr/share/doc") == (0, "1\n")
     assert (top / "f").read_text() == "project"
     assert (top / "modules/m").read_text() == "modules"
@@ -151,7 +151,7 @@ async def test_landlock_refuses_what_needs_namespaces(mur):
             await make.host.admit(
                 Capabilities.model_validate(OPEN), starts_processes=True, private_loopback=True
             )
-        for fields in ({"views": (View(mur.project, mur.home),)}, {"loopback": "key"}):
+        for fields in ({"mounts": (Bind(mur.project, mur.home),)}, {"loopback": "key"}):
             with pytest.raises(MurError, match="needs namespaces"):
                 async with make.open(**fields):
                     pass

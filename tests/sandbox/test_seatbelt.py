@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from mur_mcp.config.capabilities import Network
-from mur_mcp.sandbox.access import (
+from mur_mcp.sandbox.backends.seatbelt import SeatbeltProfile
+from mur_mcp.sandbox.policy import (
     CHANGE,
     EXECUTE,
     LIST,
@@ -20,7 +21,6 @@ from mur_mcp.sandbox.access import (
     access_at,
     inside,
 )
-from mur_mcp.sandbox.backends.seatbelt import Profile
 from tests.support.mur import REPOSITORY, bootstrap_log, new_marker, processes_with, trace
 
 RULES = {
@@ -79,7 +79,7 @@ def test_the_profile_decides_every_path_as_the_policy_does():
     for _ in range(12):
         kinds = [NONE, LIST, READ, WRITE, WRITE & ~EXECUTE]
         rules = {path: dice.choice(kinds) for path in dice.sample(["/", *paths], 8)}
-        profile = Profile(rules, Network(), None)
+        profile = SeatbeltProfile(rules, Network(), None)
         for path in paths:
             access = access_at(rules, path)
             assert allows(profile, "file-read-data", path) == bool(access & READ_FILES)
@@ -89,14 +89,16 @@ def test_the_profile_decides_every_path_as_the_policy_does():
 
 
 def test_the_folders_above_a_closed_path_cannot_be_renamed():
-    profile = Profile(RULES, Network(), None)
+    profile = SeatbeltProfile(RULES, Network(), None)
     fixed = [form[2][1][1] for form in parsed(profile.text) if form[:2] == ["deny", "file-write-unlink"]]
     assert [profile.parameters[name] for name in fixed] == ["/u/p", "/u/p/a", "/u/p/a/b"]
 
 
 def test_a_path_is_never_part_of_the_text():
     def made(names):
-        return Profile({"/": READ} | {f"/{n}/{name}": WRITE for n, name in enumerate(names)}, Network(), None)
+        return SeatbeltProfile(
+            {"/": READ} | {f"/{n}/{name}": WRITE for n, name in enumerate(names)}, Network(), None
+        )
 
     assert made(HOSTILE).text == made("vwxyz").text
     assert [path[3:] for path in made(HOSTILE).parameters.values()] == ["", *HOSTILE]
@@ -107,7 +109,7 @@ def test_a_path_is_never_part_of_the_text():
     [((), None, []), (("one.test",), 4321, ["localhost:4321"]), (("*",), None, ["*:*"])],
 )
 def test_the_network_is_closed_or_the_proxy_or_open(allow, port, reached):
-    text = Profile(RULES, Network(allow=allow), port).text
+    text = SeatbeltProfile(RULES, Network(allow=allow), port).text
     assert parsed(text)[1] == ["deny", "default"]
     assert re.findall(r'\(remote (?:ip|tcp|udp) "(.*?)"', text) == reached
     assert ("mDNSResponder" in text) == (allow == ("*",))
@@ -115,7 +117,7 @@ def test_the_network_is_closed_or_the_proxy_or_open(allow, port, reached):
 
 @pytest.mark.parametrize("granted", [False, "own", True])
 def test_the_hosts_unix_sockets_need_the_grant(granted):
-    profile = Profile(RULES, Network(unix_sockets=granted), None)
+    profile = SeatbeltProfile(RULES, Network(unix_sockets=granted), None)
     assert allows(profile, "network-outbound", "/u/p/own.sock")
     assert allows(profile, "network-outbound", "/var/run/docker.sock") == (granted is True)
     assert not allows(profile, "network-outbound", "/u/.ssh/agent.sock")

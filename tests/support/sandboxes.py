@@ -5,7 +5,8 @@ from itertools import count
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.settings import HostSettings
-from mur_mcp.sandbox import SandboxSpec, open_host
+from mur_mcp.sandbox.host import open_host
+from mur_mcp.sandbox.spec import SandboxSpec
 
 OPEN = {"network": {"allow": ["*"], "unix_sockets": "own"}}
 

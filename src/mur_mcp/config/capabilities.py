@@ -1,6 +1,9 @@
 """The `capabilities` block of a manifest: what a capsule may use, and how much of it."""
 
-from pathlib import PurePosixPath
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -8,10 +11,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from mur_mcp.config import hosts
 from mur_mcp.config.section import Bounds, Section
 from mur_mcp.config.units import Count, Duration, Size
-from mur_mcp.errors import quoted
+from mur_mcp.errors import MurError, quoted
 
 MIB, GIB = 1 << 20, 1 << 30
 SHELLS = ("bash", "sh", "zsh", "fish", "dash", "ksh")
+_WILDCARD = re.compile(r"[*?[\\]")
+_MOST_SEARCHED, _MOST_MATCHES = 1_000_000, 2_000
 
 
 def _relative(path: str) -> str:
@@ -35,6 +40,103 @@ def _bare_name(name: str) -> str:
 
 def _whole_folder_if_true(value: Any) -> Any:
     return {"true": (".",), "yes": (".",), "false": (), "no": ()}.get(str(value).lower(), value)
+
+
+def _enforceable(entry: str) -> str:
+    from pathspec import GitIgnoreSpec
+
+    path = os.path.expanduser(entry.removeprefix("!"))
+    try:
+        matches_nothing = GitIgnoreSpec.from_lines([path]).patterns[0].include is None
+    except (ValueError, IndexError, re.error):
+        matches_nothing = True
+    problems = {
+        "is not a pattern as in .gitignore": matches_nothing or re.search(r"[\0\n]|\[[^]]*$", path),
+        "names the home folder of an unknown user": path.startswith("~"),
+        "holds a variable or braces, which are not expanded; list each path": re.search(r"^\$|\$?{.*}", path),
+        "holds '..'; give the whole path": ".." in path.split("/")
+        and (_WILDCARD.search(path) or path[0] != "/"),
+        "lies in /proc, which cannot be closed in part": re.match("/+proc(/|$)", path),
+        "would need a search of the whole machine; begin it with a folder": re.match(r"/+[^/]*[*?[]", path),
+    }
+    if problem := next((problem for problem, found in problems.items() if found), None):
+        raise ValueError(f"{quoted(entry)} {problem}")
+    return entry
+
+
+class DenyList:
+    """The entries of `filesystem.deny`, as they hold for one project.
+
+    An entry that starts with / or ~ is a place on this machine. Any other is a line of a .gitignore at the
+    top of the project. Links are followed up to the first wildcard.
+    """
+
+    def __init__(self, entries: Iterable[str], project: Path | None) -> None:
+        # The entries that name one path outright. They hold whether or not it exists, and no `!` lifts them.
+        self.paths: list[str] = []
+        # The folders in which patterns can match, and the patterns as they would stand in /.gitignore.
+        self.roots: list[str] = []
+        lines = []
+        for entry in entries:
+            sign, path = "!" * entry.startswith("!"), os.path.expanduser(entry.removeprefix("!"))
+            if path.startswith("/"):
+                wildcard = _WILDCARD.search(path)
+                if not sign and (not wildcard or os.path.lexists(path)):
+                    self.paths.append(os.path.realpath(path))
+                    continue
+                root = (
+                    path[: wildcard.start() if wildcard else None]
+                    .rstrip("/" * (not wildcard))
+                    .rpartition("/")[0]
+                )
+                root, pattern = os.path.realpath(root or "/"), path[len(root) + 1 :]
+            elif project:
+                root, pattern = (
+                    str(project),
+                    path.removeprefix("./") if "/" in path.rstrip("/") else f"**/{path}",
+                )
+            else:
+                continue
+            self.roots += [] if sign or root in self.roots else [root]
+            lines.append(sign + _WILDCARD.sub(r"\\\g<0>", root.rstrip("/")) + f"/{pattern}")
+        if self.roots:
+            from pathspec import GitIgnoreSpec
+
+            self._patterns = GitIgnoreSpec.from_lines(lines)
+
+    def __bool__(self) -> bool:
+        return bool(self.paths or self.roots)
+
+    def closes(self, path: str, is_folder: bool) -> bool:
+        """Whether this absolute path is denied, or lies in a folder that is."""
+        if any(f"{path}/".startswith(f"{denied.rstrip('/')}/") for denied in self.paths):
+            return True
+        above = (f"{path[:end]}/" for end, char in enumerate(path) if char == "/" and end)
+        return bool(self.roots) and any(map(self._patterns.match_file, (*above, path + "/" * is_folder)))
+
+    def search(self, folders: Iterable[str]) -> list[str]:
+        """The real paths of all that the patterns match in these folders now."""
+        found = []
+        for count, (path, matched) in enumerate(self._walk(list(folders))):
+            found += [os.path.realpath(path)] if matched else []
+            if count > _MOST_SEARCHED or len(found) > _MOST_MATCHES:
+                what = f"filesystem.deny matches over {_MOST_MATCHES} paths, or among over {_MOST_SEARCHED}"
+                raise MurError("E-CAP-002", what, "deny whole folders, or begin each pattern with a folder")
+        return found
+
+    def _walk(self, pending: list[str]) -> Iterator[tuple[str, bool]]:
+        while pending:
+            folder = pending.pop()
+            try:
+                entries = list(os.scandir(folder))
+            except OSError as error:
+                # A folder that cannot be listed may still let a job through to a match.
+                yield folder, isinstance(error, PermissionError) and os.access(folder, os.X_OK)
+                continue
+            for entry in entries:
+                is_folder = entry.is_dir(follow_symlinks=False)
+                yield entry.path, (matched := self._patterns.match_file(entry.path + "/" * is_folder))
+                pending += [entry.path] if is_folder and not matched else []
 
 
 RelativePath = Annotated[str, AfterValidator(_relative)]
@@ -110,7 +212,10 @@ class Filesystem(Section):
     # Host paths beyond the defaults; `deny` wins over everything.
     read: tuple[HostPath, ...] = ()
     write: tuple[HostPath, ...] = ()
-    deny: tuple[HostPath, ...] = ()
+    deny: tuple[Annotated[str, AfterValidator(_enforceable)], ...] = ()
+
+    def denied(self, project: Path | None) -> DenyList:
+        return DenyList(self.deny, project)
 
 
 class Install(Section):

@@ -1,31 +1,19 @@
-"""Which folders a caller may hand to a job. A model picks it, and it becomes writable."""
+"""Which folders a caller may hand to a job. A model picks one; it and its git folder become writable."""
 
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mur_mcp.config.home import BUNDLED, PACKAGE, Home
 from mur_mcp.errors import MurError, Refusal, quoted
 
 _SYSTEM_TREES = (
-    *(
-        "/bin",
-        "/boot",
-        "/dev",
-        "/etc",
-        "/lib",
-        "/lib32",
-        "/lib64",
-        "/libx32",
-        "/nix",
-        "/opt",
-        "/proc",
-        "/run",
-    ),
-    *("/sbin", "/snap", "/sys", "/usr", "/var", "/Applications", "/Library", "/System", "/private"),
+    "/bin /boot /dev /etc /lib /lib32 /lib64 /libx32 /nix /opt /proc /run /sbin /snap /sys /usr /var "
+    "/Applications /Library /System /private"
 )
 _TEMP_TREES = ("/tmp", "/var/tmp", "/var/folders")
 
@@ -74,6 +62,39 @@ def _why_forbidden(path: Path) -> str | None:
         return f"lies in ~/{top}, which holds settings" if top[0] == "." or top.lower() == "library" else None
     if any(_inside(path, Path(tree)) for tree in (*_TEMP_TREES, tempfile.gettempdir())):
         return None
-    return next(
-        (f"lies in the system tree {tree}" for tree in _SYSTEM_TREES if _inside(path, Path(tree))), None
-    )
+    trees = (tree for tree in _SYSTEM_TREES.split() if _inside(path, Path(tree)))
+    return next((f"lies in the system tree {tree}" for tree in trees), None)
+
+
+def git_folders(cwd: Path, home: Home, roots: Sequence[str] | None) -> tuple[Path, ...]:
+    """The git folder that a commit needs, if it lies outside `cwd` in a repository that could be a `cwd`."""
+    top = next((folder for folder in (cwd, *cwd.parents) if os.path.lexists(folder / ".git")), None)
+    with suppress(OSError, ValueError, MurError):
+        if top and (folder := _common_folder(top)) and not folder.is_relative_to(cwd):
+            for repository in (top, folder.parent if folder.name == ".git" else folder):
+                checked_cwd(str(repository), home, roots)
+            return (folder,)
+    return ()
+
+
+def _common_folder(top: Path) -> Path | None:
+    """A job may have written `.git`, so it counts only if the folder that it names points back."""
+    entry = top / ".git"
+    if entry.is_symlink():
+        return None
+    if entry.is_dir():
+        return entry if (entry / "HEAD").is_file() else None
+    own = _named_in(entry, "gitdir: ")
+    if (own / "commondir").exists():
+        shared = _named_in(own / "commondir")
+        return shared if _named_in(own / "gitdir") == entry and own.parent.parent == shared else None
+    return own if _named_in(own / "config", "\tworktree = ") == top else None
+
+
+def _named_in(file: Path, prefix: str = "") -> Path:
+    if not file.is_file():
+        raise FileNotFoundError(file)
+    with file.open("rb") as opened:
+        lines = os.fsdecode(opened.read(1 << 16)).splitlines()
+    named = next((line.removeprefix(prefix) for line in lines if line.startswith(prefix)), "")
+    return Path(os.path.realpath(file.parent / named))

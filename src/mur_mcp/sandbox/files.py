@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from mur_mcp.errors import Refusal, quoted
-from mur_mcp.sandbox.access import CHANGE, READ_FILES, inside, parent_of
+from mur_mcp.sandbox.policy import CHANGE, READ_FILES, inside, parent_of
 
 Mode = Literal["r", "w"]
 

@@ -1,10 +1,13 @@
-"""This machine, as a place to run jobs."""
+"""This machine as a place to run jobs: the choice of a back end, and what that enforces of a capsule."""
 
+import errno
 import logging
 import math
+import os
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,39 +19,161 @@ from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError, warning
 from mur_mcp.process import kernel, rlimits
-from mur_mcp.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, windows_drive
+from mur_mcp.sandbox import landlock_rules
+from mur_mcp.sandbox.backend import Backend
+from mur_mcp.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, Landlock, windows_drive
+from mur_mcp.sandbox.backends.namespaces import Namespaces
+from mur_mcp.sandbox.backends.seatbelt import Seatbelt
 from mur_mcp.sandbox.cgroups.ceiling import MemoryCeiling
-from mur_mcp.sandbox.cgroups.delegation import Launcher, sweep_dead_servers
+from mur_mcp.sandbox.cgroups.delegation import Launcher, start_launcher, sweep_dead_servers
 from mur_mcp.sandbox.cgroups.scopes import Scope, destroy
-from mur_mcp.sandbox.choice import Enforcer, choose
+from mur_mcp.sandbox.defaults import Defaults
 from mur_mcp.sandbox.environment import Environments
-from mur_mcp.sandbox.job_context import JobContext
 from mur_mcp.sandbox.own_folders import sweep_short_tmp
-from mur_mcp.sandbox.policy import PolicyMaker
+from mur_mcp.sandbox.policy import Policy
 from mur_mcp.sandbox.probe import self_check
-from mur_mcp.sandbox.protection import Protection, io_warnings
-from mur_mcp.sandbox.sandbox import Sandbox
-from mur_mcp.sandbox.spec import SandboxSpec, tmp_layer_files
+from mur_mcp.sandbox.sandbox import JobContext, Sandbox
+from mur_mcp.sandbox.spec import SandboxSpec
+from mur_mcp.sandbox.tool_settings import stamp
 
-NO_CGROUP_FIX = (
-    "run it in a systemd user session (`loginctl enable-linger`), or in a cgroup delegated to it alone; "
-    "or accept rlimits alone with the line `host: {allow_no_cgroup: true}` in config.yaml"
-)
+_DOCTOR = "run `mur-mcp doctor` for the fix"
+_LEVELS = ("advisory", "scoped", "sealed")
+_DISK_TROUBLE = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE)]
 _HURRIED_GRACE_SECS = 0.12
 _TIDY_SECS = 2
 
 log = logging.getLogger(__name__)
 
 
-class Host:
-    """Says what can run here, and makes each job's sandbox."""
+@dataclass(eq=False)
+class Enforcer:
+    """A fork server, with its cgroups and the back end that confines its processes."""
 
-    tmp_layer_files = staticmethod(tmp_layer_files)
+    launcher: Launcher
+    backend: Backend
+    # The value of `host.sandbox` that it was chosen under.
+    asked: str
+    # Why each better back end is not in use.
+    rejected: dict[str, str]
+    # What the probe found wrong with this one.
+    fault: str | None = None
+
+    def confines(self) -> bool:
+        return self.backend.confines() and not self.fault
+
+    def gaps(self) -> list[str]:
+        failed = [f"the sandbox failed its self-check: {self.fault}"] if self.fault else []
+        if not kernel.LINUX:
+            failed += [f"the {name} sandbox cannot be used: {why}" for name, why in self.rejected.items()]
+        return self.backend.gaps() + failed
+
+    @property
+    def why_no_namespaces(self) -> str:
+        if why := self.rejected.get("namespaces"):
+            return f"namespaces cannot be used here ({why})"
+        return f"host.sandbox is {self.asked}" if kernel.LINUX else "only Linux has namespaces"
+
+    @property
+    def namespaces_remedy(self) -> str:
+        if not kernel.LINUX:
+            return "run the server on Linux"
+        return _DOCTOR if "namespaces" in self.rejected else "remove `sandbox` from `host` in config.yaml"
+
+
+@dataclass(frozen=True)
+class Protection:
+    """The containment that a capsule gets here, with its warnings and its record for the trace."""
+
+    grants: Capabilities
+    starts_processes: bool
+    # None where the capsule needs no back end.
+    enforcer: Enforcer | None
+
+    @property
+    def gaps(self) -> list[str]:
+        return self.enforcer.gaps() if self.enforcer and self.starts_processes else []
+
+    @property
+    def achieved(self) -> str:
+        if self.enforcer and self.enforcer.backend.remaps and self.grants.containment == "sealed":
+            return "sealed"
+        confined = not (self.enforcer and self.starts_processes) or self.enforcer.confines()
+        return "scoped" if confined else "advisory"
+
+    @property
+    def shortfall(self) -> str | None:
+        floor = self.grants.containment or "advisory"
+        if not self.enforcer or _LEVELS.index(floor) <= _LEVELS.index(self.achieved):
+            return None
+        if floor == "sealed":
+            return f"it needs namespaces, and {self.enforcer.why_no_namespaces}"
+        return "; ".join(self.gaps)
+
+    def warnings(self) -> list[str]:
+        found = [warning("W-SEC-001", "; ".join(gaps))] if (gaps := self.gaps) else []
+        network, enforcer = self.grants.network, self.enforcer if self.starts_processes else None
+        if enforcer and network.allow and not (network.open or enforcer.backend.proxies):
+            what = "network.allow lists hosts, which governs the model endpoint; subprocesses get no network"
+            found.append(warning("W-SEC-003", f"{what}, since {enforcer.why_no_namespaces}"))
+        return found
+
+    def describe(self, scope: Scope | None) -> dict[str, Any]:
+        """Murmur's `effective_grants`, with what is not enforced added."""
+        grants = self.grants
+        backend = self.enforcer.backend if self.enforcer and self.starts_processes else None
+        described = {
+            "declared_containment": grants.containment,
+            "achieved_containment": self.achieved,
+            "floor_met": not self.shortfall,
+            "backend": backend and backend.name,
+            "enforcement_tier": backend.tier() if backend else "none",
+            "landlock_abi": landlock_rules.abi(),
+            "filesystem_scope": grants.filesystem.scope,
+            "read_only": grants.filesystem.read_only,
+            "workdir_exec": grants.filesystem.workdir_exec,
+            "network_allow": grants.network.allow,
+            "unix_sockets": grants.network.unix_sockets,
+            "shell_allow": grants.shell.allow,
+            "spawn_allow": grants.spawn.allow,
+            "env_allow": grants.env.allow,
+            "interpreter_runtime_grants": (),
+            "staged_runtime_grants": (),
+            "resources": vars(grants.resources),
+            "cgroup": scope and {"version": scope.tree.version, "route": scope.tree.route},
+            "io_max": self._io_max(scope),
+            "not_enforced": self.gaps + (backend.socket_gaps(grants.network) if backend else []),
+        }
+        return described | ({"shortfall_reason": self.shortfall} if self.shortfall else {})
+
+    def _io_max(self, scope: Scope | None) -> dict[str, Any]:
+        declared = {"declared_bytes_per_sec": self.grants.resources.cgroup_io_bytes_per_sec}
+        if not (self.starts_processes and kernel.LINUX):
+            return declared | {"status": "not-required"}
+        if not scope:
+            return declared | {"status": "not-probed", "reason": "there is no cgroup to probe"}
+        if scope.io_problem:
+            return declared | {"status": "unavailable", "reason": scope.io_problem}
+        return declared | {"status": "enforced"}
+
+
+def io_warnings(scope: Scope | None) -> list[str]:
+    if not (scope and scope.io_problem):
+        return []
+    return [warning("W-SEC-021", f"cgroup_io_bytes_per_sec is not applied: {scope.io_problem}")]
+
+
+class Host:
+    """Says what can run here, and makes each job's sandbox.
+
+    A server has one. It owns the fork server, the server's cgroups and the survey of the machine.
+    """
+
     most_jobs = staticmethod(rlimits.most_jobs)
 
     def __init__(self, settings: HostSettings, mur_home: Path) -> None:
         self._settings, self._mur_home = settings, mur_home
-        self._policies, self._environments = PolicyMaker(mur_home), Environments()
+        self._environments = Environments()
+        self._defaults: Defaults | None = None
         self.memory = MemoryCeiling(settings.memory_ceiling_bytes)
         # Set by `open_host`.
         self.tasks: TaskGroup
@@ -76,14 +201,14 @@ class Host:
             async with self._choosing:
                 if not self._has_enforcer():
                     rlimits.raise_own_file_limit()
-                    await sweep_short_tmp(self._policies.short_tmp)
-                    self._enforcers.append(await choose(self.settings.sandbox, self.memory.size, self.probe))
+                    await sweep_short_tmp()
+                    self._enforcers.append(await self._choose(self.settings.sandbox))
                     launcher = self._enforcers[-1].launcher
                     launcher.spawner.on_death = lambda: self.tasks.start_soon(self._bury, launcher)
                     self.memory.apply(self.settings.memory_ceiling_bytes, launcher.tree)
         return self._enforcers[-1]
 
-    async def probe(self, enforcer: Enforcer) -> str | None:
+    async def _probe(self, enforcer: Enforcer) -> str | None:
         """Tries granted and closed actions in a real sandbox, and says what went wrong."""
         (private := self._mur_home / "mcp").mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="probe-", dir=private, ignore_cleanup_errors=True) as scratch:
@@ -93,31 +218,25 @@ class Host:
                 enforcer.backend.tidy()
 
     async def can_remap(self) -> bool:
-        """Whether a spec's `views` work."""
+        """Whether `Bind` and `Overlay` mounts work."""
         return (await self.enforcer()).backend.remaps
 
     async def admit(
         self, grants: Capabilities, *, starts_processes: bool, private_loopback: bool = False
     ) -> list[str]:
         """Raises if such a job cannot start here; else returns its warnings."""
-        protection = await self._protection(grants, starts_processes)
-        protection.require_floor()
-        if not (starts_processes and (enforcer := protection.enforcer)):
-            return protection.warnings()
-        if private_loopback:
-            _require(enforcer, enforcer.backend.private_loopback, "ports: private")
-        found = self._scope_warnings(enforcer.launcher) + protection.warnings()
+        enforcer, found = await self._admitted(grants, starts_processes, private_loopback)
         # The default rate is best effort, and most hosts do not delegate io; only a declared one is news.
         declared = grants.resources.model_fields_set
-        if {"cgroup_io_bytes_per_sec", "cgroup_cpu_percent"} & declared:
+        if enforcer and starts_processes and {"cgroup_io_bytes_per_sec", "cgroup_cpu_percent"} & declared:
             async with self.throwaway_scope(grants, self._mur_home) as scope:
                 found += io_warnings(scope) if "cgroup_io_bytes_per_sec" in declared else []
         return found
 
     async def explain(self, grants: Capabilities, work: Path, *, starts_processes: bool) -> dict[str, Any]:
         if not starts_processes:
-            protection = await self._protection(grants, starts_processes)
-            return protection.describe(None) | {"warnings": protection.warnings()}
+            needed = await self.enforcer() if grants.containment == "sealed" else None
+            return Protection(grants, False, needed).describe(None) | {"warnings": []}
         protection = Protection(grants, starts_processes, enforcer := await self.enforcer())
         async with self.throwaway_scope(grants, work) as scope:
             found = self._scope_warnings(enforcer.launcher) + protection.warnings() + io_warnings(scope)
@@ -135,10 +254,20 @@ class Host:
     @asynccontextmanager
     async def sandbox(self, spec: SandboxSpec, enforcer: Enforcer | None = None) -> AsyncIterator[Sandbox]:
         """No process of the job outlives this block. Only the probe names an `enforcer`."""
-        enforcer, warnings = (enforcer, list[str]()) if enforcer else await self._admitted(spec)
-        policy = self._policies.policy(spec)
-        job = JobContext(spec, enforcer, self._usable_enforcer, self.tasks)
-        sandbox = Sandbox(policy, job, self._environments)
+        warnings: list[str] = []
+        if not enforcer:
+            enforcer, warnings = await self._admitted(
+                spec.capabilities, spec.starts_processes, bool(spec.loopback)
+            )
+        if spec.views:
+            enforcer = enforcer or await self.enforcer()
+            _require(enforcer, enforcer.backend.remaps, "a copy at the project's own path")
+        if enforcer and not enforcer.backend.remaps and (drive := windows_drive(str(spec.work))):
+            warnings.append(warning("W-SEC-001", f"{spec.work} lies on {drive}, {ON_WINDOWS}", OFF_WINDOWS))
+        make = partial(Policy, spec, self._mur_home, self._survey())
+        policy = await anyio.to_thread.run_sync(make) if spec.capabilities.filesystem.deny else make()
+        job = JobContext(spec, enforcer, self._usable_enforcer, self._environments, self.tasks)
+        sandbox = Sandbox(policy, job, Protection(spec.capabilities, spec.starts_processes, enforcer))
         self._jobs.add(job)
         try:
             if job.tree:
@@ -177,26 +306,71 @@ class Host:
             await self._enforcers.pop().launcher.close()
 
     def _has_enforcer(self) -> bool:
-        return bool(self._enforcers) and self._enforcers[-1].stands(self.settings.sandbox)
+        if not self._enforcers:
+            return False
+        last = self._enforcers[-1]
+        # A choice that a passing lack of disk or descriptors spoiled is made again, once no job rests on it.
+        spoiled = any(words in str((last.fault, last.rejected)) for words in _DISK_TROUBLE)
+        stands = not spoiled or any(job.enforcer is last for job in self._jobs)
+        return stands and last.launcher.spawner.alive and last.asked == self.settings.sandbox
 
-    async def _protection(self, grants: Capabilities, starts_processes: bool) -> Protection:
-        if starts_processes:
-            return Protection(grants, True, await self._usable_enforcer())
-        return Protection(grants, False, await self.enforcer() if grants.containment == "sealed" else None)
+    def _survey(self) -> Defaults:
+        known = self._defaults
+        if not (
+            known
+            and known.settings.is_current()
+            and all(stamp(at) == was for at, was in known.stamps.items())
+        ):
+            self._defaults = known = Defaults()
+        return known
 
-    async def _admitted(self, spec: SandboxSpec) -> tuple[Enforcer | None, list[str]]:
-        protection = await self._protection(spec.capabilities, spec.starts_processes)
-        protection.require_floor()
-        enforcer, found = protection.enforcer, protection.warnings()
-        if spec.views:
-            enforcer = enforcer or await self.enforcer()
-            _require(enforcer, enforcer.backend.remaps, "a copy at the project's own path")
-        if enforcer and spec.starts_processes:
-            _require(enforcer, enforcer.backend.private_loopback or not spec.loopback, "ports: private")
-            found += self._scope_warnings(enforcer.launcher)
-            if not enforcer.backend.remaps and (drive := windows_drive(str(spec.work))):
-                found.append(warning("W-SEC-001", f"{spec.work} lies on {drive}, {ON_WINDOWS}", OFF_WINDOWS))
-        return enforcer, found
+    @property
+    def no_cgroup_fix(self) -> str:
+        return (
+            "run it in a systemd user session (`loginctl enable-linger`), or in a cgroup delegated to it "
+            "alone; or accept rlimits alone with the line `host: {allow_no_cgroup: true}` "
+            f"in {self._mur_home}/config.yaml"
+        )
+
+    async def _choose(self, asked: str) -> Enforcer:
+        """The first back end that starts and passes the probe. The last does what the kernel can."""
+        candidates: list[type[Backend]] = [Namespaces if kernel.LINUX else Seatbelt, Landlock]
+        rejected: dict[str, str] = {}
+        for kind in (kind for kind in candidates if asked in ("auto", kind.name)):
+            enforcer = Enforcer(await start_launcher(self.memory.size), kind(), asked, rejected)
+            try:
+                await enforcer.backend.start(enforcer.launcher.spawner)
+                if enforcer.confines() and not enforcer.gaps():
+                    enforcer.fault = await self._probe(enforcer)
+            except OSError as error:
+                enforcer.fault = str(error)
+            except BaseException:
+                await enforcer.launcher.close()
+                raise
+            if not enforcer.fault or kind is Landlock:
+                return enforcer
+            rejected[kind.name] = enforcer.fault
+            await enforcer.launcher.close()
+        why = rejected.get(asked, "this system does not have it")
+        remedy = f"remove `sandbox` from `host` in config.yaml, or {_DOCTOR}"
+        raise MurError("E-CAP-003", f"host.sandbox is {asked}, which cannot be used here: {why}", remedy)
+
+    async def _admitted(
+        self, grants: Capabilities, starts_processes: bool, private_loopback: bool
+    ) -> tuple[Enforcer | None, list[str]]:
+        """The back end for such a job, if it needs one, and the job's warnings."""
+        sealed = grants.containment == "sealed"
+        enforcer = (
+            await self._usable_enforcer() if starts_processes else await self.enforcer() if sealed else None
+        )
+        protection = Protection(grants, starts_processes, enforcer)
+        if enforcer and (reason := protection.shortfall):
+            remedy = f"{enforcer.namespaces_remedy}, or lower `containment`" if sealed else None
+            raise MurError("E-CAP-003", f"containment: {grants.containment} is not met: {reason}", remedy)
+        if not (enforcer and starts_processes):
+            return enforcer, []
+        _require(enforcer, enforcer.backend.private_loopback or not private_loopback, "ports: private")
+        return enforcer, self._scope_warnings(enforcer.launcher) + protection.warnings()
 
     async def _usable_enforcer(self) -> Enforcer:
         enforcer = await self.enforcer()
@@ -206,20 +380,15 @@ class Host:
             if not any(job.enforcer is enforcer for job in self._jobs):
                 launcher.spawner.close()
             what = f"no cgroup can bound this capsule's processes ({'; '.join(launcher.problems)})"
-            raise MurError("E-RUN-012", what, NO_CGROUP_FIX)
+            raise MurError("E-RUN-012", what, self.no_cgroup_fix)
         return enforcer
 
     def _scope_warnings(self, launcher: Launcher) -> list[str]:
         if launcher.tree:
             return []
-        memory = (
-            ""
-            if kernel.LINUX
-            else ", and no memory bound at all from the kernel; both are watched, as a best effort"
-        )
-        line = warning(
-            "W-SEC-010", f"jobs run under rlimits alone: there is no bound on a process tree{memory}"
-        )
+        what = "jobs run under rlimits alone: there is no bound on a process tree"
+        watched = ", and no memory bound at all from the kernel; both are watched, as a best effort"
+        line = warning("W-SEC-010", what if kernel.LINUX else what + watched)
         if not self._warned:
             self._warned = True
             log.warning("%s", line)
@@ -247,11 +416,8 @@ class Host:
 
 def _require(enforcer: Enforcer, able: bool, what: str) -> None:
     if not able:
-        raise MurError(
-            "E-CAP-003",
-            f"{what} needs namespaces, and {enforcer.why_no_namespaces}",
-            enforcer.namespaces_remedy,
-        )
+        what = f"{what} needs namespaces, and {enforcer.why_no_namespaces}"
+        raise MurError("E-CAP-003", what, enforcer.namespaces_remedy)
 
 
 @asynccontextmanager

@@ -10,8 +10,7 @@ from contextlib import suppress
 import anyio
 
 from mur_mcp.process.identity import process_identity
-from mur_mcp.sandbox.access import inside
-from mur_mcp.sandbox.policy import Policy
+from mur_mcp.sandbox.policy import SHORT_TMP, Policy, inside
 
 # `pip install --user` writes in these, so they are the job's own.
 USER_INSTALLS = (".local/bin", ".local/lib")
@@ -20,22 +19,20 @@ _ABANDONED_SECS = 86400
 
 def furnish_home(policy: Policy) -> str:
     """Fills the job's home with links to what it may read of the user's, and with the user's settings."""
-    home, shared = str(policy.spec.home), policy.shared()
+    home = str(policy.spec.home)
     # One that a job has used may hold links of its making, which must not be written through.
     if os.listdir(home):
         return home
-    files = dict(shared.home_files)
-    if packages := shared.home_entries.get(".local/lib"):
+    files = dict(policy.home_files)
+    if packages := policy.home_entries.get(".local/lib"):
         for site in glob.glob("python*/site-packages", root_dir=packages):
             files[f".local/lib/{site}/user.pth"] = f"import site; site.addsitedir({f'{packages}/{site}'!a})\n"
     links: dict[str, str] = {}
-    for name, target in shared.home_entries.items():
+    for name, target in policy.home_entries.items():
         if name not in USER_INSTALLS and not any(inside(name, above) for above in links):
             links[name] = target
-    for folder in sorted(
-        {name[:end] for name in (*files, *links) for end, char in enumerate(name) if char == "/"}
-    ):
-        os.mkdir(f"{home}/{folder}")
+    for name in (*files, *links):
+        os.makedirs(os.path.dirname(f"{home}/{name}"), exist_ok=True)
     for name, text in files.items():
         with open(f"{home}/{name}", "wb", buffering=0) as file:
             file.write(os.fsencode(text))
@@ -50,14 +47,13 @@ class ShortTmp:
 
     def __init__(self, policy: Policy) -> None:
         self._usual = self.path = str(policy.spec.tmp)
-        top = policy.private[1]
         # Where none can be made safely, the long path must do.
         with suppress(OSError):
             with suppress(FileExistsError):
-                os.mkdir(top, 0o700)
-            if _is_ours(top):
+                os.mkdir(SHORT_TMP, 0o700)
+            if _is_ours(SHORT_TMP):
                 os.unlink(self._usual) if os.path.islink(self._usual) else os.rmdir(self._usual)
-                self.path = tempfile.mkdtemp(prefix=f"{os.getpid():x}.", dir=top)
+                self.path = tempfile.mkdtemp(prefix=f"{os.getpid():x}.", dir=SHORT_TMP)
                 os.symlink(self.path, self._usual)
         if self.path == self._usual:
             os.makedirs(self.path, exist_ok=True)
@@ -70,14 +66,14 @@ class ShortTmp:
                 os.mkdir(self._usual)
 
 
-async def sweep_short_tmp(top: str) -> None:
+async def sweep_short_tmp() -> None:
     """Removes those of servers that were killed."""
     with suppress(OSError, ValueError):
-        for name in os.listdir(top) if _is_ours(top) else ():
+        for name in os.listdir(SHORT_TMP) if _is_ours(SHORT_TMP) else ():
             # A server in another pid namespace may share the folder, so a missing pid is not proof enough.
-            old = time.time() - os.lstat(f"{top}/{name}").st_mtime > _ABANDONED_SECS
+            old = time.time() - os.lstat(f"{SHORT_TMP}/{name}").st_mtime > _ABANDONED_SECS
             if old and not process_identity(int(name.partition(".")[0], 16)):
-                await _remove(f"{top}/{name}")
+                await _remove(f"{SHORT_TMP}/{name}")
 
 
 def _is_ours(folder: str) -> bool:

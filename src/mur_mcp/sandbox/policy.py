@@ -1,210 +1,163 @@
 """What one sandbox may touch, in terms that every back end can enforce."""
 
-import functools
 import os
 import re
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from mur_mcp.config.capabilities import Network
 from mur_mcp.errors import MurError
-from mur_mcp.sandbox.access import (
-    CHANGE,
-    EXECUTE,
-    NONE,
-    READ,
-    READ_FILES,
-    WRITE,
-    Rules,
-    access_at,
-    common,
-    denying,
-    inside,
-    real,
-)
 from mur_mcp.sandbox.defaults import Defaults
-from mur_mcp.sandbox.spec import SandboxSpec, View
+from mur_mcp.sandbox.spec import Closed, Overlay, ReadOnly, SandboxSpec, View, Writable
 
-_FRESH_SECS = 1.0
-_REMEMBERED = 16
+NONE, LIST, READ_FILES, EXECUTE, CHANGE = 0, 1, 2, 4, 8
+READ = LIST | READ_FILES | EXECUTE
+WRITE = READ | CHANGE
+# What may be done at each path. The longest matching path decides.
+Rules = dict[str, int]
+
 # Whoever listens in these starts processes outside the job's cgroup, so no grant opens their sockets.
 SERVICE_MANAGERS = ("/run/systemd", "/run/dbus", "/run/user")
-
-
-class Grants(NamedTuple):
-    """All that decides the rules beyond the private folders. The jobs of a batch have the same."""
-
-    read: tuple[str, ...]
-    write: tuple[str, ...]
-    deny: tuple[str, ...]
-    given: tuple[tuple[str, int], ...]
-    variables: tuple[str, ...]
-    sealed: bool
-    # A folder that was removed and made again is another folder to the kernel.
-    work_inode: int
-    outer: "Grants | None"
-
-
-@dataclass(frozen=True, eq=False)
-class SharedRules:
-    """The rules beyond the private folders. It stays one object while they hold, so it can key a cache."""
-
-    rules: Rules
-    denied: tuple[str, ...]
-    # The user's home folder, what a job sees in it (by relative path, with the real one), and the settings.
-    home: str
-    home_entries: dict[str, str]
-    home_files: dict[str, str]
-    # The settings files from which a secret was taken.
-    redacted: tuple[str, ...]
-    inodes: tuple[int, ...]
+# Holds each job's $TMPDIR where the back end cannot mount one at a short path.
+SHORT_TMP = f"{os.path.realpath('/var/tmp')}/mur-{os.getuid()}"
+_MOUNT_ACCESS = {Closed: NONE, ReadOnly: READ, Writable: WRITE}
 
 
 class Policy:
-    """One sandbox's paths and network. The longest matching path decides, and `deny` beats all."""
+    """One sandbox's paths and network, worked out once from its spec and the machine's defaults.
+
+    Mounts outrank the capsule's grants, which outrank the defaults; `deny` beats all. With `outer`, it allows
+    only what that policy does too. With patterns in `deny`, making one searches the disk.
+    """
 
     def __init__(
-        self, maker: "PolicyMaker", spec: SandboxSpec, cwd: Path, own: Rules, grants: Grants
+        self, spec: SandboxSpec, mur_home: Path, defaults: Defaults, outer: "Policy | None" = None
     ) -> None:
-        self._maker, self._grants = maker, grants
-        self.spec, self.cwd, self.sealed = spec, cwd, grants.sealed
-        self.network: Network = spec.capabilities.network
-        # The folders that hold every job's state. They are closed but for `own`.
-        self.private, self.own = maker.private, own
-        self.cache = maker.cache(spec.name)
+        self.spec, self.defaults, self.home = spec, defaults, defaults.home
+        self.network, self.cwd = spec.capabilities.network, _scoped_folder(spec)
+        self.sealed: bool = spec.capabilities.containment == "sealed" or bool(outer and outer.sealed)
+        # The folders that hold every job's state. Only a mount opens a part of them.
+        self.private = (str(mur_home), SHORT_TMP)
+        self.cache = mur_home / "mcp/caches" / spec.name
+        if spec.starts_processes:
+            os.makedirs(self.cache, exist_ok=True)
+        files, given = spec.capabilities.filesystem, self._given()
+        granted = dict.fromkeys(real(files.read), READ) | dict.fromkeys(real(files.write), WRITE)
+        self.denied: tuple[str, ...] = (*self._denied(), *(outer.denied if outer else ()))
+        rules = self._combined(granted, given)
+        for path in self.denied:
+            rules = {other: access for other, access in rules.items() if not inside(other, path)} | {
+                path: NONE
+            }
+        if outer:
+            rules = {path: access_at(rules, path) & outer.access(path) for path in rules | outer.rules}
+        self.rules: Rules = rules
+        # What a job finds in its home folder: the user's entries by their real paths, and cleaned settings.
+        self.home_entries: dict[str, str] = {}
+        self.home_files: dict[str, str] = {}
+        # The settings files from which a secret was taken.
+        self.redacted: list[str] = []
+        self._fill_home(granted, given)
+
+    def shared(self) -> "Policy":
+        return self
+
+    @property
+    def own(self) -> Rules:
+        return {path: access for path, access in self.rules.items() if self.is_private(path)}
 
     def narrowed(self, spec: SandboxSpec) -> "Policy":
-        return self._maker.policy(spec, self)
-
-    def shared(self) -> SharedRules:
-        return self._maker.shared(self._grants, self.spec.tmp_layer)
-
-    def rules(self) -> Rules:
-        return self.shared().rules | dict.fromkeys(self.private, NONE) | self.own
+        return Policy(spec, Path(self.private[0]), self.defaults, self)
 
     def access(self, path: str) -> int:
-        private = any(inside(path, folder) for folder in self.private)
-        return access_at(self.own if private else self.shared().rules, path)
+        return access_at(self.rules, path)
 
+    def is_private(self, path: str) -> bool:
+        return inside(path, self.private[0]) or inside(path, self.private[1])
 
-class PolicyMaker:
-    """Makes policies, and keeps what many of them have in common."""
-
-    def __init__(self, mur_home: Path) -> None:
-        self.cache = functools.cache((mur_home / "mcp/caches").joinpath)
-        self.short_tmp = f"{os.path.realpath('/var/tmp')}/mur-{os.getuid()}"
-        self.private = (str(mur_home), self.short_tmp)
-        self._shared: dict[Grants, tuple[SharedRules, Defaults, float]] = {}
-
-    @functools.cached_property
-    def _defaults(self) -> Defaults:
-        return Defaults()
-
-    def policy(self, spec: SandboxSpec, outer: Policy | None = None) -> Policy:
-        """With `outer`, it allows only what that does too."""
-        files, cwd = spec.capabilities.filesystem, _scoped_folder(spec)
-        given = _given(spec, cwd, cache := self.cache(spec.name))
-        if spec.starts_processes and not os.path.isdir(cache):
-            os.makedirs(cache, exist_ok=True)
-        own = {path: access for path, access in given.items() if inside(path, self.private[0])}
-        inode = 0 if str(cwd) in own or spec.views else cwd.stat().st_ino
-        grants = Grants(
-            files.read,
-            files.write,
-            files.deny,
-            tuple(rule for rule in given.items() if rule[0] not in own),
-            spec.capabilities.env.allow,
-            spec.capabilities.containment == "sealed" or bool(outer and outer.sealed),
-            inode,
-            outer._grants if outer else None,
+    def _given(self) -> Rules:
+        """The job's own paths. Links among these are never followed: a job may have planted one."""
+        spec, files, cwd = self.spec, self.spec.capabilities.filesystem, str(self.cwd)
+        write = WRITE if files.workdir_exec else WRITE & ~EXECUTE
+        given = {
+            str(each.at): _MOUNT_ACCESS[type(each)] for each in spec.mounts if type(each) in _MOUNT_ACCESS
+        }
+        given |= {str(spec.work): NONE} | dict.fromkeys(
+            map(str, (self.cache, spec.home, spec.tmp, cwd)), write
         )
-        for denied in real(files.deny):
-            own = {path: access for path, access in own.items() if not inside(path, denied)}
-            own |= {denied: NONE} if inside(denied, self.private[0]) else {}
-        return Policy(self, spec, cwd, common(own, outer.own) if outer else own, grants)
+        for path in real(spec.work / part for part in files.read_only):
+            if inside(path, str(spec.work)) or inside(cwd, path):
+                given[cwd if inside(cwd, path) else path] = READ & write
+        for at in (str(view.at) for view in spec.views):
+            if not any(inside(at, path) for path in given):
+                given[at] = READ if "." in files.read_only or files.scope else write
+        return given
 
-    def shared(self, grants: Grants, run: object = None) -> SharedRules:
-        if not self._defaults.is_current(run):
-            self._defaults = Defaults(self._defaults)
-        known, defaults, made = self._shared.pop(grants, (None, None, 0))
-        # Granted paths come and go without a sign in the home folder.
-        named = grants.read or grants.write or grants.deny or len(grants.given) > 1 or grants.outer
-        if not known or defaults is not self._defaults or (named and time.monotonic() - made > _FRESH_SECS):
-            fresh, made = self._make(grants), time.monotonic()
-            known = known if known and vars(known) == vars(fresh) else fresh
-        self._shared[grants] = known, self._defaults, made
-        for old in list(self._shared)[:-_REMEMBERED]:
-            self._shared.pop(old, None)
-        return known
-
-    def _make(self, grants: Grants) -> SharedRules:
-        defaults, given, denied = self._defaults, dict(grants.given), real(grants.deny)
-        granted = dict.fromkeys(real(grants.read), READ) | dict.fromkeys(real(grants.write), WRITE)
-        rules = defaults.rules(sealed=grants.sealed) | granted | given
-        # A grant for reading must not take writing away, nor a default open what this job has closed.
-        writable = {path: access for path, access in rules.items() if access & CHANGE}
+    def _combined(self, granted: Rules, given: Rules) -> Rules:
+        defaults = self.defaults
+        if self.sealed:
+            rules = {"/": NONE} | dict.fromkeys(defaults.sealed_system, READ)
+        else:
+            rules = {"/": READ} | {f"{self.home}/{name}": NONE for name in defaults.names if name[0] == "."}
+        rules |= (
+            dict.fromkeys(defaults.readable, READ) | {"/dev": LIST} | dict.fromkeys(defaults.devices, WRITE)
+        )
+        rules |= dict.fromkeys(defaults.logins, NONE) | dict.fromkeys(defaults.system_secrets, LIST)
+        rules = {path: access for path, access in (rules | granted).items() if not self.is_private(path)}
+        # A grant for reading must not take writing away, nor a default open what a mount has closed.
+        writable = {path: access for path, access in (rules | given).items() if access & CHANGE}
+        mounted = {"/": READ} | given
         for path, access in rules.items():
-            if access == READ and path not in given:
-                rules[path] |= access_at(writable, path)
-            if path not in granted and not access_at({"/": READ} | given, path):
+            if path not in granted and not access_at(mounted, path):
                 rules[path] = NONE
-        rules = denying(rules, denied)
-        outer = self.shared(grants.outer) if grants.outer else None
-        if outer:
-            rules, denied = common(rules, outer.rules), [*denied, *outer.denied]
-        rules = {path: rules[path] for path in rules if not any(inside(path, top) for top in self.private)}
+            elif access == READ:
+                rules[path] |= access_at(writable, path)
+        return rules | dict.fromkeys(self.private, NONE) | given
+
+    def _denied(self) -> list[str]:
+        """What `deny` closes now. What it closes in a project, it closes in the job's copy too."""
+        spec = self.spec
+        entries = spec.capabilities.filesystem.denied(spec.project or spec.work)
+        paths = entries.paths + entries.search(entries.roots) if entries else []
+        if not (spec.project and spec.copy):
+            return paths
+        project, copy = str(spec.project), str(spec.copy)
+        copied = [copy + path[len(project) :] for path in paths if inside(path, project)]
+        # The host makes nothing in a copy, so a path that is absent there needs no guard.
+        present = [path for path in copied if any(map(os.path.lexists, on_disk(spec.views, path)))]
+        return [path for path in paths if not inside(path, copy)] + present
+
+    def _fill_home(self, granted: Rules, given: Rules) -> None:
+        grants, defaults, home = self.spec.capabilities, self.defaults, self.home
 
         def readable(path: str) -> bool:
-            return not inside(path, self.private[0]) and bool(access_at(rules, path) & READ_FILES)
+            return not self.is_private(path) and bool(self.access(path) & READ_FILES)
 
-        named = [*defaults.toolchains, *map(os.path.expanduser, grants.read + grants.write), *given]
-        names = [name for name in defaults.names if not name.startswith(".")]
-        names += [os.path.relpath(path, defaults.home) for path in named if inside(path, defaults.home)]
-        entries = {name: os.path.realpath(f"{defaults.home}/{name}") for name in sorted(names) if name != "."}
-        files, redacted = {}, []
+        named = [*map(os.path.expanduser, grants.filesystem.read + grants.filesystem.write), *given]
+        names = [
+            path[len(home) + 1 :]
+            for path in named
+            if inside(parent_of(path), home) and not self.is_private(path)
+        ]
+        entries = defaults.home_entries | {
+            name.rstrip("/"): os.path.realpath(f"{home}/{name}") for name in names
+        }
         for name, copy in defaults.settings.copies.items():
             source = os.path.realpath(copy.source)
             if access_at(granted, source) and readable(source):
                 entries[name] = source
-            elif not any(inside(source, path) for path in denied):
-                files[name] = _with_variables(copy.text, grants.variables)
-                redacted += [copy.source.replace(f"{defaults.home}/", "~/", 1)] * copy.lost_secret
-        entries = {name: path for name, path in entries.items() if readable(path) and name not in files}
-        inodes = tuple(map(_inode, (*rules, *entries.values())))
-        return SharedRules(rules, tuple(denied), defaults.home, entries, files, tuple(redacted), inodes)
+            elif not any(inside(source, path) for path in self.denied):
+                entries.pop(name, None)
+                self.home_files[name] = _with_variables(copy.text, grants.env.allow)
+                self.redacted += [copy.source.replace(f"{home}/", "~/", 1)] * copy.lost_secret
+        self.home_entries = {name: path for name, path in sorted(entries.items()) if readable(path)}
 
 
-def _inode(path: str) -> int:
-    try:
-        return os.lstat(path).st_ino
-    except OSError:
-        return 0
+SharedRules = Policy
 
 
 def _with_variables(text: str, granted: tuple[str, ...]) -> str:
     """Drops the lines that take a token from a variable which the job lacks: they would send nonsense."""
     return re.sub(r"(?m)^.*_\w+=.*\$\{(\w+)\}.*\n", lambda line: line[0] * (line[1] in granted), text)
-
-
-def _given(spec: SandboxSpec, cwd: Path, cache: Path) -> Rules:
-    """The job's own paths. Links among these are never followed: a job may have planted one."""
-    files, top = spec.capabilities.filesystem, str(spec.work)
-    write = WRITE if files.workdir_exec else WRITE & ~EXECUTE
-    work = {top: NONE, str(cwd): write}
-    for path in real(spec.work / part for part in files.read_only):
-        if inside(path, top) or inside(str(cwd), path):
-            work[str(cwd) if inside(str(cwd), path) else path] = READ & write
-    given: Rules = {}
-    for paths, access in ((spec.closed, NONE), (spec.read, READ), (spec.write, WRITE)):
-        given |= dict.fromkeys(map(str, paths), access)
-    given |= {str(cache): write, str(spec.home): write, str(spec.tmp): write} | work
-    for at in (str(view.at) for view in spec.views):
-        if not any(inside(at, path) for path in given):
-            given[at] = READ if "." in files.read_only or files.scope else write
-    return given
 
 
 def _scoped_folder(spec: SandboxSpec) -> Path:
@@ -223,5 +176,31 @@ def on_disk(views: Sequence[View], path: str) -> list[str]:
     """Where what the job sees at `path` is stored, with the place that takes its writes first."""
     for view in reversed(views):
         if inside(path, str(view.at)):
-            return [f"{top}{path[len(str(view.at)) :]}" for top in (view.upper, view.source) if top]
+            tops = (view.upper, view.source) if isinstance(view, Overlay) else (view.source,)
+            return [f"{top}{path[len(str(view.at)) :]}" for top in tops]
     return [path]
+
+
+def inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0] or "/"
+
+
+def access_at(rules: Mapping[str, int], path: str) -> int:
+    while path not in rules and path != "/":
+        path = parent_of(path)
+    return rules.get(path, NONE)
+
+
+def real(paths: Iterable[str | Path]) -> list[str]:
+    return [os.path.realpath(os.path.expanduser(path)) for path in paths]
+
+
+def entries_of(path: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(path))
+    except OSError:
+        return []

@@ -14,7 +14,7 @@ import anyio
 from mur_mcp.config.capabilities import Capabilities, Filesystem, Network
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.sandbox.sandbox import Sandbox
-from mur_mcp.sandbox.spec import SandboxSpec
+from mur_mcp.sandbox.spec import ReadOnly, SandboxSpec
 
 OpenSandbox = Callable[[SandboxSpec], AbstractAsyncContextManager[Sandbox]]
 
@@ -65,21 +65,15 @@ async def self_check(open_sandbox: OpenSandbox, scratch: Path) -> str | None:
 async def _check(
     open_sandbox: OpenSandbox, scratch: Path, outside: Path, listener: socket.socket
 ) -> str | None:
-    spec, bash = (
-        _lay_out(scratch, outside),
-        shutil.which("bash", path=f"{os.defpath}:{os.getenv('PATH', '')}"),
-    )
+    spec = _lay_out(scratch, outside)
+    bash = shutil.which("bash", path=f"{os.defpath}:{os.getenv('PATH', '')}")
     granted = _GRANTED | (_PROXY if bash else {})
     lines = [
         f"if {words}; then echo {shlex.quote(action)}; fi" for action, words in (granted | _CLOSED).items()
     ]
     lines += [f'echo x >>"{path}"' for path in _UNCHANGED.values()] + [_DIRECT] * bool(bash)
-    values = {
-        "scratch": scratch,
-        "outside": outside,
-        "server": os.getpid(),
-        "port": listener.getsockname()[1],
-    }
+    port = listener.getsockname()[1]
+    values = {"scratch": scratch, "outside": outside, "server": os.getpid(), "port": port}
     said, complaints = bytearray(), bytearray()
     async with open_sandbox(spec) as sandbox:
         process = await sandbox.spawn(
@@ -109,7 +103,9 @@ def _lay_out(scratch: Path, outside: Path) -> SandboxSpec:
     grants = Capabilities(
         network=Network(allow=("probe.invalid",)), filesystem=Filesystem(deny=(str(outside / "denied"),))
     )
-    return SandboxSpec(".probe", grants, work, home, tmp, read=(scratch / "granted",), stop_grace=0)
+    return SandboxSpec(
+        ".probe", grants, work, home, tmp, mounts=(ReadOnly(scratch / "granted"),), stop_grace=0
+    )
 
 
 def _effects(scratch: Path, outside: Path, listener: socket.socket) -> list[str]:

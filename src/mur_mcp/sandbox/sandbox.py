@@ -3,42 +3,49 @@
 import errno
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import anyio
+from anyio.abc import TaskGroup
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.errors import MurError, Refusal
+from mur_mcp.process import kernel
 from mur_mcp.process.listening import listens_on
 from mur_mcp.process.process import Process
 from mur_mcp.process.rlimits import rlimits
 from mur_mcp.process.spawner import Launch
 from mur_mcp.process.streams import Streams
-from mur_mcp.sandbox import hints, job_network
-from mur_mcp.sandbox.access import CHANGE, READ_FILES, inside
+from mur_mcp.sandbox import hints
 from mur_mcp.sandbox.backend import Confinement
+from mur_mcp.sandbox.cgroups.scopes import Scope
 from mur_mcp.sandbox.environment import Environments, granted_variables
 from mur_mcp.sandbox.files import Mode, open_confined
-from mur_mcp.sandbox.job_context import JobContext
-from mur_mcp.sandbox.policy import Policy, on_disk
-from mur_mcp.sandbox.protection import Protection
-from mur_mcp.sandbox.spec import Aftermath
+from mur_mcp.sandbox.policy import CHANGE, READ_FILES, Policy, inside, on_disk
+from mur_mcp.sandbox.process_tree import ProcessTree
+from mur_mcp.sandbox.spec import Aftermath, ReadOnly, SandboxSpec
+
+if TYPE_CHECKING:
+    from mur_mcp.sandbox.host import Enforcer, Protection
 
 
 class Sandbox:
-    """Starts a job's processes and opens its files, under one policy."""
+    """Starts a job's processes and opens its files, under one policy.
+
+    A job reaches the machine in no other way. All that it starts ends with `Host.sandbox`'s block.
+    """
 
     def __init__(
-        self, policy: Policy, job: JobContext, environments: Environments, outer: "Sandbox | None" = None
+        self, policy: Policy, job: "JobContext", protection: "Protection", outer: "Sandbox | None" = None
     ) -> None:
         self.spec, self.cwd = policy.spec, policy.cwd
-        self._policy, self._job, self._environments = policy, job, environments
+        self._policy, self._job, self._protection = policy, job, protection
         self._outermost: Sandbox = outer._outermost if outer else self
         self.warnings: list[str] = outer.warnings if outer else []
         # Filled in when the job's processes are gone.
@@ -66,9 +73,12 @@ class Sandbox:
         """Has only what both it and this one are granted, and shares this one's cgroup."""
         if (capabilities, read) not in self._narrowed:
             both = capabilities.within(self.spec.capabilities)
-            spec = replace(self.spec, capabilities=both, work=self.cwd, read=self.spec.read + read)
-            policy = self._policy.narrowed(spec)
-            self._narrowed[capabilities, read] = Sandbox(policy, self._job, self._environments, self)
+            mounts = (*self.spec.mounts, *map(ReadOnly, read))
+            policy = self._policy.narrowed(
+                replace(self.spec, capabilities=both, work=self.cwd, mounts=mounts)
+            )
+            protection = replace(self._protection, grants=both)
+            self._narrowed[capabilities, read] = Sandbox(policy, self._job, protection, self)
         return self._narrowed[capabilities, read]
 
     async def spawn(
@@ -93,14 +103,13 @@ class Sandbox:
         with _making():
             confinement, variables = await self._prepared()
         variables = variables | ({"TERM": "xterm-256color"} if terminal else {}) | dict(env)
-        program = self._environments.find(argv[0], variables.get("PATH"))
+        program = self._job.environments.find(argv[0], variables.get("PATH"))
         if tree.scope:
             joins, limits = tree.scope.joins, rlimits(resources, scoped=True)
         else:
             joins, limits = [], await anyio.to_thread.run_sync(partial(rlimits, resources, scoped=False))
         tree.require_open()
         launch = Launch(program, list(argv), variables, str(self.cwd), joins, list(limits.items()), terminal)
-        launch = launch._replace(exits=tree.exits)
         with _making():
             ends = await confinement.open_terminal() if terminal else None
             launch = await confinement.wrap(launch)
@@ -127,11 +136,9 @@ class Sandbox:
 
     def on_host(self, path: Path) -> Path:
         """Where the server finds a folder that the job sees at `path`, for as long as the sandbox lasts."""
-        if any(
-            inside(str(path), str(view.at)) or inside(str(view.at), str(path)) for view in self.spec.views
-        ):
+        if any(path.is_relative_to(view.at) or view.at.is_relative_to(path) for view in self.spec.views):
             return Path(f"/proc/{os.getpid()}/fd/{self._outermost._root}{path}")
-        return Path(on_disk(self.spec.views, str(path))[0])
+        return path
 
     def whole_folder_is_writable(self) -> bool:
         """For a WebAssembly guest, which gets a folder whole or not at all."""
@@ -139,7 +146,7 @@ class Sandbox:
         if any(os.path.realpath(place) != place for place in on_disk(self.spec.views, cwd)):
             raise MurError("E-CAP-002", f"{cwd} now leads elsewhere, through a symbolic link")
         rules = {cwd: self._policy.access(cwd)}
-        rules |= {path: access for path, access in self._policy.rules().items() if inside(path, cwd)}
+        rules |= {path: access for path, access in self._policy.rules.items() if inside(path, cwd)}
         if closed := [path for path, access in rules.items() if not access & READ_FILES]:
             raise Refusal(
                 f"a component cannot be kept out of {closed[0]}, in its folder", "give it another folder"
@@ -152,8 +159,10 @@ class Sandbox:
 
     async def publish(self, port: int) -> str | None:
         """A URL on the host's loopback for a port on the job's own. None if the job has the host's."""
+        from mur_mcp.sandbox.network import edge
+
         with _making():
-            return await job_network.publish(self._job, self._confinement(), port)
+            return await edge.publish(self._confinement(), port, self._job.serve)
 
     def granted_variables(self) -> dict[str, str]:
         return granted_variables(self.spec, self.spec.capabilities.env.allow)
@@ -164,19 +173,13 @@ class Sandbox:
             return hint
         if not (enforcer and enforcer.backend.confines()):
             return None
-        variables = [name for name in self._environments.redacted if name not in grants.env.allow]
-        files = self._policy.shared().redacted
-        return hints.denial_hint(
-            output, grants.network, enforcer.backend, files, variables, self.denied_hosts
-        )
+        variables = [name for name in self._job.environments.redacted if name not in grants.env.allow]
+        files, hosts = self._policy.redacted, self.denied_hosts
+        return hints.denial_hint(output, grants.network, enforcer.backend, files, variables, hosts)
 
     def close_to_processes(self) -> None:
         if self._job.tree:
             self._job.tree.close_to_processes()
-
-    @property
-    def _protection(self) -> Protection:
-        return Protection(self.spec.capabilities, self.spec.starts_processes, self._job.enforcer)
 
     def _confinement(self) -> Confinement:
         return self._job.confinement(self._policy, self._outermost._policy)
@@ -184,14 +187,26 @@ class Sandbox:
     async def _prepared(self) -> tuple[Confinement, dict[str, str]]:
         """Its confinement, with the variables that go with it."""
         async with self._readying:
-            self._environments.prepare_cache(self._policy)
+            self._job.environments.prepare_cache(self._policy)
             confinement = self._confinement()
             if not self._ready or self._ready[0] is not confinement:
-                proxy_port = await job_network.start_proxy(self._job, self._policy, confinement)
+                proxy_port = await self._start_proxy(confinement)
                 if (tree := self._job.tree) and not (tree.scope or tree.mark):
                     tree.mark = await confinement.process_mark()
-                self._ready = confinement, self._environments.variables(self._policy, confinement, proxy_port)
+                self._ready = (
+                    confinement,
+                    self._job.environments.variables(self._policy, confinement, proxy_port),
+                )
             return self._ready
+
+    async def _start_proxy(self, confinement: Confinement) -> int | None:
+        job, network, shared = self._job, self._policy.network, self.spec.loopback
+        if not (job.tree and network.allow and (shared or not network.open)):
+            return None
+        from mur_mcp.sandbox.network import edge  # loads h11
+
+        members = job.tree.members if shared else None
+        return await edge.start_proxy(confinement, network.allow, job.denied_hosts.append, job.serve, members)
 
     def _input(self, content: bytes | None) -> int:
         if content is None:
@@ -210,3 +225,74 @@ def _making() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename:
             raise
         raise MurError("E-RUN-014", f"the job's sandbox could not be made: {error}") from None
+
+
+class JobContext:
+    """What a job's sandbox shares with those narrowed from it: the process tree and background tasks."""
+
+    def __init__(
+        self,
+        spec: SandboxSpec,
+        enforcer: "Enforcer | None",
+        replacement: Callable[[], Awaitable["Enforcer"]],
+        environments: Environments,
+        tasks: TaskGroup,
+    ) -> None:
+        self._spec, self.enforcer, self._replacement, self._tasks = spec, enforcer, replacement, tasks
+        self.environments, self.tree = environments, self._new_tree()
+        self.denied_hosts: list[str] = []
+        self._confinements: dict[Policy, Confinement] = {}
+        self._serving: list[anyio.CancelScope] = []
+
+    @property
+    def scope(self) -> Scope | None:
+        return self.tree.scope if self.tree else None
+
+    async def recover(self) -> None:
+        """Starts afresh if the fork server has died, and taken the job's processes along."""
+        if self.enforcer and not self.enforcer.launcher.spawner.alive:
+            enforcer = await self._replacement()
+            if enforcer is not self.enforcer:
+                await self.close()
+                self.enforcer = enforcer
+                self.tree = self._new_tree()
+
+    def confinement(self, policy: Policy, outermost: Policy) -> Confinement:
+        """Made on first use, since many jobs never start a process."""
+        assert self.enforcer
+        if policy not in self._confinements:
+            outer = None if policy is outermost else self.confinement(outermost, outermost)
+            self._confinements[policy] = self.enforcer.backend.confine(policy, outer)
+            if self.tree and not (outer or kernel.LINUX):
+                self.serve(partial(self.tree.watch, self._spec.capabilities.resources))
+        return self._confinements[policy]
+
+    def serve(self, service: Callable[[], Awaitable[object]]) -> None:
+        """Runs it in the background until the job ends."""
+        self._serving.append(scope := anyio.CancelScope())
+
+        async def run() -> None:
+            with scope, suppress(OSError):
+                await service()
+
+        self._tasks.start_soon(run)
+
+    async def close(self) -> Aftermath:
+        tree = self.tree
+        emptied = await tree.clear() if tree else True
+        while self._serving:
+            self._serving.pop().cancel()
+        wrote_tmp = any(confinement.wrote_tmp() for confinement in self._confinements.values())
+        with anyio.CancelScope(shield=True):
+            while self._confinements:
+                await self._confinements.popitem()[1].close(emptied=emptied)
+        used = (tree.cpu_seconds, tree.peak_memory_bytes, tree.killed_leftovers) if tree else (None, None, 0)
+        return Aftermath(*used, tuple(dict.fromkeys(self.denied_hosts)), wrote_tmp)
+
+    def _new_tree(self) -> ProcessTree | None:
+        spec = self._spec
+        if not (self.enforcer and spec.starts_processes):
+            return None
+        launcher = self.enforcer.launcher
+        scope = launcher.scope(spec.capabilities.resources, spec.work)
+        return ProcessTree(launcher.spawner, scope, spec.stop_grace)

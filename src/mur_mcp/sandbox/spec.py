@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 
 from mur_mcp.config.capabilities import Capabilities
@@ -50,13 +49,7 @@ class Overlay:
 Mount = ReadOnly | Writable | Closed | Bind | Overlay
 
 
-@dataclass(frozen=True)
-class View:
-    """Shows the folder `source` at the path `at`. With `upper`, writes go there and `source` is spared."""
-
-    at: Path
-    source: Path
-    upper: Path | None = None
+View = Bind | Overlay
 
 
 @dataclass(frozen=True)
@@ -70,9 +63,6 @@ class SandboxSpec:
     home: Path
     tmp: Path
     starts_processes: bool = True
-    # These stay read-only inside a `write` path, and reopen a part of a `closed` one.
-    read: tuple[Path, ...] = ()
-    write: tuple[Path, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     # Variables that hold a model's key; no grant passes them.
     withheld: frozenset[str] = frozenset()
@@ -82,22 +72,22 @@ class SandboxSpec:
     tmp_layer: Path | None = None
     # Jobs with the same key share a private loopback.
     loopback: str | None = None
-    closed: tuple[Path, ...] = ()
-    # A later one covers an earlier one.
-    views: tuple[View, ...] = ()
     mounts: tuple[Mount, ...] = ()
     # The top of the user's own folder that the job works on, in place or in a copy. None for a scratch job.
     project: Path | None = None
     # Where the job finds its copy of `project`, if it has one. That is `project` itself under a `Bind`.
     copy: Path | None = None
 
+    # Until the callers pass `mounts`.
+    read: tuple[Path, ...] = ()
+    write: tuple[Path, ...] = ()
+    closed: tuple[Path, ...] = ()
+    views: tuple[View, ...] = ()
+
     def __post_init__(self) -> None:
-        for field_name, kind in (("read", ReadOnly), ("write", Writable), ("closed", Closed)):
-            paths = (*getattr(self, field_name), *(each.at for each in self.mounts if type(each) is kind))
-            object.__setattr__(self, field_name, paths)
-        shown = [View(**vars(each)) for each in self.mounts if isinstance(each, Bind | Overlay)]
-        object.__setattr__(self, "views", (*self.views, *shown))
-        object.__setattr__(self, "mounts", ())
+        old = (*map(Closed, self.closed), *map(ReadOnly, self.read), *map(Writable, self.write), *self.views)
+        mounts = tuple(dict.fromkeys((*old, *self.mounts)))
+        vars(self).update(mounts=mounts, views=tuple(each for each in mounts if isinstance(each, View)))
 
 
 @dataclass(frozen=True)
@@ -112,7 +102,6 @@ class Aftermath:
     wrote_tmp: bool = False
 
 
-@lru_cache
 def tmp_layer_files(layer: Path, folder: str = "/tmp") -> Path:
     """Where the files lie that jobs wrote to /tmp, or to /var/tmp."""
     return layer / folder[1:].replace("/", "-")

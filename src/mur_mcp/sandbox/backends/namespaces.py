@@ -1,63 +1,99 @@
 """The back end for Linux with user namespaces: a job has its own mounts, pids, ptys and, if need be, network.
 
-A run's fixed mounts are made once, as a template that each job copies. Pid namespaces serve one job after
-another. So a job costs one clone.
+The mounts that running jobs have in common are made once, as a template that each of them copies.
 """
 
 import fcntl
+import itertools
 import os
-import resource
 import socket
-import time
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process import seccomp
-from mur_mcp.process.helper.mount_calls import NO_DEVICES, NO_EXEC
-from mur_mcp.process.kept import Keeper, Kept
+from mur_mcp.process.helper.mount_calls import NO_DEVICES, NO_EXEC, STAGE
 from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox import file_tree, landlock_rules
-from mur_mcp.sandbox.access import CHANGE, inside
 from mur_mcp.sandbox.backend import Backend, Confinement
-from mur_mcp.sandbox.file_tree import TMP_FOLDERS, TMPDIR, SharedTree
-from mur_mcp.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, PathRules, abi
-from mur_mcp.sandbox.mount_plan import Mount, entries_of, flags_for
+from mur_mcp.sandbox.file_tree import TMP_FOLDERS, TMPDIR, MountStep, SharedTree, flags_for
+from mur_mcp.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, abi
 from mur_mcp.sandbox.own_folders import furnish_home
-from mur_mcp.sandbox.policy import Policy, SharedRules
-from mur_mcp.sandbox.spec import SandboxSpec, tmp_layer_files
+from mur_mcp.sandbox.policy import CHANGE, Policy, entries_of, inside
+from mur_mcp.sandbox.spec import Overlay, SandboxSpec, tmp_layer_files
 
-# A template shows the host's sockets, masks and home entries as they were when it was made.
-_TEMPLATE_SECS = 1.0
-_MOST_TEMPLATES = 8
 # Root owns these, so its jobs could change the kernel's settings without any capability.
-_ROOT_WRITES_IN_PROC = (
-    "sys",
-    "sysrq-trigger",
-    "irq",
-    "bus",
-    "fs",
-    "acpi",
-    "scsi",
-    "asound",
-    "mtrr",
-    "dynamic_debug",
-)
-_LASTING_RLIMITS = {resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE}
-_FILES_TO_SPAWN = 1024
+_ROOT_WRITES_IN_PROC = "sys sysrq-trigger irq bus fs acpi scsi asound mtrr dynamic_debug"
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 
 
-class Template(NamedTuple):
-    """A mount namespace that holds what a run's jobs have in common."""
+@dataclass(eq=False)
+class Kept:
+    """A namespace or a staged mount. It is dropped with its last user."""
 
-    mounts: Kept
-    skeleton: Kept
-    tree: SharedTree
-    made: float
+    key: int
+    # What it uses in turn.
+    needs: Sequence["Kept"]
+    users: int = 1
+    name: Hashable = None
+    # For a template, what it holds.
+    tree: SharedTree | None = None
+
+    @property
+    def staged(self) -> str:
+        return f"{STAGE}/{self.key}"
+
+    def again(self) -> "Kept":
+        """Counts one more user."""
+        self.users += 1
+        return self
+
+
+class Keeper:
+    """Orders namespaces and mounts from the fork server without waiting, and counts their users."""
+
+    def __init__(self, spawner: Spawner) -> None:
+        self._spawner = spawner
+        self._keys = itertools.count()
+        self._named: dict[Hashable, Kept] = {}
+
+    def new(self, kind: str, *arguments: object, needs: Sequence[Kept] = ()) -> Kept:
+        """Takes over the caller's use of `needs`."""
+        kept = Kept(next(self._keys), needs)
+        self._spawner.tell("keep", (kept.key, kind, arguments))
+        return kept
+
+    def shared(self, name: Hashable, make: Callable[[], Kept]) -> Kept:
+        if name in self._named:
+            return self._named[name].again()
+        self._named[name] = kept = make()
+        kept.name = name
+        return kept
+
+    def release(self, *used: Kept) -> None:
+        keys, pending = [], list(used)
+        for kept in pending:
+            kept.users -= 1
+            if not kept.users:
+                self._named.pop(kept.name, None)
+                keys.append(kept.key)
+                pending += kept.needs
+        if keys:
+            self._spawner.tell("drop", keys)
+
+    async def lend(self, what: str, kept: Kept, family: int = 0) -> int:
+        """A descriptor of the `namespace`, of the `root` in it, or of a new `socket` in it."""
+        descriptor = await self._spawner.ask("lend", (what, kept.key, int(family)))
+        assert descriptor is not None
+        return descriptor
+
+    async def settle(self) -> None:
+        """Returns once all that was released is gone."""
+        if self._spawner.alive:
+            await self._spawner.ask("nothing")
 
 
 class Namespaces(Backend):
@@ -68,7 +104,6 @@ class Namespaces(Backend):
 
     def __init__(self) -> None:
         self.keeper: Keeper
-        self._templates: dict[object, Template] = {}
         self.idle_pids: list[Kept] = []
 
     async def start(self, spawner: Spawner) -> None:
@@ -76,6 +111,12 @@ class Namespaces(Backend):
             raise OSError("there is no seccomp to keep a job out of cgroup namespaces")
         await spawner.ask("isolate")
         self.keeper = Keeper(spawner)
+
+    def confines(self) -> bool:
+        return True
+
+    def gaps(self) -> list[str]:
+        return []
 
     def tier(self) -> str:
         return "namespaces+seccomp" + "+landlock" * (abi() >= SCOPES_ABI)
@@ -92,53 +133,37 @@ class Namespaces(Backend):
         return [gap for gap, present in gaps.items() if present and network.unix_sockets == "own"]
 
     def confine(self, policy: Policy, outer: Confinement | None) -> Confinement:
-        assert outer is None or isinstance(outer, _Confinement)
-        return _Confinement(self, policy, outer)
+        assert outer is None or isinstance(outer, JobNamespaces)
+        return JobNamespaces(self, policy, outer)
 
     def tidy(self) -> None:
-        self.keeper.release(*self.idle_pids, *(template.mounts for template in self._templates.values()))
-        self.idle_pids, self._templates = [], {}
+        self.keeper.release(*self.idle_pids)
+        self.idle_pids = []
 
     def pids(self) -> Kept:
         if self.idle_pids:
             return self.idle_pids.pop()
-        covered = [
-            name for name in _ROOT_WRITES_IN_PROC if os.getuid() == 0 and os.path.exists(f"/proc/{name}")
-        ]
-        return self.keeper.new("pids", *covered)
+        covered = _ROOT_WRITES_IN_PROC.split() if os.getuid() == 0 else []
+        return self.keeper.new("pids", *(name for name in covered if os.path.exists(f"/proc/{name}")))
 
-    def template(self, policy: Policy) -> Template:
-        """The caller releases its `mounts`."""
-        shared = policy.shared()
-        if policy.spec.views:  # its overlays must go when the job does
-            return self._new_template(policy, shared)
-        name = (
-            shared,
-            _tmp_layer(policy.spec),
-            policy.network.unix_sockets is True,
-            policy.spec.capabilities.filesystem.workdir_exec,
-        )
-        template = self._templates.get(name)
-        if not template or time.monotonic() - template.made > _TEMPLATE_SECS:
-            fresh = self._new_template(policy, shared)
-            stale = [name] if template else list(self._templates)[: 1 - _MOST_TEMPLATES]
-            self.keeper.release(*(self._templates.pop(old).mounts for old in stale))
-            template = self._templates[name] = fresh
-        template.mounts.again()
-        return template
+    def template(self, policy: Policy) -> Kept:
+        """Shared by the running jobs for which all that goes into it is the same. The caller releases it."""
+        spec, rules = policy.spec, file_tree.shared_rules(policy)
+        # A file or folder that was replaced is another one to the kernel, and needs a new mount.
+        paths = tuple((path, access, _inode(path)) for path, access in rules.items())
+        home = (*policy.home_entries.items(), *policy.home_files.items())
+        options = policy.network.unix_sockets is True, spec.capabilities.filesystem.workdir_exec
+        name = policy.defaults, paths, home, options, _tmp_layer(spec), *spec.views, file_tree.host_sockets()
+        return self.keeper.shared(name, lambda: self._new_template(policy))
 
     def new_mounts(
-        self, spec: SandboxSpec, base: Kept | None, needs: list[Kept], planned: list[Mount]
+        self, spec: SandboxSpec, base: Kept | None, needs: list[Kept], planned: list[MountStep]
     ) -> Kept:
         mounts = [tuple(self._sourced(spec, mount, needs)) for mount in planned]
         return self.keeper.new("mounts", base and base.key, [kept.key for kept in needs], mounts, needs=needs)
 
-    @cached_property
-    def abstract_sockets_closed(self) -> FileIO:
-        return FileIO(landlock_rules.ruleset([], abstract_sockets=False, handled=0))
-
-    def _new_template(self, policy: Policy, shared: SharedRules) -> Template:
-        tree = file_tree.shared_tree(policy, shared)
+    def _new_template(self, policy: Policy) -> Kept:
+        tree = file_tree.shared_tree(policy)
         skeleton = self.keeper.new("folder", *tree.skeleton)
         planned = [
             mount._replace(arguments=(f"{skeleton.staged}/{mount.arguments[0]}",))
@@ -146,11 +171,11 @@ class Namespaces(Backend):
             else mount
             for mount in tree.mounts
         ]
-        return Template(
-            self.new_mounts(policy.spec, None, [skeleton], planned), skeleton, tree, time.monotonic()
-        )
+        template = self.new_mounts(policy.spec, None, [skeleton], planned)
+        template.tree = tree
+        return template
 
-    def _sourced(self, spec: SandboxSpec, mount: Mount, needs: list[Kept]) -> Mount:
+    def _sourced(self, spec: SandboxSpec, mount: MountStep, needs: list[Kept]) -> MountStep:
         """With the place in the fork server's tree that its files come from."""
         if mount.kind in ("tmp", "bare tmp"):
             upper = tmp_layer_files(_tmp_layer(spec), mount.at)
@@ -164,7 +189,7 @@ class Namespaces(Backend):
         for view in reversed(spec.views):
             if inside(mount.at, str(view.at)):
                 source = os.path.realpath(view.source.parent) + f"/{view.source.name}"
-                top = self._overlay(source, view.upper, needs) if view.upper else source
+                top = self._overlay(source, view.upper, needs) if isinstance(view, Overlay) else source
                 return mount._replace(arguments=(top + mount.at[len(str(view.at)) :],))
         return mount
 
@@ -176,25 +201,35 @@ class Namespaces(Backend):
         return needs[-1].staged
 
 
+def _inode(path: str) -> int:
+    try:
+        return os.lstat(path).st_ino
+    except OSError:
+        return 0
+
+
 def _tmp_layer(spec: SandboxSpec) -> Path:
     return spec.tmp_layer or spec.home.with_name("tmp-layer")
 
 
-class _Confinement(Confinement):
+class JobNamespaces(Confinement):
+    """One policy's mounts and network. Those narrowed from it share its pids, terminals and home."""
+
     tmp = TMPDIR
 
-    def __init__(self, backend: Namespaces, policy: Policy, outer: "_Confinement | None") -> None:
+    def __init__(self, backend: Namespaces, policy: Policy, outer: "JobNamespaces | None") -> None:
         self._backend, self._keeper, self._policy, self._outer = backend, backend.keeper, policy, outer
         template = backend.template(policy)
+        assert template.tree
         self._pids: Kept = outer._pids if outer else backend.pids()
         self._ipc: Kept = outer._ipc.again() if outer else self._keeper.new("ipc")
         self._overlaid_home: str | None = outer._overlaid_home if outer else template.tree.home
         self.home: str = outer.home if outer else self._overlaid_home or furnish_home(policy)
         planned = [
-            Mount("/proc", "bind", (self._pids.staged,), NO_DEVICES | NO_EXEC),
-            Mount("/dev/pts", "new", ("devpts", "ptmxmode=666", "mode=620")),
+            MountStep("/proc", "bind", (self._pids.staged,), NO_DEVICES | NO_EXEC),
+            MountStep("/dev/pts", "new", ("devpts", "ptmxmode=666", "mode=620")),
             *self._home_mounts(template),
-            *file_tree.own_mounts(policy, template.tree, with_home=not self._overlaid_home),
+            *file_tree.own_mounts(policy, with_home=not self._overlaid_home),
         ]
         if outer:  # it has the job's ptys, shared memory and home, not new ones
             planned = [
@@ -204,33 +239,26 @@ class _Confinement(Confinement):
                 for mount in planned
             ]
         self._mounts: Kept = backend.new_mounts(
-            policy.spec, template.mounts, [template.mounts, self._pids.again()], planned
+            policy.spec, template, [template, self._pids.again()], planned
         )
         self._network: Kept | None = self._own_network()
         self._root: int | None = None
 
-    def _home_mounts(self, template: Template) -> list[Mount]:
+    def _home_mounts(self, template: Kept) -> list[MountStep]:
         home, tree, upper = self._overlaid_home, template.tree, str(self._policy.spec.home)
-        if not (home and tree.home):
+        if not (home and tree and tree.home):
             return []
         flags = flags_for(self._policy.access(upper))
-        mounts = [
-            Mount(
-                home,
-                "overlay",
-                (f"{template.skeleton.staged}/home", upper, f"{upper}.work"),
-                flags,
-                tree.lifted,
-            )
-        ]
+        skeleton = f"{template.needs[0].staged}/home"
+        mounts = [MountStep(home, "overlay", (skeleton, upper, f"{upper}.work"), flags, tree.lifted)]
         for name in tree.user_installs:
             layers = (f"{home}/{name}", f"{upper}/{name}", f"{upper}.work-{os.path.basename(name)}")
-            mounts.append(Mount(layers[0], "overlay", layers, flags))
+            mounts.append(MountStep(layers[0], "overlay", layers, flags))
         return mounts
 
     def _own_network(self) -> Kept | None:
         network, key, outer = self._policy.network, self._policy.spec.loopback, self._outer
-        # With other hosts, it must not come within reach of the job's proxy.
+        # A narrowed sandbox with other hosts gets its own network, out of reach of the job's proxy.
         if outer and network.allow == outer._policy.network.allow:
             return outer._network and outer._network.again()
         if key and not outer:
@@ -243,13 +271,8 @@ class _Confinement(Confinement):
         if sockets is False and abi() >= UNIX_ABI:
             rulesets.append(await self._own_sockets_alone())
         elif sockets is not True and not self._network and abi() >= SCOPES_ABI:
-            rulesets.append(os.dup(self._backend.abstract_sockets_closed.fileno()))
-        # The first process would keep these limits for later jobs, and must itself be able to live with them.
-        limits = dict(launch.rlimits)
-        harmless = limits.keys() == _LASTING_RLIMITS and limits[resource.RLIMIT_NOFILE][0] >= _FILES_TO_SPAWN
-        forks = launch.terminal or sockets is False or self._outer or not harmless
+            rulesets.append(landlock_rules.ruleset([], abstract_sockets=False, handled=0))
         return launch._replace(
-            exits=() if forks else launch.exits,
             namespaces=tuple(
                 kept.key for kept in (self._pids, self._ipc, self._network, self._mounts) if kept
             ),
@@ -262,11 +285,9 @@ class _Confinement(Confinement):
     async def _own_sockets_alone(self) -> int:
         """Landlock closes sockets that the host makes later too, at the price of nested mounts."""
         root, policy = f"/proc/self/fd/{await self.root()}", self._policy
-        own = [path for path, access in policy.own.items() if access & CHANGE]
+        own = [path for path, access in policy.rules.items() if access & CHANGE and policy.is_private(path)]
         rules = {f"{root}/.": REFER} | {f"{root}{path}": CONNECT for path in (TMPDIR, "/dev/shm", *own)}
-        return landlock_rules.ruleset(
-            [PathRules(rules)], abstract_sockets=bool(self._network), handled=CONNECT | REFER
-        )
+        return landlock_rules.ruleset([rules], abstract_sockets=bool(self._network), handled=CONNECT | REFER)
 
     async def root(self) -> int:
         if self._root is None:
@@ -285,11 +306,9 @@ class _Confinement(Confinement):
         return listener
 
     async def private_socket(self, family: int) -> socket.socket | None:
-        return (
-            socket.socket(fileno=await self._keeper.lend("socket", self._network, family))
-            if self._network
-            else None
-        )
+        if not self._network:
+            return None
+        return socket.socket(fileno=await self._keeper.lend("socket", self._network, family))
 
     async def open_terminal(self) -> tuple[int, int]:
         flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC

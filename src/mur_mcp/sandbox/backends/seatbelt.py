@@ -9,10 +9,9 @@ from collections.abc import Iterator
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process.spawner import Launch, Spawner
-from mur_mcp.sandbox.access import CHANGE, EXECUTE, LIST, READ_FILES, Rules, access_at, parent_of
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.own_folders import ShortTmp, furnish_home
-from mur_mcp.sandbox.policy import Policy
+from mur_mcp.sandbox.policy import CHANGE, EXECUTE, LIST, READ_FILES, Policy, Rules, access_at, parent_of
 
 # Never from PATH, which a job may have a hand in.
 SANDBOX_EXEC = "/usr/bin/sandbox-exec"
@@ -54,10 +53,10 @@ class Seatbelt(Backend):
             raise OSError(f"there is no {SANDBOX_EXEC}")
 
     def confine(self, policy: Policy, outer: Confinement | None) -> Confinement:
-        return _Confinement(policy, outer)
+        return SeatbeltConfinement(policy, outer)
 
 
-class Profile:
+class SeatbeltProfile:
     """A profile's text, and its parameters. No path is ever part of the text, which is a program."""
 
     def __init__(self, rules: Rules, network: Network, proxy_port: int | None) -> None:
@@ -127,7 +126,7 @@ def _internet(network: Network, proxy_port: int | None) -> Iterator[str]:
         yield f'(allow network-outbound (remote tcp "localhost:{proxy_port}"))'
 
 
-class _Confinement(Confinement):
+class SeatbeltConfinement(Confinement):
     def __init__(self, policy: Policy, outer: Confinement | None) -> None:
         self._policy = policy
         if outer:
@@ -146,8 +145,8 @@ class _Confinement(Confinement):
 
     async def wrap(self, launch: Launch) -> Launch:
         policy = self._policy
-        rules = policy.rules() | {self.tmp: policy.access(str(policy.spec.tmp))}
-        profile = Profile(rules, policy.network, self._proxy_port)
+        rules = policy.rules | {self.tmp: policy.access(str(policy.spec.tmp))}
+        profile = SeatbeltProfile(rules, policy.network, self._proxy_port)
         parameters = [f"-D{name}={path}" for name, path in profile.parameters.items()]
         # Apple's tools would keep these in the user's own temporary folder, which is closed.
         env = {"xcrun_db": f"{self.tmp}/xcrun_db", "CLANG_MODULE_CACHE_PATH": f"{policy.cache}/clang"}
