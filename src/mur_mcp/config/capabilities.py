@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from mur_mcp.config import hosts
-from mur_mcp.config.section import Bounds, Section
 from mur_mcp.config.units import Count, Duration, Size
+from mur_mcp.config.yaml_file import Bounds, Section
 from mur_mcp.errors import MurError, quoted
 
 MIB, GIB = 1 << 20, 1 << 30
