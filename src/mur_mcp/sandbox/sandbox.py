@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import anyio
 from anyio.abc import TaskGroup
@@ -23,16 +23,13 @@ from mur_mcp.process.rlimits import rlimits
 from mur_mcp.process.spawner import Launch
 from mur_mcp.process.streams import Streams
 from mur_mcp.sandbox import hints
-from mur_mcp.sandbox.backend import Confinement
+from mur_mcp.sandbox.backend import Confinement, Enforcer, Protection
 from mur_mcp.sandbox.cgroups.scopes import Scope
 from mur_mcp.sandbox.environment import Environments, granted_variables
 from mur_mcp.sandbox.files import Mode, open_confined
 from mur_mcp.sandbox.policy import CHANGE, READ_FILES, Policy, inside, on_disk
 from mur_mcp.sandbox.process_tree import ProcessTree
 from mur_mcp.sandbox.spec import Aftermath, ReadOnly, SandboxSpec
-
-if TYPE_CHECKING:
-    from mur_mcp.sandbox.host import Enforcer, Protection
 
 
 class Sandbox:
@@ -42,7 +39,7 @@ class Sandbox:
     """
 
     def __init__(
-        self, policy: Policy, job: "JobContext", protection: "Protection", outer: "Sandbox | None" = None
+        self, policy: Policy, job: "JobContext", protection: Protection, outer: "Sandbox | None" = None
     ) -> None:
         self.spec, self.cwd = policy.spec, policy.cwd
         self._policy, self._job, self._protection = policy, job, protection
@@ -233,8 +230,8 @@ class JobContext:
     def __init__(
         self,
         spec: SandboxSpec,
-        enforcer: "Enforcer | None",
-        replacement: Callable[[], Awaitable["Enforcer"]],
+        enforcer: Enforcer | None,
+        replacement: Callable[[], Awaitable[Enforcer]],
         environments: Environments,
         tasks: TaskGroup,
     ) -> None:

@@ -112,12 +112,6 @@ class Namespaces(Backend):
         await spawner.ask("isolate")
         self.keeper = Keeper(spawner)
 
-    def confines(self) -> bool:
-        return True
-
-    def gaps(self) -> list[str]:
-        return []
-
     def tier(self) -> str:
         return "namespaces+seccomp" + "+landlock" * (abi() >= SCOPES_ABI)
 
