@@ -12,6 +12,7 @@ from mur_mcp.runs.scheduling.state_machine import (
     TRANSITIONS,
     UNDER_WAY,
     UNSTARTED,
+    Move,
     State,
     StateMachine,
 )
@@ -52,24 +53,24 @@ class World:
     def send(self, event):
         instructions = self.machine.handle(event)
         for each in instructions:
-            self.seen[type(each)] += 1
+            self.seen[each.move] += 1
             self.obey(each, event)
         for each in instructions:
             self.check_afterwards(each)
         self.check()
 
     def obey(self, instruction, event):
-        job = instruction.job
-        assert (job in self.under_way) != isinstance(instruction, m.Start | m.Drop)
-        match instruction:
-            case m.Start():
+        move, job, _ = instruction
+        assert (job in self.under_way) != (move in (Move.START, Move.DROP))
+        match move:
+            case Move.START:
                 assert not self.halted
                 assert job not in self.outcome, "a job that had ended ran again unasked"
                 assert all(map(self.lets_start, self.jobs[job].after)), "a follower started early"
                 self.under_way.add(job)
                 assert len(self.under_way - self.ready - self.dismissed) <= self.cap
-            case m.RecordEnd() | m.Retry():
-                if isinstance(instruction, m.RecordEnd):
+            case Move.PASS | Move.FAIL | Move.CUT | Move.RETRY:
+                if move is not Move.RETRY:
                     self.outcome[job] = event.state
                 elif job not in self.dismissed:
                     self.failures[job] += 1
@@ -77,25 +78,25 @@ class World:
                     assert self.failures[job] <= self.retries
                 for group in (self.under_way, self.ready, self.asking, self.dismissed, self.told_to_stop):
                     group.discard(job)
-            case m.Drop():
+            case Move.DROP:
                 assert job not in self.outcome
                 self.outcome[job] = "stopped"
-            case m.ClearQuestion():
+            case Move.ANSWER:
                 self.asking.remove(job)
             case _:
-                groups = {m.StopJob: self.told_to_stop, m.Dismiss: self.dismissed, m.RecordReady: self.ready}
-                groups.get(type(instruction), self.asking).add(job)
+                groups = {Move.STOP: self.told_to_stop, Move.DISMISS: self.dismissed, Move.READY: self.ready}
+                groups.get(move, self.asking).add(job)
 
     def check_afterwards(self, instruction):
         job = self.jobs[instruction.job]
         unneeded = (
             job.service and self.followers(job.job) and set(self.followers(job.job)) <= set(self.outcome)
         )
-        if isinstance(instruction, m.Dismiss):
+        if instruction.move is Move.DISMISS:
             assert unneeded, "a service was stopped under its followers"
-        if isinstance(instruction, m.Drop) and instruction.stop.reason == "skipped":
+        if instruction.move is Move.DROP and instruction.stop.reason == "skipped":
             assert unneeded or any(each in self.outcome and not self.lets_start(each) for each in job.after)
-        if isinstance(instruction, m.RecordEnd) and self.fail_fast and self.outcome[job.job] == "failed":
+        if instruction.move is Move.FAIL and self.fail_fast:
             assert set(self.jobs) == set(self.outcome) | self.told_to_stop | self.dismissed
 
     def check(self):
@@ -123,7 +124,7 @@ class World:
             self.send(m.Cancelled(job, CANCEL))
         elif roll < 0.385:
             self.halted = True
-            self.send(m.Halted(CANCEL))
+            self.send(m.Cancelled(None, CANCEL))
         elif roll < 0.44 and self.outcome:
             again = chance.sample(list(self.outcome), chance.randint(1, len(self.outcome)))
             for each in again:
@@ -136,13 +137,15 @@ class World:
     def act(self, job):
         roll = self.random.random()
         if job in self.asking and roll < 0.8:
-            self.send(m.Answered(job))
+            self.send(m.Reported(job, Move.ANSWER))
         elif roll < 0.1:
-            self.send(m.Asked(job))
+            self.send(m.Reported(job, Move.ASK))
         elif self.jobs[job].service and job not in self.dismissed | self.told_to_stop:
-            self.send(m.BecameReady(job) if roll < 0.9 else m.Ended(job, "failed", True))
+            self.send(m.Reported(job, Move.READY) if roll < 0.9 else m.AttemptEnded(job, "failed", True))
         else:
-            self.send(m.Ended(job, self.random.choice(["done"] * 6 + ["failed"] * 2 + ["stopped"]), True))
+            self.send(
+                m.AttemptEnded(job, self.random.choice(["done"] * 6 + ["failed"] * 2 + ["stopped"]), True)
+            )
 
 
 def test_no_sequence_of_events_breaks_the_order_the_cap_or_a_services_life():
@@ -152,26 +155,26 @@ def test_no_sequence_of_events_breaks_the_order_the_cap_or_a_services_life():
         try:
             for _ in range(60):
                 world.step()
-            world.send(m.Halted(CANCEL))
+            world.send(m.Cancelled(None, CANCEL))
             for job in sorted(world.under_way):
-                world.send(m.Ended(job, "stopped"))
+                world.send(m.AttemptEnded(job, "stopped"))
             assert world.machine.finished
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
         seen += world.seen
-    assert min(seen[kind] for kind in m.Instruction.__args__) > 20, seen
+    assert min(seen[kind] for kind in Move if kind >= Move.START) > 20, seen
 
 
-@pytest.mark.parametrize("stop", [m.Cancelled(0, CANCEL), m.Halted(CANCEL)])
+@pytest.mark.parametrize("stop", [m.Cancelled(0, CANCEL), m.Cancelled(None, CANCEL)])
 @pytest.mark.parametrize("stop_first", [True, False])
 def test_a_job_with_tries_left_is_stopped_whether_its_failure_or_the_stop_comes_first(stop, stop_first):
     machine = StateMachine(1, explain)
     machine.handle(m.Submitted([m.Submission(0, retries=1)]))
     machine.handle(m.SlotGranted())
-    events = [m.Ended(0, "failed", True), stop][:: -1 if stop_first else 1]
+    events = [m.AttemptEnded(0, "failed", True), stop][:: -1 if stop_first else 1]
     instructions = [each for event in events for each in machine.handle(event)]
-    assert instructions[-2:] == [m.Retry(0), m.Drop(0, CANCEL)]
+    assert instructions[-2:] == [(Move.RETRY, 0, None), (Move.DROP, 0, CANCEL)]
     assert machine.state(0) is State.STOPPED
 
 
@@ -185,6 +188,6 @@ def test_a_failure_at_the_head_of_a_long_chain(needs_success):
     machine = StateMachine(8, explain, needs_success=needs_success)
     machine.handle(m.Submitted([m.Submission(job, [job - 1] if job else []) for job in range(10_000)]))
     machine.handle(m.SlotGranted())
-    dropped = machine.handle(m.Ended(0, "failed"))[1:]
-    assert dropped == [m.Drop(job, Stop("skipped", "0")) for job in range(1, 10_000) if needs_success]
+    dropped = machine.handle(m.AttemptEnded(0, "failed"))[1:]
+    assert dropped == [(Move.DROP, job, Stop("skipped", "0")) for job in range(1, 10_000) if needs_success]
     assert machine.wants_slot != needs_success

@@ -16,8 +16,7 @@ from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import Answer, Typed
 from mur_mcp.records.folder import uuid7_hex
-from mur_mcp.runs.ownership.commands import Command
-from mur_mcp.runs.ownership.owners import Owners
+from mur_mcp.runs.ownership.owners import Command, Owners
 from mur_mcp.runs.planning.planner import (
     Executor,
     InProcess,

@@ -7,10 +7,10 @@ from mur_mcp.config.limits import Limits
 from mur_mcp.errors import MurError
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.engine import Engine
-from mur_mcp.runs.ownership.commands import Answerer, Command, answering
+from mur_mcp.runs.ownership.owners import Answerer, Command, answering
 from mur_mcp.runs.planning.planner import Plan, require_yes
 from mur_mcp.runs.planning.reruns import jobs_to_rerun
-from mur_mcp.runs.replies import handles
+from mur_mcp.runs.replies.status import continued, dispatched
 from mur_mcp.runs.replies.types import Handle
 from mur_mcp.runs.request import Caller
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord
@@ -55,7 +55,7 @@ class Resumption:
         if self.limits.deadline:
             await self._extend()
             notes.append("what is unfinished has at least that deadline from now")
-        return handles.continued(self.run, self.caller.via, "; ".join(notes))
+        return continued(self.run, self.caller.via, "; ".join(notes))
 
     def _chosen(self, jobs: list[JobRecord]) -> list[JobRecord]:
         named = self.job.job if self.job else None
@@ -86,7 +86,7 @@ class Resumption:
 
     def _handle(self, plan: Plan, again: list[JobRecord]) -> Handle:
         total = sum(self.engine.store.counts(self.run.key).values())
-        return handles.dispatched(plan, [job.request for job in again], resumed_of=total)
+        return dispatched(plan, [job.request for job in again], resumed_of=total)
 
     def _of_batch(self) -> list[JobRecord]:
         jobs = self.engine.store.jobs(self.run.key)

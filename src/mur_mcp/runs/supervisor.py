@@ -17,10 +17,8 @@ from mur_mcp.job.machine import Clock, open_machine
 from mur_mcp.job.seam import Settlement, Stop
 from mur_mcp.runs import job_files, upkeep
 from mur_mcp.runs.engine import Engine
-from mur_mcp.runs.ownership.commands import Answerer, Command, answering
-from mur_mcp.runs.ownership.owners import OnChange
-from mur_mcp.runs.replies import handles
-from mur_mcp.runs.replies.status import StatusReader
+from mur_mcp.runs.ownership.owners import Answerer, Command, OnChange, answering
+from mur_mcp.runs.replies.status import StatusReader, dispatched, existing
 from mur_mcp.runs.replies.types import AppliedChanges, Handle, RecentRuns, RunSummary, Show, Status
 from mur_mcp.runs.request import (
     Caller,
@@ -96,8 +94,8 @@ class Supervisor:
         if not self.store.find(run_id):
             graph, plan = JobGraph(jobs), await self.engine.plan(run_id, request, jobs)
             if await self.engine.start(plan, graph):
-                return handles.dispatched(plan, jobs)
-        return handles.existing(self.store.run(run_id), request, jobs)
+                return dispatched(plan, jobs)
+        return existing(self.store.run(run_id), request, jobs)
 
     async def status(
         self,

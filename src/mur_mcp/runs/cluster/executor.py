@@ -77,7 +77,7 @@ class RayExecutor:
             return host.emit(
                 Settlement.failed(MurError("E-RAY-001", f"Ray does not load: {error}", "reinstall it"))
             )
-        from mur_mcp.runs.cluster.remote_job import RemoteJob
+        from mur_mcp.runs.cluster.link import RemoteJob
 
         job = RemoteJob(spec, host, self._machine)
         ending = await job.run(self._link)
@@ -122,4 +122,4 @@ class RayExecutor:
 
 def _import_ray() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import mur_mcp.runs.cluster.remote_job  # noqa: F401
+    import mur_mcp.runs.cluster.link  # noqa: F401

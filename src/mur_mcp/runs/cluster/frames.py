@@ -10,7 +10,7 @@ Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]
 
 
 @dataclass(frozen=True)
-class Request:
+class HostCall:
     """A call to the job's JobHost."""
 
     number: int
@@ -35,7 +35,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Start:
+class NewJob:
     """A job for the node."""
 
     spec: JobSpec
@@ -44,12 +44,12 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Reply:
+class HostReply:
     """What a request returned or raised."""
 
     number: int
     value: object
 
 
-Frame = Event | Request | Withdrawn | Records
-Order = Start | Reply | Stop | Steering
+Frame = Event | HostCall | Withdrawn | Records
+Order = NewJob | HostReply | Stop | Steering

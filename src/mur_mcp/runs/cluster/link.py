@@ -1,23 +1,48 @@
-"""The server's link to one node's actor."""
+"""The server's side of the cluster: its link to each node's actor, and each job as it follows it there."""
 
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import anyio
 import ray
+from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
+from pydantic import SecretStr
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
+from mur_mcp.errors import MurError, unwrapped
+from mur_mcp.event_loop import watched_after
 from mur_mcp.job.machine import Machine
+from mur_mcp.job.seam import (
+    Extended,
+    Heartbeat,
+    Iterated,
+    JobHost,
+    JobSpec,
+    Settlement,
+    Steering,
+    Stopped,
+    WorktreeOpened,
+)
+from mur_mcp.job.watchdog import WATCH_AFTER_SECS
+from mur_mcp.models import check_key
+from mur_mcp.records.logs import bytes_written
+from mur_mcp.records.text import timestamp
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, Order
+from mur_mcp.runs.cluster.frames import Frame, HostCall, HostReply, NewJob, Order, Records, Withdrawn
 from mur_mcp.runs.cluster.node import GATHER_SECS, Node
 from mur_mcp.runs.scheduling.attempt import Signal
 from mur_mcp.version import __version__
+from mur_mcp.workspace import Worktree
 
 START_SECS = 60
 # Ray would otherwise kill the fork server along with the actor, before it could kill the jobs' trees.
@@ -25,7 +50,7 @@ _SPARE_THE_FORK_SERVER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit"
 
 
 @dataclass(frozen=True)
-class Lost:
+class NodeLost:
     """The node will send no more frames."""
 
     why: str
@@ -59,7 +84,7 @@ class Link:
         self._actor = actor_class.remote(machine.settings)
         self._serving = self._actor.serve.remote()
         self._opened = self._actor.open.remote(__version__)
-        self.jobs: dict[str, MemoryObjectSendStream[Frame | Lost]] = {}
+        self.jobs: dict[str, MemoryObjectSendStream[Frame | NodeLost]] = {}
         self.lost = False
         self._outbox: list[tuple[str, Order]] = []
         self._ordered = Signal()
@@ -106,7 +131,7 @@ class Link:
             why = "its worker died"
         self.lost = True
         for job in self.jobs.values():
-            job.send_nowait(Lost(why))
+            job.send_nowait(NodeLost(why))
         # Should it wake, it must not go on with jobs that have been reported as failed.
         await anyio.to_thread.run_sync(ray.kill, self._actor, abandon_on_cancel=True)
 
@@ -129,3 +154,153 @@ class Link:
             for key, frame in frames:
                 if key in self.jobs:
                     self.jobs[key].send_nowait(frame)
+
+
+async def _with_keys(capsule: Capsule) -> Capsule:
+    """A node has neither the server's environment nor its keychain."""
+    keys = [None if capsule.agent_cli else await check_key(model) for model in capsule.models]
+    models = tuple(
+        model.model_copy(update={"secret": SecretStr(f"text:{key}")}) if key else model
+        for model, key in zip(capsule.models, keys, strict=True)
+    )
+    return replace(
+        capsule, models=models, children=tuple([await _with_keys(child) for child in capsule.children])
+    )
+
+
+def _earlier_files(spec: JobSpec) -> transfer.Files:
+    work = transfer.pack_work(spec.folder)
+    return transfer.RecordsWatch(spec.folder).changed(everything=True) | (work or {})
+
+
+class RemoteJob:
+    """Starts a job on a node, and stands between its host there and its host here."""
+
+    def __init__(self, spec: JobSpec, host: JobHost, machine: Machine) -> None:
+        self._spec, self._host, self._machine = spec, host, machine
+        self._key = os.urandom(6).hex()
+        self._requests: dict[int, anyio.CancelScope] = {}
+        self._iterations = spec.iterations
+        self._last = (time.time(), "start")
+        self._worktree: Worktree | None = None
+        self.link: Link | None = None
+        self._started, self._deadline = time.monotonic(), spec.deadline
+        # What the caller asked before the job reached its node.
+        self._early_steering: list[Steering] = []
+
+    async def run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
+        try:
+            return await self._run(find_link)
+        except* Stopped as group:
+            stopped = unwrapped(group)
+            assert isinstance(stopped, Stopped)
+            ending = Settlement.stopped(stopped.stop, self._iterations)
+        except* (MurError, OSError, ray.exceptions.RayError) as group:
+            ending = self._failed(unwrapped(group))
+        return ending
+
+    def _failed(self, error: BaseException) -> Settlement:
+        cause = getattr(error, "cause", error)
+        known = (
+            cause
+            if isinstance(cause, MurError)
+            else MurError("E-RAY-001", " ".join(str(error).split())[-400:])
+        )
+        written = bytes_written(self._spec.folder / "out/result.txt")
+        return replace(Settlement.failed(known), iterations=self._iterations, output_bytes=written)
+
+    async def _run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
+        spec = self._spec
+        async with watched_after(WATCH_AFTER_SECS, self._stop_before_start, self._wait_out_deadline):
+            link = self.link = await find_link()
+            spec = replace(spec, capsule=await _with_keys(await link.deliver(spec.capsule)))
+            earlier = await self._machine.in_thread(_earlier_files, spec) if spec.folder.exists() else {}
+        late = time.monotonic() - self._started
+        if self._deadline:
+            spec = replace(spec, deadline=(self._deadline[0] - late, self._deadline[1]))
+        send, frames = anyio.create_memory_object_stream[Frame | NodeLost](math.inf)
+        link.jobs[self._key] = send
+        if link.lost:
+            send.send_nowait(NodeLost("its worker died"))
+        try:
+            async with frames, send, anyio.create_task_group() as helpers:
+                link.send(self._key, NewJob(spec, earlier))
+                async with watched_after(
+                    WATCH_AFTER_SECS,
+                    partial(self._pass_on_stop, link),
+                    partial(self._pass_on_steering, link, late),
+                ):
+                    while not isinstance(frame := await frames.receive(), Settlement):
+                        await self._take(link, frame, helpers)
+                helpers.cancel_scope.cancel()
+        finally:
+            del link.jobs[self._key]
+        assert isinstance(frame, Settlement)
+        return frame
+
+    async def _stop_before_start(self) -> None:
+        raise Stopped(await self._host.stop_requested())
+
+    async def _wait_out_deadline(self) -> None:
+        """Until the job reaches its node, its deadline is kept here."""
+        while self._deadline:
+            with anyio.move_on_after(self._started + self._deadline[0] - time.monotonic()) as waiting:
+                steering = await self._host.next_steering()
+            if waiting.cancelled_caught:
+                raise Stopped(self._deadline[1])
+            if isinstance(steering, Extended):
+                self._deadline = steering.deadline
+            else:
+                self._early_steering.append(steering)
+
+    async def _pass_on_stop(self, link: Link) -> None:
+        link.send(self._key, await self._host.stop_requested())
+
+    async def _pass_on_steering(self, link: Link, late: float) -> None:
+        """The node's clock started `late` seconds after ours."""
+        while True:
+            steering = (
+                self._early_steering.pop(0) if self._early_steering else await self._host.next_steering()
+            )
+            if isinstance(steering, Extended):
+                steering = Extended((steering.deadline[0] - late, steering.deadline[1]))
+            link.send(self._key, steering)
+
+    async def _take(self, link: Link, frame: Frame | NodeLost, helpers: TaskGroup) -> None:
+        match frame:
+            case NodeLost(why):
+                what = (
+                    f"the node stopped responding — {why} (last: "
+                    f"{timestamp(self._last[0])} · {self._last[1]})"
+                )
+                raise MurError("E-RAY-001", what, f"resume it: {self._spec.resume_with}")
+            case Records(files, are_all):
+                if files:
+                    await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
+                if are_all and self._worktree:
+                    self._host.emit(WorktreeOpened(replace(self._worktree, owner=self._spec.folder)))
+                return
+            case WorktreeOpened(worktree):
+                self._worktree = worktree
+                self._host.emit(frame)
+            case HostCall():
+                self._requests[frame.number] = scope = anyio.CancelScope()
+                helpers.start_soon(self._answer, link, frame, scope)
+            case Withdrawn(number):
+                self._requests.get(number, anyio.CancelScope()).cancel()
+            case _:
+                self._iterations = frame.iterations if isinstance(frame, Iterated) else self._iterations
+                self._host.emit(frame)
+        self._last = (
+            time.time(),
+            "turn/heartbeat" if isinstance(frame, Heartbeat) else type(frame).__name__.lower(),
+        )
+
+    async def _answer(self, link: Link, request: HostCall, scope: anyio.CancelScope) -> None:
+        with scope:
+            try:
+                value = await getattr(self._host, request.method)(*request.arguments)
+            except (MurError, Stopped) as error:
+                value = error
+            link.send(self._key, HostReply(request.number, value))
+        del self._requests[request.number]

@@ -23,7 +23,7 @@ from mur_mcp.job.machine import Clock, Machine, open_machine
 from mur_mcp.job.seam import Answer, Event, JobSpec, Noted, Question, Settlement, Warned, WorktreeSaved
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, Method, Order, Records, Reply, Request, Start, Withdrawn
+from mur_mcp.runs.cluster.frames import Frame, HostCall, HostReply, Method, NewJob, Order, Records, Withdrawn
 from mur_mcp.runs.planning.planner import admit_private_ports
 from mur_mcp.runs.scheduling.attempt import Orders, Signal
 from mur_mcp.version import __version__
@@ -77,7 +77,7 @@ class RemoteHost(Orders):
     async def _request(self, method: Method, *arguments: object) -> object:
         # So that a resume on another node repeats no finished step.
         self.send_records(everything=True)
-        self.send(Request(number := next(self._numbers), method, arguments))
+        self.send(HostCall(number := next(self._numbers), method, arguments))
         try:
             while number not in self._answers:
                 await self._answered.wait()
@@ -142,11 +142,11 @@ class Node:
 
     async def obey(self, orders: list[tuple[str, Order]]) -> None:
         for key, order in orders:
-            if isinstance(order, Start):
+            if isinstance(order, NewJob):
                 self._start(key, order.spec, order.earlier)
             elif key not in self._jobs:
                 continue
-            elif isinstance(order, Reply):
+            elif isinstance(order, HostReply):
                 self._jobs[key].answer(order.number, order.value)
             else:
                 self._jobs[key].tell(order)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
+from mur_mcp.files import write_whole
 from mur_mcp.job.disk_usage import entries
 from mur_mcp.records.folder import remove_tree
 
@@ -51,11 +52,8 @@ def unpack(files: Files, folder: Path) -> None:
         path = os.path.realpath(os.path.join(top, name))
         if not path.startswith(f"{top}/"):
             raise MurError("E-RAY-001", f"the file {name!r} would land outside {folder}")
-        os.makedirs(above := os.path.dirname(path), exist_ok=True)
-        with open(draft := f"{above}/.mur-{os.urandom(4).hex()}", "wb") as file:
-            file.write(content)
-        os.chmod(draft, 0o755 if is_program else 0o644)
-        os.replace(draft, path)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_whole(path, content, mode=0o755 if is_program else 0o644)
 
 
 def pack_work(folder: Path) -> Files | None:

@@ -11,14 +11,14 @@ from mur_mcp.errors import MurError
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import Settlement, Stop, Stopped
-from mur_mcp.runs.fleet import briefing, routing
-from mur_mcp.runs.fleet.routing import BadAnswer, Step
-from mur_mcp.runs.fleet.steps import CHECK, RoundJobs
+from mur_mcp.runs.fleet import routing
+from mur_mcp.runs.fleet.routing import BadAnswer, PlanStep
+from mur_mcp.runs.fleet.steps import CHECK, RoundJobs, brief, briefed
 from mur_mcp.runs.fleet.workspace import SharedFolder
 from mur_mcp.runs.planning.planner import CHECK_CAPSULE, Plan
 from mur_mcp.runs.scheduling.attempt import Assignment, ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
-from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
+from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result, output_of, report
 from mur_mcp.runs.store import Store
 
 # Keeps a fleet that gets nowhere from spinning until `stuck` ends it.
@@ -100,7 +100,7 @@ class FleetLoop:
                     "delegation", self._fleet.router or "fleet", f"to {step.member}: {step.task}"
                 )
             marker = self._condition if self._kind == "marker" else None
-            spec = briefing.briefed(spec, self._brief(), self._jobs.inputs_of(step), marker)
+            spec = briefed(spec, self._brief(), self._jobs.inputs_of(step), marker)
             if self._state.unheard and spec.capsule.kind == "agent":
                 self._state.unheard = False
                 # A conversation that goes on does not read its task again.
@@ -108,7 +108,9 @@ class FleetLoop:
         return Assignment(spec, self._watch)
 
     def ended(self, job: QueuedJob, ending: Settlement) -> None:
-        self._jobs.ended(job, ending)
+        output = output_of(self._reporter.folder, job.number)
+        said = f"job {job.number} · {report(job.request.agent, ending.card, output, ending.advice)}"
+        self._writer.say(CHECK if job.number < 0 else "result", job.request.agent, said)
         if ending.state != "done" and job.number >= 0 and not self._driver.halted:
             self._reporter.warn(
                 f"round {self._state.round}, job {job.number} ({job.request.agent}): {ending.card}"
@@ -182,12 +184,14 @@ class FleetLoop:
         if files_before != await self._fingerprint():
             self._watch.progress()
         summary = "\n\n".join(result.report() for result in results)
-        chosen = [each for each in results if each.title == self._fleet.result_from and each.state == "done"]
+        chosen = [
+            each for each in results if each.job.agent == self._fleet.result_from and each.job.state == "done"
+        ]
         self._writer.set_run(
             result=(chosen or results)[-1].output if chosen or len(results) == 1 else summary
         )
         self._require_whole(results)
-        if self._loops and all(result.error for result in results):
+        if self._loops and all(result.job.error for result in results):
             return Settlement("failed", f"{results[0].card} (every step of round {state.round} failed)")
         done, finding = (
             (False, "the caller has added to it") if state.unheard else await self._judge(results, summary)
@@ -211,14 +215,14 @@ class FleetLoop:
 
     def _require_whole(self, results: Sequence[Result]) -> None:
         """Raises if one of the fleet's own bounds, and not a member's trouble, is what cut these short."""
-        reasons = {result.stop_reason for result in results}
+        reasons = {result.job.stop_reason for result in results}
         if "deadline" in reasons:
             self._driver.halt(Stop.at(self._deadline))
         if self._driver.halted or reasons & {"cost_usd", "stuck"}:
             self._require_budget()
 
     def _brief(self) -> str:
-        return briefing.brief(self._fleet, self._goal, self._state, self._reporter.posts)
+        return brief(self._fleet, self._goal, self._state, self._reporter.posts)
 
     async def _ask_router(self, purpose: str, prompt: str) -> Result:
         assert self._fleet.router
@@ -227,14 +231,14 @@ class FleetLoop:
         self._require_whole([result])
         return result
 
-    async def _plan_steps(self) -> list[Step]:
+    async def _plan_steps(self) -> list[PlanStep]:
         members = {name: self._plan.capsules[name] for name in self._fleet.members}
         if self._fleet.router and len(members) > 1:
             first = prompt = routing.plan_prompt(self._brief(), members)
             for purpose in ("planning", "planning again"):
                 answer = await self._ask_router(purpose, prompt)
                 try:
-                    if answer.state != "done":
+                    if answer.job.state != "done":
                         raise BadAnswer(f"it did not arrive whole ({answer.card})")
                     return routing.read_plan(answer.output, list(members))
                 except BadAnswer as reason:
@@ -251,20 +255,20 @@ class FleetLoop:
             self._writer.set_run(activity="running the done_when command")
             check = await self._jobs.perform(CHECK, CHECK_CAPSULE, self._condition)
             self._require_whole([check])
-            finding = f"the check `{self._condition}` ran as job {check.job} in {check.report()}"
+            finding = f"the check `{self._condition}` ran as job {check.job.job} in {check.report()}"
             self._writer.set_run(result=f"{summary}\n\n{finding}")
-            return check.state == "done", finding
+            return check.job.state == "done", finding
         if not self._loops and (self._kind in ("", "queue-empty") or _unfinished(results)):
             return None, ""
         if self._kind == "marker":
             # A reply that was cut short could end in the marker by accident.
-            texts = [result.output for result in results if result.state == "done"]
+            texts = [result.output for result in results if result.job.state == "done"]
             texts += [text for _, text in self._reporter.posts]
             lines = (line.strip() for text in texts for line in text.split("\n"))
             return self._condition in lines, "nobody has written the marker"
         prompt = routing.verdict_prompt(self._brief(), self._fleet.loop.done_when, summary[-RESULTS_CHARS:])
         answer = await self._ask_router("judging", prompt)
-        if answer.state != "done":
+        if answer.job.state != "done":
             return False, "the router gave no verdict"
         return routing.read_verdict(answer.output)
 
@@ -279,11 +283,11 @@ class FleetLoop:
 
 def _unfinished(results: Sequence[Result]) -> Settlement | None:
     """How a single round ends if one of its steps did not pass."""
-    if failed := [result for result in results if result.state == "failed"]:
+    if failed := [result for result in results if result.job.state == "failed"]:
         return Settlement(
-            "failed", f"✗ failed: {len(failed)} of {len(results)} steps · read job {failed[0].job}"
+            "failed", f"✗ failed: {len(failed)} of {len(results)} steps · read job {failed[0].job.job}"
         )
-    stopped = next((result for result in results if result.stop_reason), None)
-    if stopped and stopped.stop_reason:
-        return Settlement("stopped", stopped.card, Stop(stopped.stop_reason, ""))
+    stopped = next((result for result in results if result.job.stop_reason), None)
+    if stopped and stopped.job.stop_reason:
+        return Settlement("stopped", stopped.card, Stop(stopped.job.stop_reason, ""))
     return None

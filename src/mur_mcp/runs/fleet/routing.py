@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.units import problem_text
@@ -19,10 +19,8 @@ _MAX_BRACES = 200
 _TAKES = {"agent": "a prompt", "command": "a command line", "script": "its input", "tool": "its input"}
 
 
-class Step(BaseModel):
+class PlanStep(BaseModel, coerce_numbers_to_str=True, defer_build=True):
     """One member's task in a round's plan."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
 
     id: str | None = None
     member: str
@@ -30,10 +28,8 @@ class Step(BaseModel):
     depends_on: list[str] = Field(default_factory=list)
 
 
-class _Plan(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-    steps: list[Step] = Field(min_length=1, max_length=MAX_STEPS)
+class _Plan(BaseModel, defer_build=True):
+    steps: list[PlanStep] = Field(min_length=1, max_length=MAX_STEPS)
 
 
 class BadAnswer(Exception):
@@ -87,7 +83,7 @@ def _last_object_with(key: str, text: str) -> dict[str, Any]:
     return dict(found)
 
 
-def read_plan(text: str, members: Sequence[str]) -> list[Step]:
+def read_plan(text: str, members: Sequence[str]) -> list[PlanStep]:
     try:
         steps = _Plan.model_validate(_last_object_with("steps", text)).steps
     except ValidationError as error:
@@ -104,7 +100,7 @@ def read_plan(text: str, members: Sequence[str]) -> list[Step]:
     return steps
 
 
-def _check_step(step: Step, ids: Sequence[str | None], members: Sequence[str]) -> None:
+def _check_step(step: PlanStep, ids: Sequence[str | None], members: Sequence[str]) -> None:
     if step.member not in members:
         raise BadAnswer(f"unknown member {quoted(step.member)}; the members are {', '.join(members)}")
     if ids.count(step.id) > 1:
@@ -126,5 +122,5 @@ def read_verdict(text: str) -> tuple[bool, str]:
     return verdict["done"] is True, str(verdict.get("reason", ""))
 
 
-def everyone(goal: str, members: Sequence[str]) -> list[Step]:
-    return [Step(id=member, member=member, task=goal) for member in dict.fromkeys(members)]
+def everyone(goal: str, members: Sequence[str]) -> list[PlanStep]:
+    return [PlanStep(id=member, member=member, task=goal) for member in dict.fromkeys(members)]

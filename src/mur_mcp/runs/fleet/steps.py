@@ -1,29 +1,30 @@
-"""Submitting a fleet's jobs, and keeping the record from which a fleet resumes."""
+"""A fleet's round: submitting its jobs, briefing them, and keeping the record from which it resumes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from mur_mcp.job.seam import Settlement
-from mur_mcp.runs.fleet.routing import Step
+from mur_mcp.config.fleet import FleetFile
+from mur_mcp.job.seam import JobSpec
+from mur_mcp.records.text import fenced
+from mur_mcp.runs.fleet.routing import PlanStep
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.runs.scheduling.attempt import QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
-from mur_mcp.runs.scheduling.endings import Result
+from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 from mur_mcp.runs.store import Store
 
 CHECK = "check"
 
 
-class Checkpoint(BaseModel):
+class Checkpoint(BaseModel, defer_build=True):
     """How far a fleet has come."""
-
-    model_config = ConfigDict(defer_build=True)
 
     round: int = 0
     # This round's plan; empty until it is made.
-    steps: list[Step] = Field(default_factory=list)
+    steps: list[PlanStep] = Field(default_factory=list)
     # This round's jobs, by what each is for.
     jobs: dict[str, int] = Field(default_factory=dict)
     jobs_made: int = 0
@@ -48,7 +49,6 @@ class RoundJobs:
         self._driver, self._plan, self._store = driver, plan, store
         self._again, self._message = set(again), message
         self._writer, self._folder = driver.reporter.writer, driver.reporter.folder
-        self._results: dict[int, Result] = {}
         saved = store.checkpoint(self._writer.key)
         self.state = Checkpoint.model_validate_json(saved) if saved else Checkpoint()
 
@@ -57,10 +57,9 @@ class RoundJobs:
 
     def close_round(self, feedback: str) -> None:
         self.state.steps, self.state.jobs, self.state.feedback = [], {}, feedback
-        self._results.clear()
         self.save()
 
-    def step_of(self, number: int) -> Step | None:
+    def step_of(self, number: int) -> PlanStep | None:
         return next((s for s in self.state.steps if self.state.jobs.get(purpose_of(s.id)) == number), None)
 
     def has_step_to_continue(self) -> bool:
@@ -69,38 +68,26 @@ class RoundJobs:
         interrupted = any(job.state not in ("done", "failed") or job.job in self._again for job in jobs)
         return interrupted or len(jobs) < len(numbers)
 
-    def inputs_of(self, step: Step) -> list[Result]:
+    def inputs_of(self, step: PlanStep) -> list[Result]:
         return [self._result(self.state.jobs[purpose_of(name)]) for name in step.depends_on]
-
-    def ended(self, job: QueuedJob, ending: Settlement) -> Result:
-        result = Result.of_ending(job.number, job.request.agent, ending, self._folder)
-        self._results[job.number] = result
-        kind = CHECK if job.number < 0 else "result"
-        self._writer.say(kind, job.request.agent, f"job {job.number} · {result.report()}")
-        return result
 
     async def perform(self, purpose: str, agent: str, task: str) -> Result:
         """The router's job or the check. A check is always made anew, since the files may have changed."""
         if purpose == CHECK:
             self.state.jobs.pop(CHECK, None)
-        return (
-            await self._perform({purpose: JobRequest(agent, task, None, f"{self.state.round}:{purpose}")})
-        )[0]
+        (result,) = await self._perform(
+            {purpose: JobRequest(agent, task, None, f"{self.state.round}:{purpose}")}
+        )
+        return result
 
     async def perform_steps(self) -> list[Result]:
-        number = self.state.round
-        return await self._perform(
-            {
-                purpose_of(step.id): JobRequest(
-                    step.member,
-                    step.task,
-                    None,
-                    f"{number}.{step.id}",
-                    tuple(f"{number}.{name}" for name in step.depends_on),
-                )
-                for step in self.state.steps
-            }
-        )
+        requests, prefix = {}, f"{self.state.round}."
+        for step in self.state.steps:
+            after = tuple(prefix + name for name in step.depends_on)
+            requests[purpose_of(step.id)] = JobRequest(
+                step.member, step.task, None, f"{prefix}{step.id}", after
+            )
+        return await self._perform(requests)
 
     async def _perform(self, requests: dict[str, JobRequest]) -> list[Result]:
         numbered = {self._number(purpose): request for purpose, request in requests.items()}
@@ -133,7 +120,33 @@ class RoundJobs:
         return state.jobs[purpose]
 
     def _result(self, number: int) -> Result:
-        if number not in self._results:
-            (job,) = self._store.jobs_numbered(self._writer.key, [number])
-            self._results[number] = Result.of(job, job.agent, self._folder)
-        return self._results[number]
+        (job,) = self._store.jobs_numbered(self._writer.key, [number])
+        return Result.of(job, self._folder)
+
+
+_POSTS_SHOWN = 8
+_VARIABLE_CHARS = 30_000
+
+
+def brief(fleet: FleetFile, goal: str, state: Checkpoint, posts: Sequence[tuple[str, str]]) -> str:
+    parts = [f"The fleet's goal: {goal}", *(f"Rule: {rule}" for rule in fleet.rules)]
+    parts += [f"The caller adds: {message}" for message in state.instructions]
+    if posts:
+        lines = (f"{who}: {text[:2000]}" for who, text in posts[-_POSTS_SHOWN:])
+        parts.append("Messages from the fleet:\n" + fenced("\n".join(lines)))
+    if state.feedback:
+        parts.append(f"The last round's results:\n{state.feedback}")
+    return "\n\n".join(parts)
+
+
+def briefed(spec: JobSpec, brief: str, inputs: Sequence[Result], marker: str | None) -> JobSpec:
+    given = "\n\n".join(result.report() for result in inputs)[-RESULTS_CHARS:]
+    given = given and f"The results that this step depends on:\n{given}"
+    context = "\n\n".join(filter(None, (brief, given)))
+    if spec.capsule.kind == "agent":
+        ending = f'\n\nOnce the whole goal is met, write "{marker}" alone on a line.' if marker else ""
+        return replace(spec, task=f"{spec.task}\n\n{context}{ending}")
+    # A command line or a tool's input must stay exactly as written.
+    if spec.capsule.kind == "command":
+        return replace(spec, env=(*spec.env, ("MUR_FLEET_CONTEXT", context[-_VARIABLE_CHARS:])))
+    return replace(spec, task=f"{spec.task}\n\n{given}") if spec.capsule.kind == "script" and given else spec

@@ -1,1 +1,1 @@
-"""Which process owns a run, whether it is alive, and how others reach it."""
+"""Each run is driven by one process, its owner. This is how others know that it is alive, and reach it."""

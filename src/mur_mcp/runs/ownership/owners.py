@@ -13,17 +13,45 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 import anyio
 from anyio.abc import SocketStream, TaskGroup, TaskStatus
 from anyio.streams.buffered import BufferedByteReceiveStream
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.errors import MurError
-from mur_mcp.runs.ownership.commands import Command
-from mur_mcp.runs.store import Owner, RunRecord, Store
+from mur_mcp.runs.request import Caller
+from mur_mcp.runs.store import JobRecord, Owner, RunRecord, Store
 from mur_mcp.sandbox import process_identity
+
+Answerer = Literal["person", "client", "caller"]
+
+
+class Command(BaseModel, frozen=True, defer_build=True):
+    """What a caller asks of a run's owner. It is obeyed with that caller's authority."""
+
+    verb: Literal["cancel", "answer", "requeue", "extend", "type"]
+    caller: Caller
+    job: int | None = None
+    # An answer's words, a line to type, or the message for requeued jobs.
+    text: str | None = None
+    question_id: str = ""
+    approved: bool = True
+    limits: Limits = Limits()
+    by: Answerer = "person"
+    failed: bool = False
+
+
+def answering(caller: Caller, asker: JobRecord, approved: bool, text: str | None, by: Answerer) -> Command:
+    """It answers the question that `asker` had when it was read, and no later one."""
+    about = {"job": asker.job, "question_id": asker.question_id}
+    return Command.model_validate(
+        {"verb": "answer", "caller": caller, "approved": approved, "text": text, "by": by} | about
+    )
+
 
 Obey = Callable[[int, Command], Awaitable[None]]
 OnChange = Callable[[RunRecord], Awaitable[None]]

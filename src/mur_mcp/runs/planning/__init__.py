@@ -1,1 +1,1 @@
-"""A request becomes a checked graph of jobs."""
+"""What a call, or a resume, will run, and whether its caller may. It reads config, and changes nothing."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from mur_mcp.config import checking
+from mur_mcp.config import yaml_file
 from mur_mcp.config.capsule import AGENT_TOOLS, Capsule
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.cwd import checked_cwd
@@ -272,7 +272,7 @@ def _secrets(catalog: Catalog, capsules: Collection[Capsule]) -> Secrets:
     models = _models(capsules)
     # A broken models.yaml disables agents, not commands.
     with suppress(MurError):
-        models += checking.load_optional(ModelsFile, catalog.home.models).value.models.values()
+        models += yaml_file.load_optional(ModelsFile, catalog.home.models).value.models.values()
     variables = frozenset(name for capsule in capsules for name in capsule.secret_variables)
     files = {file for capsule in capsules for file in capsule.secret_files}
     if not models:

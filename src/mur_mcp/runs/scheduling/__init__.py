@@ -1,1 +1,5 @@
-"""The state machine of a run's jobs, and the driver that carries out its instructions."""
+"""Running a run's jobs in order.
+
+The state machine decides and does no I/O. The driver carries out its moves, owns each attempt's task, and is
+the one that writes their rows.
+"""

@@ -18,8 +18,7 @@ from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Acted, Answer, JobSpec, Question, Settlement, Steering, Stop, Stopped, StopReason
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobRequest, readiness, resume_call
-from mur_mcp.runs.scheduling import state_machine
-from mur_mcp.runs.scheduling.state_machine import Submission
+from mur_mcp.runs.scheduling.state_machine import Event, Move, Reported, Submission
 from mur_mcp.runs.store import JobRecord, RunWriter, job_folder
 from mur_mcp.runs.store.records import Facts
 from mur_mcp.workspace import Changes, Worktree
@@ -254,7 +253,7 @@ class RunLinks(NamedTuple):
     reporter: RunReporter
     budget: Budget
     clock: Clock
-    handle: Callable[[state_machine.Event], None]
+    handle: Callable[[Event], None]
     run_fleet: "Callable[[RunningJob, str, str | None, Path], Awaitable[str]]"
     # The job that started this run, if an agent did.
     launcher: "RunningJob | None"
@@ -298,7 +297,7 @@ class RunningJob(Orders):
         if not self.question or self.question.id != question_id or self.question.answer:
             return False
         self.question.answer = answer
-        self.run.handle(state_machine.Answered(self.number))
+        self.run.handle(Reported(self.number, Move.ANSWER))
         self._question_changed.set()
         return True
 
@@ -313,7 +312,7 @@ class RunningJob(Orders):
             case seam.Heartbeat():
                 reporter.heartbeat()
             case seam.Ready():
-                self.run.handle(state_machine.BecameReady(self.number))
+                self.run.handle(Reported(self.number, Move.READY))
             case seam.Warned(text):
                 reporter.warn(text)
             case seam.WorktreeOpened(worktree):
@@ -353,13 +352,13 @@ class RunningJob(Orders):
             await self._question_changed.wait()
         self.question = asked = OpenQuestion(question)
         try:
-            self.run.handle(state_machine.Asked(self.number))
+            self.run.handle(Reported(self.number, Move.ASK))
             while not asked.answer:
                 await self._question_changed.wait()
             return asked.answer
         finally:
             self.question = None
-            self.run.handle(state_machine.Answered(self.number))
+            self.run.handle(Reported(self.number, Move.ANSWER))
             self._question_changed.set()
 
     @asynccontextmanager

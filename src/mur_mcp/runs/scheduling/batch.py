@@ -101,7 +101,7 @@ class Batch:
         reports = [
             f"{each.label}: a service, ready on {each.ready}"
             if each.ready
-            else Result.of(each, each.label, self._reporter.folder, 4 * share).report(share)
+            else Result.of(each, self._reporter.folder, 4 * share).report(each.label, share)
             for each in leaders
         ]
         if len(numbers) > len(leaders):

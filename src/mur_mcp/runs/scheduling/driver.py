@@ -14,8 +14,8 @@ from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError, storage_error, unwrapped
 from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Dismissed, Settlement, Stop, StopReason
+from mur_mcp.records.first_errors import first_errors
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.runs.attempt_files import keep_attempt
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.scheduling import endings
 from mur_mcp.runs.scheduling import state_machine as m
@@ -29,8 +29,8 @@ from mur_mcp.runs.scheduling.attempt import (
     Signal,
     Slot,
 )
-from mur_mcp.runs.scheduling.state_machine import ENDED, State, StateMachine
-from mur_mcp.runs.store.records import Standstill
+from mur_mcp.runs.scheduling.state_machine import ENDED, Move, State, StateMachine
+from mur_mcp.runs.store.records import ErrorLine, Standstill, keep_attempt
 
 # Starting a job costs more than answering a call. So calls get a turn before a run's first job, which lets
 # its handle out, and before each job that joins a crowd.
@@ -101,7 +101,7 @@ class RunDriver:
         self.handle(m.Submitted([job.submission for job in jobs], ended))
 
     def halt(self, stop: Stop) -> None:
-        self.handle(m.Halted(stop))
+        self.handle(m.Cancelled(None, stop))
 
     def cancel_job(self, job: int) -> None:
         self.handle(m.Cancelled(job, self.reporter.stop_for("cancelled", job)))
@@ -144,12 +144,14 @@ class RunDriver:
     def handle(self, event: m.Event) -> None:
         """All that one event changes lands in one commit, so a crash leaves no half of it."""
         dropped: dict[Stop, list[int]] = {}
-        for instruction in self._machine.handle(event):
-            if isinstance(instruction, m.Drop):
-                del self._queued[instruction.job]
-                dropped.setdefault(instruction.stop, []).append(instruction.job)
+        for move, number, stop in self._machine.handle(event):
+            if stop and move is Move.DROP:
+                del self._queued[number]
+                dropped.setdefault(stop, []).append(number)
+            elif move is Move.START:
+                self._start(self._queued.pop(number))
             else:
-                self._carry_out(instruction)
+                self._carry_out(move, self.running[number], stop)
         for stop, numbers in dropped.items():
             self._writer.stop_jobs(stop, numbers)
         if self._standstill != (standstill := self._machine.standstill):
@@ -161,27 +163,28 @@ class RunDriver:
         elif self._machine.finished or self.halted:
             self._finished_or_halted.set()
 
-    def _carry_out(self, instruction: m.Instruction) -> None:
-        match instruction:
-            case m.Start(job):
-                self._start(self._queued.pop(job))
-            case m.RecordEnd(job):
-                self._record_end(self.running.pop(job))
-            case m.Retry(job):
-                self._retry(self.running.pop(job))
-            case m.StopJob(job, stop):
-                self.running[job].tell(stop)
-            case m.Dismiss(job):
-                self.running[job].tell(Dismissed())
-            case m.RecordReady(job):
-                self.running[job].slot.release()
-                self._writer.set_job(job, ready_at=time.time())
+    def _carry_out(self, move: Move, job: RunningJob, stop: Stop | None) -> None:
+        match move:
+            case Move.PASS | Move.FAIL | Move.CUT:
+                self._record_end(job)
+            case Move.RETRY:
+                self._record_end(job)
+                self._writer.requeue([job.number])
+                failed = bool(job.settlement and job.settlement.state == "failed")
+                self._queued[job.number] = replace(
+                    job.queued, attempt=job.queued.attempt + 1, is_retry=failed
+                )
+            case Move.STOP | Move.DISMISS:
+                job.tell(stop or Dismissed())
+            case Move.READY:
+                job.slot.release()
+                self._writer.set_job(job.number, ready_at=time.time())
                 self._leader_unrecorded = True
-            case m.RecordQuestion(job) if asked := self.running[job].question:
-                self._writer.block_job(job, asked.question.kind, asked.question.text, asked.id)
+            case Move.ASK if asked := job.question:
+                self._writer.block_job(job.number, asked.question.kind, asked.question.text, asked.id)
                 self.reporter.notify()
-            case m.ClearQuestion(job):
-                self._writer.unblock_job(job)
+            case Move.ANSWER:
+                self._writer.unblock_job(job.number)
 
     async def _grant_slots(self) -> None:
         await anyio.sleep(_CALLERS_FIRST_SECS)
@@ -220,22 +223,18 @@ class RunDriver:
         ending = job.settlement
         assert ending
         retryable = job.spec.capsule.kind == "command" and ending.exit_code is not None and not ending.error
-        self.handle(m.Ended(job.number, ending.state, retryable))
-
-    def _retry(self, job: RunningJob) -> None:
-        self._record_end(job)
-        self._writer.requeue([job.number])
-        failed = bool(job.settlement and job.settlement.state == "failed")
-        self._queued[job.number] = replace(job.queued, attempt=job.queued.attempt + 1, is_retry=failed)
+        self.handle(m.AttemptEnded(job.number, ending.state, retryable))
 
     def _record_end(self, job: RunningJob) -> None:
         ending, queued, facts, likeness = job.settlement, job.queued, job.facts, None
         assert ending
+        del self.running[job.number]
         facts.pop("activity", None)
         facts.pop("url", None)
         if ending.state != "done":
             output = JobFolder(job.spec.folder).result
-            errors = endings.errors_in(output) if ending.state == "failed" and ending.output_bytes else []
+            found = first_errors(output) if ending.state == "failed" and ending.output_bytes else []
+            errors = [ErrorLine(offset=offset, line=line) for offset, line in found]
             facts |= {"first_errors": errors} if errors else {}
             likeness = endings.likeness(ending, output, errors)
         elif queued.is_retry:

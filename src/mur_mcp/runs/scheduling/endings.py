@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from mur_mcp.job.seam import Settlement, StopReason
-from mur_mcp.records.first_errors import first_errors
+from mur_mcp.job.seam import Settlement
 from mur_mcp.records.logs import read_tail
 from mur_mcp.records.text import fenced
 from mur_mcp.runs.store import JobRecord, job_folder
@@ -22,10 +21,6 @@ _READ_BYTES = 256 * 1024
 RESULTS_CHARS = 24_000
 
 
-def errors_in(log: Path) -> list[ErrorLine]:
-    return [{"offset": offset, "line": line} for offset, line in first_errors(log)]
-
-
 def likeness(ending: Settlement, log: Path, errors: Sequence[ErrorLine]) -> str:
     """Equal for attempts that ended in the same way, with the same words but for their numbers."""
     tail = read_tail(log, _COMPARED_BYTES)[0] if ending.output_bytes else ""
@@ -37,32 +32,28 @@ def likeness(ending: Settlement, log: Path, errors: Sequence[ErrorLine]) -> str:
     return hashlib.blake2s(ascii((kind, words, last)).encode(), digest_size=8).hexdigest()
 
 
+def output_of(run_folder: Path, job: int, size: int = _READ_BYTES) -> str:
+    return read_tail(job_folder(run_folder, job).result, size)[0]
+
+
+def report(title: str, card: str, output: str, advice: str | None, chars: int = _REPORTED_CHARS) -> str:
+    """For other jobs and the caller: how a job ended always comes with what it said."""
+    output = f"[…]{output[-chars:]}" if len(output) > chars else output
+    return "\n".join(filter(None, (f"{title}: {card}", fenced(output), advice)))
+
+
 @dataclass(frozen=True)
 class Result:
-    """How a job ended, and what it said."""
+    """A job that has ended, and what it said."""
 
-    job: int
-    title: str
-    state: str
+    job: JobRecord
     card: str
-    stop_reason: StopReason | None
-    error: str | None
-    advice: str | None
     output: str
 
     @classmethod
-    def of(cls, job: JobRecord, title: str, run_folder: Path, size: int = _READ_BYTES) -> "Result":
-        output = read_tail(job_folder(run_folder, job.job).result, size)[0] if job.started else ""
+    def of(cls, job: JobRecord, run_folder: Path, size: int = _READ_BYTES) -> "Result":
         card = " · ".join(filter(None, (job.settlement, job.diffstat)))
-        return cls(job.job, title, job.state, card, job.stop_reason, job.error, job.advice, output)
+        return cls(job, card, output_of(run_folder, job.job, size) if job.started else "")
 
-    @classmethod
-    def of_ending(cls, job: int, title: str, ending: Settlement, run_folder: Path) -> "Result":
-        output = read_tail(job_folder(run_folder, job).result, _READ_BYTES)[0]
-        reason = ending.stop.reason if ending.stop else None
-        return cls(job, title, ending.state, ending.card, reason, ending.error, ending.advice, output)
-
-    def report(self, chars: int = _REPORTED_CHARS) -> str:
-        """For other jobs and the caller: how it ended always comes with what it said."""
-        output = f"[…]{self.output[-chars:]}" if len(self.output) > chars else self.output
-        return "\n".join(filter(None, (f"{self.title}: {self.card}", fenced(output), self.advice)))
+    def report(self, title: str | None = None, chars: int = _REPORTED_CHARS) -> str:
+        return report(title or self.job.agent, self.card, self.output, self.job.advice, chars)

@@ -2,10 +2,10 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mur_mcp.job.seam import EndState, Stop, StopReason
 from mur_mcp.runs.store.records import Standstill
@@ -26,22 +26,23 @@ class State(IntEnum):
     STOPPED = auto()
 
 
-class Trigger(IntEnum):
-    """What moves a job."""
+class Move(IntEnum):
+    """What changes a job's state. For each but the first three, the driver has something to do."""
 
     SUBMIT = auto()
     RELEASE = auto()  # its leaders let it start
     HOLD = auto()  # one of them no longer does
-    START = auto()
-    ASK = auto()
-    ANSWER = auto()
-    READY = auto()
-    DISMISS = auto()
-    STOP = auto()
-    RETRY = auto()
-    PASS = auto()
+    START = auto()  # begin an attempt, in the slot just granted
+    ASK = auto()  # show its question
+    ANSWER = auto()  # show it no longer
+    READY = auto()  # record that a service is ready, and free its slot
+    DISMISS = auto()  # stop a service in order
+    DROP = auto()  # record that a job which had not begun is stopped
+    STOP = auto()  # make its attempt end
+    RETRY = auto()  # record the attempt that just ended, and make the next one ready
+    PASS = auto()  # record how its attempt ended, as for the next two
     FAIL = auto()
-    CUT = auto()  # its attempt ended at a bound or a stop
+    CUT = auto()  # by a bound or a stop
 
 
 UNSTARTED = frozenset({State.WAITING, State.QUEUED})
@@ -49,23 +50,23 @@ ENDED = frozenset({State.DONE, State.FAILED, State.STOPPED})
 UNDER_WAY = frozenset(State) - UNSTARTED - ENDED
 
 _TABLE = (
-    (ENDED, Trigger.SUBMIT, State.WAITING),
-    ({State.WAITING}, Trigger.RELEASE, State.QUEUED),
-    ({State.QUEUED}, Trigger.HOLD, State.WAITING),
-    ({State.QUEUED}, Trigger.START, State.RUNNING),
-    ({State.RUNNING}, Trigger.ASK, State.BLOCKED),
-    ({State.BLOCKED}, Trigger.ANSWER, State.RUNNING),
-    ({State.RUNNING}, Trigger.READY, State.SERVING),
-    ({State.RUNNING, State.BLOCKED, State.SERVING}, Trigger.DISMISS, State.DISMISSED),
-    (UNSTARTED, Trigger.STOP, State.STOPPED),
-    (UNDER_WAY - {State.STOPPING}, Trigger.STOP, State.STOPPING),
-    ({State.RUNNING, State.DISMISSED, State.STOPPING}, Trigger.RETRY, State.WAITING),
-    (UNDER_WAY, Trigger.PASS, State.DONE),
-    (UNDER_WAY, Trigger.FAIL, State.FAILED),
-    (UNDER_WAY, Trigger.CUT, State.STOPPED),
+    (ENDED, Move.SUBMIT, State.WAITING),
+    ({State.WAITING}, Move.RELEASE, State.QUEUED),
+    ({State.QUEUED}, Move.HOLD, State.WAITING),
+    ({State.QUEUED}, Move.START, State.RUNNING),
+    ({State.RUNNING}, Move.ASK, State.BLOCKED),
+    ({State.BLOCKED}, Move.ANSWER, State.RUNNING),
+    ({State.RUNNING}, Move.READY, State.SERVING),
+    ({State.RUNNING, State.BLOCKED, State.SERVING}, Move.DISMISS, State.DISMISSED),
+    (UNSTARTED, Move.DROP, State.STOPPED),
+    (UNDER_WAY - {State.STOPPING}, Move.STOP, State.STOPPING),
+    ({State.RUNNING, State.DISMISSED, State.STOPPING}, Move.RETRY, State.WAITING),
+    (UNDER_WAY, Move.PASS, State.DONE),
+    (UNDER_WAY, Move.FAIL, State.FAILED),
+    (UNDER_WAY, Move.CUT, State.STOPPED),
 )
-# A trigger that is not listed for a state changes nothing there.
-TRANSITIONS = {(state, trigger): after for states, trigger, after in _TABLE for state in states}
+# A move that is not listed for a state changes nothing there.
+TRANSITIONS = {(state, move): after for states, move, after in _TABLE for state in states}
 
 
 class Submission(NamedTuple):
@@ -91,29 +92,16 @@ class SlotGranted:
 
 
 @dataclass(slots=True)
-class BecameReady:
-    """A service is ready."""
+class Reported:
+    """A job is ready, asks a question, or waits for the answer no longer."""
 
     job: int
+    move: Literal[Move.READY, Move.ASK, Move.ANSWER]
 
 
 @dataclass(slots=True)
-class Asked:
-    """A job waits for an answer."""
-
-    job: int
-
-
-@dataclass(slots=True)
-class Answered:
-    """A job has its answer, or waits for it no longer."""
-
-    job: int
-
-
-@dataclass(slots=True)
-class Ended:
-    """An attempt has ended."""
+class AttemptEnded:
+    """`retryable` says that its failure is of a kind that `retries` covers."""
 
     job: int
     state: EndState
@@ -122,102 +110,35 @@ class Ended:
 
 @dataclass(slots=True)
 class Cancelled:
-    """One job must stop."""
+    """One job must stop. With no job, all must, and any that are submitted later."""
 
-    job: int
+    job: int | None
     stop: Stop
 
 
-@dataclass(slots=True)
-class Halted:
-    """All jobs must stop, and any that are submitted later."""
-
-    stop: Stop
+Event = Submitted | SlotGranted | Reported | AttemptEnded | Cancelled
 
 
-Event = Submitted | SlotGranted | BecameReady | Asked | Answered | Ended | Cancelled | Halted
+class Instruction(NamedTuple):
+    """A move for the driver to carry out. DROP and STOP come with their reason."""
 
-
-@dataclass(slots=True)
-class Start:
-    """Begin an attempt, in the slot just granted."""
-
+    move: Move
     job: int
+    stop: Stop | None = None
 
 
-@dataclass(slots=True)
-class StopJob:
-    """Make an attempt end."""
-
-    job: int
-    stop: Stop
-
-
-@dataclass(slots=True)
-class Dismiss:
-    """Stop a service in order."""
-
-    job: int
-
-
-@dataclass(slots=True)
-class Drop:
-    """Record that a job which had not begun is stopped."""
-
-    job: int
-    stop: Stop
-
-
-@dataclass(slots=True)
-class Retry:
-    """Record the attempt that just ended, and make the next one ready."""
-
-    job: int
-
-
-@dataclass(slots=True)
-class RecordReady:
-    """Record that a service is ready, and free its slot."""
-
-    job: int
-
-
-@dataclass(slots=True)
-class RecordQuestion:
-    """Show a job's question."""
-
-    job: int
-
-
-@dataclass(slots=True)
-class ClearQuestion:
-    """Show it no longer."""
-
-    job: int
-
-
-@dataclass(slots=True)
-class RecordEnd:
-    """Record how an attempt ended."""
-
-    job: int
-
-
-Instruction = (
-    Start | StopJob | Dismiss | Drop | Retry | RecordReady | RecordQuestion | ClearQuestion | RecordEnd
-)
-
-
-_ENDINGS = {"done": Trigger.PASS, "failed": Trigger.FAIL, "stopped": Trigger.CUT}
+_ENDINGS = {"done": Move.PASS, "failed": Move.FAIL, "stopped": Move.CUT}
 
 
 @dataclass(slots=True, eq=False)
-class _Job:
+class _Vertex:
+    """A job in the graph."""
+
     number: int
     service: bool
     state: State
-    leaders: "Sequence[_Job]" = ()
-    followers: "list[_Job] | None" = None
+    leaders: "Sequence[_Vertex]" = ()
+    followers: "list[_Vertex]" = field(default_factory=list)
     # Leaders that do not yet let it start, and followers that have not ended.
     unmet: int = 0
     open_followers: int = 0
@@ -242,10 +163,10 @@ class StateMachine:
         """`explain` words a stop that one job causes another. A fleet's steps follow even a failed step."""
         self._max_concurrency, self._explain = max_concurrency, explain
         self._fail_fast, self._needs_success = fail_fast, needs_success
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, _Vertex] = {}
         self._counts = dict.fromkeys(State, 0)
-        self._queue: OrderedDict[int, _Job] = OrderedDict()
-        self._to_review: deque[_Job] = deque()
+        self._queue: OrderedDict[int, _Vertex] = OrderedDict()
+        self._to_review: deque[_Vertex] = deque()
         self._instructions: list[Instruction] = []
         self.halted: Stop | None = None
 
@@ -264,8 +185,7 @@ class StateMachine:
 
     @property
     def finished(self) -> bool:
-        counts = self._counts
-        return counts[State.DONE] + counts[State.FAILED] + counts[State.STOPPED] == len(self._jobs)
+        return sum(self._counts[state] for state in ENDED) == len(self._jobs)
 
     @property
     def standstill(self) -> Standstill | None:
@@ -277,23 +197,19 @@ class StateMachine:
 
     def handle(self, event: Event) -> list[Instruction]:
         match event:
-            case SlotGranted():
-                self._start_next()
-            case Ended():
+            case SlotGranted() if self.wants_slot:
+                self._move(next(iter(self._queue.values())), Move.START)
+            case AttemptEnded():
                 self._end(self._jobs[event.job], event)
             case Submitted(jobs, ended):
                 self._submit(jobs, ended)
-            case BecameReady(job):
-                self._step(job, Trigger.READY, RecordReady(job))
-            case Asked(job):
-                self._step(job, Trigger.ASK, RecordQuestion(job))
-            case Answered(job):
-                self._step(job, Trigger.ANSWER, ClearQuestion(job))
-            case Cancelled(job, stop) if job in self._jobs:
-                self._stop(self._jobs[job], stop)
-            case Halted(stop):
+            case Reported(job, move):
+                self._move(self._jobs[job], move)
+            case Cancelled(None, stop):
                 self.halted = self.halted or stop
                 self._stop_all(self.halted)
+            case Cancelled(int(job), stop) if job in self._jobs:
+                self._stop(self._jobs[job], stop)
         self._review_all()
         instructions, self._instructions = self._instructions, []
         return instructions
@@ -302,12 +218,12 @@ class StateMachine:
         self._register(chain(ended, ((each, State.STOPPED) for each in jobs)))
         for each in jobs:
             job = self._jobs[each.job]
-            if self._move(job, Trigger.SUBMIT):
+            if self._move(job, Move.SUBMIT):
                 job.retries_left, job.skip = each.retries, None
         for each in jobs:
             self._admit(self._jobs[each.job])
 
-    def _admit(self, job: _Job) -> None:
+    def _admit(self, job: _Vertex) -> None:
         """Decides the fate of a job that has just begun to wait."""
         if self.halted:
             self._stop(job, self.halted)
@@ -320,62 +236,50 @@ class StateMachine:
         new = []
         for each, state in jobs:
             if each.job not in self._jobs:
-                self._jobs[each.job] = _Job(each.job, each.service, state)
+                self._jobs[each.job] = _Vertex(each.job, each.service, state)
                 self._counts[state] += 1
                 new.append(each)
         for each in new:
             job = self._jobs[each.job]
             job.leaders = tuple(self._jobs[number] for number in each.after)
             for leader in job.leaders:
-                leader.followers = leader.followers or []
                 leader.followers.append(job)
                 job.unmet += not self._lets_followers_start(leader)
 
-    def _start_next(self) -> None:
-        if self.wants_slot:
-            job = next(iter(self._queue.values()))
-            self._step(job.number, Trigger.START, Start(job.number))
-
-    def _end(self, job: _Job, event: Ended) -> None:
+    def _end(self, job: _Vertex, event: AttemptEnded) -> None:
         retry = event.state == "failed" and event.retryable and job.retries_left > 0
         retry = retry and job.state is not State.DISMISSED and not self._failed_leader(job)
         stop, job.stop = job.stop, None
         # A service that was on its way out when one of its followers was resumed starts again.
         needed = job.state is State.DISMISSED and job.open_followers > 0
-        if (needed or retry) and self._move(job, Trigger.RETRY):
+        if (needed or retry) and self._move(job, Move.RETRY):
             job.retries_left -= not needed
-            self._instructions.append(Retry(job.number))
             if stop:  # with tries left it has not failed, whichever of its exit and the stop came first
                 self._stop(job, stop)
             self._admit(job)
-        elif self._move(job, _ENDINGS[event.state]):
-            self._instructions.append(RecordEnd(job.number))
-            if self._fail_fast and job.state is State.FAILED:
-                self._review_all()
-                self._stop_all(self._explain("fail_fast", job.number), spare=State.DISMISSED)
+        elif self._move(job, _ENDINGS[event.state]) and self._fail_fast and job.state is State.FAILED:
+            self._review_all()
+            self._stop_all(self._explain("fail_fast", job.number), spare=State.DISMISSED)
 
     def _stop_all(self, stop: Stop, spare: State | None = None) -> None:
         for job in self._jobs.values():
             if job.state is not spare:
                 self._stop(job, stop)
 
-    def _stop(self, job: _Job, stop: Stop) -> None:
-        unstarted = job.state in UNSTARTED
+    def _stop(self, job: _Vertex, stop: Stop) -> None:
         if job.state in UNDER_WAY:
             job.stop = job.stop or stop
-        self._step(job.number, Trigger.STOP, (Drop if unstarted else StopJob)(job.number, stop))
+        self._move(job, Move.DROP if job.state in UNSTARTED else Move.STOP, stop)
 
-    def _step(self, number: int, trigger: Trigger, instruction: Instruction) -> None:
-        if self._move(self._jobs[number], trigger):
-            self._instructions.append(instruction)
-
-    def _move(self, job: _Job, trigger: Trigger) -> bool:
+    def _move(self, job: _Vertex, move: Move, stop: Stop | None = None) -> bool:
         """The only place where a state changes. False if the table has no such transition."""
-        before, after = job.state, TRANSITIONS.get((job.state, trigger))
+        before, after = job.state, TRANSITIONS.get((job.state, move))
         if after is None:
             return False
         allowed_before = self._lets_followers_start(job)
         job.state = after
+        if move >= Move.START:
+            self._instructions.append(Instruction(move, job.number, stop))
         self._counts[before] -= 1
         self._counts[after] += 1
         if before is State.QUEUED:
@@ -383,7 +287,7 @@ class StateMachine:
         elif after is State.QUEUED:
             self._queue[job.number] = job
         if job.followers:
-            self._tell_followers(job, job.followers, allowed_before)
+            self._tell_followers(job, allowed_before)
         if opened := (before in ENDED) - (after in ENDED):
             for leader in job.leaders:
                 leader.open_followers += opened
@@ -391,10 +295,10 @@ class StateMachine:
                     self._release_service(leader, job)
         return True
 
-    def _tell_followers(self, job: _Job, followers: list[_Job], allowed_before: bool) -> None:
+    def _tell_followers(self, job: _Vertex, allowed_before: bool) -> None:
         change = allowed_before - self._lets_followers_start(job)
         skip = self._skip_after(job) if self._has_failed_them(job) else None
-        for follower in followers if change or skip else ():
+        for follower in job.followers if change or skip else ():
             follower.unmet += change
             if follower.state in UNSTARTED:
                 follower.skip = follower.skip or skip
@@ -402,7 +306,7 @@ class StateMachine:
         if job.state is State.SERVING:
             self._to_review.append(job)
 
-    def _release_service(self, service: _Job, last_follower: _Job) -> None:
+    def _release_service(self, service: _Vertex, last_follower: _Vertex) -> None:
         if service.state in UNSTARTED:
             service.skip = service.skip or self._skip_after(last_follower)
         self._to_review.append(service)
@@ -413,22 +317,22 @@ class StateMachine:
             job = self._to_review.popleft()
             if job.state not in UNSTARTED:
                 if job.service and job.followers and not job.open_followers:
-                    self._step(job.number, Trigger.DISMISS, Dismiss(job.number))
+                    self._move(job, Move.DISMISS)
             elif job.skip:
                 self._stop(job, job.skip)
             else:
-                self._move(job, Trigger.HOLD if job.unmet else Trigger.RELEASE)
+                self._move(job, Move.HOLD if job.unmet else Move.RELEASE)
 
-    def _lets_followers_start(self, job: _Job) -> bool:
+    def _lets_followers_start(self, job: _Vertex) -> bool:
         if job.service:
             return job.state is State.SERVING
         return job.state is State.DONE if self._needs_success else job.state in ENDED
 
-    def _has_failed_them(self, job: _Job) -> bool:
+    def _has_failed_them(self, job: _Vertex) -> bool:
         return job.state in ENDED and not self._lets_followers_start(job)
 
-    def _failed_leader(self, job: _Job) -> _Job | None:
+    def _failed_leader(self, job: _Vertex) -> _Vertex | None:
         return next((leader for leader in job.leaders if self._has_failed_them(leader)), None)
 
-    def _skip_after(self, job: _Job) -> Stop:
+    def _skip_after(self, job: _Vertex) -> Stop:
         return job.skip or self._explain("skipped", job.number)

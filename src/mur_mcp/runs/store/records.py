@@ -1,12 +1,14 @@
 """Runs, jobs and their owners, as the store holds them. Times are seconds of wall time."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict
 
 from mur_mcp.job.seam import StopReason
 from mur_mcp.records.folder import JobFolder
+from mur_mcp.records.logs import dropped_count_file
 from mur_mcp.runs.request import JobRequest, Via
 from mur_mcp.sandbox import process_identity
 from mur_mcp.workspace import Worktree
@@ -19,6 +21,20 @@ UNFINISHED = ("queued", "running", "blocked")
 
 def job_folder(run_folder: Path, job: int) -> JobFolder:
     return JobFolder(run_folder / (str(job) if job >= 0 else f"check{job}"))
+
+
+def kept_file(folder: JobFolder, attempt: int, latest: Path) -> Path:
+    """Where the output or the diff of an earlier attempt is kept. The trace holds all attempts."""
+    return folder.root / "attempts" / str(attempt) / latest.name
+
+
+def keep_attempt(folder: JobFolder, attempt: int) -> None:
+    """Moves its files out of the next attempt's way. Safe to repeat."""
+    if not kept_file(folder, attempt, folder.result).exists():
+        kept_file(folder, attempt, folder.result).parent.mkdir(parents=True, exist_ok=True)
+        for file in (dropped_count_file(folder.result), folder.diff, folder.result):
+            with suppress(FileNotFoundError):
+                file.rename(kept_file(folder, attempt, file))
 
 
 def shared_tmp(run_folder: Path) -> Path:
