@@ -17,7 +17,7 @@ from mur_mcp.runs.logs import Query, page_of
 from mur_mcp.runs.replies.types import AppliedChanges, LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.records import shared_tmp
-from mur_mcp.sandbox import tmp_layer_files
+from mur_mcp.sandbox.spec import tmp_layer_files
 from mur_mcp.workspace import apply_workspace, open_job_file, save_workspace
 
 # Model providers take 5 MB, in base64.

@@ -14,7 +14,7 @@ from mur_mcp.runs.replies.status import continued, dispatched
 from mur_mcp.runs.replies.types import Handle
 from mur_mcp.runs.request import Caller
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord
-from mur_mcp.sandbox import sweep_dead_servers
+from mur_mcp.sandbox.cgroups.delegation import sweep_dead_servers
 
 # A terminal drops what does not fit in one line of its buffer, which is smallest on macOS.
 _TYPED_BYTES = 1000

@@ -34,7 +34,7 @@ from mur_mcp.runs.request import (
 from mur_mcp.runs.resuming import Resumption
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
 from mur_mcp.runs.store.database import prepare
-from mur_mcp.sandbox import sweep_dead_servers
+from mur_mcp.sandbox.cgroups.delegation import sweep_dead_servers
 
 Until = Literal["end", "failure"]
 
