@@ -38,8 +38,8 @@ from mur_mcp.models import check_key
 from mur_mcp.records.logs import bytes_written
 from mur_mcp.records.text import timestamp
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, HostCall, HostReply, NewJob, Order, Records, Withdrawn
 from mur_mcp.runs.cluster.node import GATHER_SECS, Node
+from mur_mcp.runs.cluster.transfer import Frame, HostCall, HostReply, NewJob, Order, Records, Withdrawn
 from mur_mcp.runs.scheduling.attempt import Signal
 from mur_mcp.version import __version__
 from mur_mcp.workspace import Worktree

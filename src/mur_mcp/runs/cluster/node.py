@@ -23,7 +23,16 @@ from mur_mcp.job.machine import Clock, Machine, open_machine
 from mur_mcp.job.seam import Answer, Event, JobSpec, Noted, Question, Settlement, Warned, WorktreeSaved
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.cluster import transfer
-from mur_mcp.runs.cluster.frames import Frame, HostCall, HostReply, Method, NewJob, Order, Records, Withdrawn
+from mur_mcp.runs.cluster.transfer import (
+    Frame,
+    HostCall,
+    HostReply,
+    Method,
+    NewJob,
+    Order,
+    Records,
+    Withdrawn,
+)
 from mur_mcp.runs.planning.planner import admit_private_ports
 from mur_mcp.runs.scheduling.attempt import Orders, Signal
 from mur_mcp.version import __version__

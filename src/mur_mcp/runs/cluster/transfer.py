@@ -1,4 +1,4 @@
-"""Files that travel with a job: its capsule's on the way out, and its records both ways."""
+"""What travels between the server and a node: a job's frames and orders, and the files that go with them."""
 
 import hashlib
 import os
@@ -6,13 +6,15 @@ import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Literal
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
 from mur_mcp.files import write_whole
 from mur_mcp.job.disk_usage import entries
+from mur_mcp.job.seam import Event, JobSpec, Steering, Stop
 from mur_mcp.records.folder import remove_tree
 
 # By relative path: the content, and whether it is a program.
@@ -111,3 +113,52 @@ def parcel_name(path: Path) -> str:
     files = _regular_files(path.parent, [path.name])
     marks = [(name, found.st_size, found.st_ctime_ns) for name, found in files.items()]
     return hashlib.sha256(repr((str(path), marks)).encode()).hexdigest()[:24]
+
+
+Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """A call to the job's JobHost."""
+
+    number: int
+    method: Method
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Withdrawn:
+    """The job no longer waits for that request."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Records:
+    """Files of the job's folder."""
+
+    files: Files
+    # Set on the last of them, if nothing stays on the node.
+    are_all: bool = False
+
+
+@dataclass(frozen=True)
+class NewJob:
+    """A job for the node."""
+
+    spec: JobSpec
+    # What its earlier attempts left.
+    earlier: Files
+
+
+@dataclass(frozen=True)
+class HostReply:
+    """What a request returned or raised."""
+
+    number: int
+    value: object
+
+
+Frame = Event | HostCall | Withdrawn | Records
+Order = NewJob | HostReply | Stop | Steering

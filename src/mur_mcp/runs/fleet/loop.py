@@ -10,13 +10,13 @@ from mur_mcp.config.limits import ITERATION_CEILING, Bound
 from mur_mcp.errors import MurError
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.seam import Settlement, Stop, Stopped
+from mur_mcp.job.seam import JobSpec, Settlement, Stop, Stopped
 from mur_mcp.runs.fleet import routing
 from mur_mcp.runs.fleet.routing import BadAnswer, PlanStep
 from mur_mcp.runs.fleet.steps import CHECK, RoundJobs, brief, briefed
 from mur_mcp.runs.fleet.workspace import SharedFolder
 from mur_mcp.runs.planning.planner import CHECK_CAPSULE, Plan
-from mur_mcp.runs.scheduling.attempt import Assignment, ProgressWatch, QueuedJob
+from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result, output_of, report
 from mur_mcp.runs.store import Store
@@ -80,7 +80,7 @@ class FleetLoop:
         self._writer.say("settlement", "fleet", ending.card)
         return ending
 
-    def assign(self, job: QueuedJob) -> Assignment:
+    def assign(self, job: QueuedJob) -> tuple[JobSpec, ProgressWatch]:
         folder, left = self._folder, self._ends_at - self._clock.now()
         private = self._plan.request.ports == "private"
         spec = replace(
@@ -105,7 +105,7 @@ class FleetLoop:
                 self._state.unheard = False
                 # A conversation that goes on does not read its task again.
                 spec = replace(spec, message=self._state.instructions[-1] if job.attempt > 1 else None)
-        return Assignment(spec, self._watch)
+        return spec, self._watch
 
     def ended(self, job: QueuedJob, ending: Settlement) -> None:
         output = output_of(self._reporter.folder, job.number)

@@ -240,13 +240,6 @@ class QueuedJob:
         )
 
 
-class Assignment(NamedTuple):
-    """What a batch or a fleet gives one attempt."""
-
-    spec: JobSpec
-    watch: ProgressWatch
-
-
 class RunLinks(NamedTuple):
     """The parts of its run that an attempt may use."""
 
@@ -271,10 +264,12 @@ class OpenQuestion:
 class RunningJob(Orders):
     """The JobHost of one attempt."""
 
-    def __init__(self, queued: QueuedJob, assignment: Assignment, slot: Slot, run: RunLinks) -> None:
+    def __init__(
+        self, queued: QueuedJob, spec: JobSpec, watch: ProgressWatch, slot: Slot, run: RunLinks
+    ) -> None:
         super().__init__()
         self.queued, self.number, self.slot, self.run = queued, queued.number, slot, run
-        self.spec, self.watch = assignment
+        self.spec, self.watch = spec, watch
         self.budget = Budget(queued.plan.job_costs.get(queued.request.agent), queued.spent_usd, run.budget)
         self.worktree = self.spec.worktree if isinstance(self.spec.worktree, Worktree) else None
         self.deadline = self.spec.deadline

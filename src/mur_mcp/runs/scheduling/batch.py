@@ -8,7 +8,7 @@ from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import JobSpec, Settlement, Stop
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobGraph
-from mur_mcp.runs.scheduling.attempt import Assignment, ProgressWatch, QueuedJob
+from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 from mur_mcp.runs.scheduling.state_machine import State, Submission
@@ -52,7 +52,7 @@ class Batch:
     async def run(self) -> None:
         await self._driver.until_finished()
 
-    def assign(self, job: QueuedJob) -> Assignment:
+    def assign(self, job: QueuedJob) -> tuple[JobSpec, ProgressWatch]:
         request, spec = job.plan.request, job.spec(self._reporter.folder)
         if request.isolation == "none":
             spec = replace(spec, shared_tmp=self._shared_tmp)
@@ -68,7 +68,7 @@ class Batch:
         if job.after and spec.capsule.kind == "agent":
             spec = self._with_results(job, spec)
         stuck = job.plan.bounds[job.request.agent].stuck
-        return Assignment(spec, ProgressWatch(stuck, self._clock, self._reporter.warn))
+        return spec, ProgressWatch(stuck, self._clock, self._reporter.warn)
 
     def ended(self, job: QueuedJob, ending: Settlement) -> None:
         self._extended.pop(job.number, None)

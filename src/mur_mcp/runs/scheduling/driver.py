@@ -13,14 +13,13 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError, storage_error, unwrapped
 from mur_mcp.job.machine import Clock
-from mur_mcp.job.seam import Dismissed, Settlement, Stop, StopReason
+from mur_mcp.job.seam import Dismissed, JobSpec, Settlement, Stop, StopReason
 from mur_mcp.records.first_errors import first_errors
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.scheduling import endings
 from mur_mcp.runs.scheduling import state_machine as m
 from mur_mcp.runs.scheduling.attempt import (
-    Assignment,
     Budget,
     QueuedJob,
     RunLinks,
@@ -45,7 +44,7 @@ class Workload(Protocol):
     async def run(self) -> Settlement | None:
         """Returns when the run is over: with its ending, or None if it ends as its jobs did."""
 
-    def assign(self, job: QueuedJob) -> Assignment:
+    def assign(self, job: QueuedJob) -> tuple[JobSpec, ProgressWatch]:
         """Called as an attempt starts. The store already holds the endings of the jobs that it follows."""
 
     def ended(self, job: QueuedJob, ending: Settlement) -> None: ...
@@ -204,8 +203,8 @@ class RunDriver:
                 self._granted.release()
 
     def _start(self, queued: QueuedJob) -> None:
-        assignment = self._workload.assign(queued)
-        job = self.running[queued.number] = RunningJob(queued, assignment, self._granted, self._links)
+        spec, watch = self._workload.assign(queued)
+        job = self.running[queued.number] = RunningJob(queued, spec, watch, self._granted, self._links)
         self._granted = Slot(self._slots)
         self._writer.start_job(job.number, queued.plan.request, job.deadline[0] if job.deadline else None)
         self._attempts.start_soon(self._attempt, job)
