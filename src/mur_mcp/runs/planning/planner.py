@@ -12,7 +12,7 @@ from typing import Protocol
 from mur_mcp.config import yaml_file
 from mur_mcp.config.capsule import AGENT_TOOLS, Capsule
 from mur_mcp.config.catalog import Catalog, Entry
-from mur_mcp.config.cwd import checked_cwd
+from mur_mcp.config.cwd import checked_cwd, git_folders
 from mur_mcp.config.fleet import Fleet
 from mur_mcp.config.limits import FLEET_DEADLINE, JOB_DEADLINE, Bound, InForce, Limits, Scope, resolve
 from mur_mcp.config.models import Model, ModelsFile
@@ -26,7 +26,6 @@ from mur_mcp.job.sandboxing import effective_capabilities
 from mur_mcp.job.seam import JobHost, JobSpec, Secrets
 from mur_mcp.job.session import allow_command
 from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
-from mur_mcp.sandbox import git_folders
 from mur_mcp.workspace import require_isolable
 
 

@@ -21,6 +21,7 @@ from mur_mcp.runs.scheduling import endings
 from mur_mcp.runs.scheduling import state_machine as m
 from mur_mcp.runs.scheduling.attempt import (
     Budget,
+    ProgressWatch,
     QueuedJob,
     RunLinks,
     RunningJob,
