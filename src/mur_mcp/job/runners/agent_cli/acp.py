@@ -21,8 +21,8 @@ from mur_mcp.job.runners.agent_cli.progress import Progress
 from mur_mcp.job.runners.agent_cli.start import Start
 from mur_mcp.job.seam import Noted, Warned
 from mur_mcp.job.session import Session
+from mur_mcp.process.process import Exit, Process
 from mur_mcp.records.logs import OutputLog
-from mur_mcp.sandbox import Exit, Process
 from mur_mcp.version import __version__
 
 _AUTH_REQUIRED = -32000

@@ -5,8 +5,8 @@ from mur_mcp.agent_clis.events import Ended, JsonLines
 from mur_mcp.job.runners.agent_cli.progress import Progress
 from mur_mcp.job.runners.agent_cli.start import Start
 from mur_mcp.job.session import Session
+from mur_mcp.process.process import Exit
 from mur_mcp.records.logs import OutputLog
-from mur_mcp.sandbox import Exit
 
 
 async def drive(

@@ -20,8 +20,8 @@ from mur_mcp.job.runners.agent_cli.progress import Progress
 from mur_mcp.job.runners.agent_cli.start import Start
 from mur_mcp.job.seam import Settlement, Stop, Stopped, Warned
 from mur_mcp.job.session import Session
+from mur_mcp.process.process import Exit
 from mur_mcp.records.logs import OutputLog
-from mur_mcp.sandbox import Exit
 
 _CONTINUE = "Continue from where you stopped."
 
