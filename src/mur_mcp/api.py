@@ -12,7 +12,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.errors import first_error
 from mur_mcp.mcp.arguments import ParallelJobs, parse
 from mur_mcp.records.logs import shown_blocks
-from mur_mcp.runs.logs import Log
+from mur_mcp.runs.logs import Log, Query
 from mur_mcp.runs.replies.types import Status
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 
@@ -30,7 +30,7 @@ class Run:
 
     async def read(self, job: int | str = 0) -> str:
         """A job's output so far: at most 16 MiB."""
-        log = await Log.find(self._supervisor.store, self.id, job, "output")
+        log = await Log.find(self._supervisor.store, Query(self.id, job))
         with log.open() as file:
             return await self._supervisor.machine.in_thread("".join, shown_blocks(file))
 

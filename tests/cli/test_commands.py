@@ -90,6 +90,13 @@ def test_each_clients_entry_works_in_a_bare_environment(mur, client):
         assert wire.wait(wire.start(["true"]))["state"] == "done"
 
 
+def test_the_codex_entry_names_the_variables_to_pass_and_holds_no_value(mur):
+    text = mur.popen("config", "codex", env={"MY_MIRROR": "sesame"}).communicate()[0]
+    passed = tomllib.loads(text)["mcp_servers"]["mur"]["env_vars"]
+    assert {"MY_MIRROR", "HTTPS_PROXY", "PIP_INDEX_URL", "JAVA_HOME"} <= set(passed)
+    assert "sesame" not in text
+
+
 def test_the_demo_runs(mur):
     text = (demo := mur.popen("demo")).communicate()[0]
     assert demo.returncode == 0, text

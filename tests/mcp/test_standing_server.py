@@ -8,8 +8,9 @@ import pytest
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
-from tests.support.mur import Gate, Server
+from tests.support.mur import PROGRAM, Gate, Server
 from tests.support.standing import stand
+from tests.support.wire import Wire
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
 
@@ -65,6 +66,22 @@ def test_runs_outlive_a_bridge_and_a_bridge_outlives_a_restart(mur, mode):
         second.status(unfinished)
     assert stand(mur, url.split(":")[2].split("/")[0])[2] == token
     assert second.status(unfinished)["stop_reason"] == "server_exit"
+
+
+def test_a_bridge_answers_what_is_no_message_and_goes_on(mur):
+    with Wire(mur.env, [*PROGRAM, "serve", "--connect", stand(mur)[1]]) as wire:
+        for line, request_id, code in (
+            (b"[1]", None, -32600),
+            (b'\xff{"half', None, -32700),
+            (b"[" * 100_000, None, -32700),
+            (b'{"jsonrpc": "2.0", "id": 7, "method": "ping", "params": null}', 7, -32600),
+            (b'{"jsonrpc": "2.0", "method": "notifications/cancelled", "params": null}', None, -32600),
+            (b'{"jsonrpc": "2.0", "id": 8, "method": "tools/call", "params": {"_meta": 1}}', 8, -32602),
+        ):
+            wire.process.stdin.write(line + b"\n")
+            wire.process.stdin.flush()
+            assert wire.receive(request_id)["error"]["code"] == code
+        assert wire.request("tools/list")["tools"]
 
 
 def test_the_token_is_not_sent_in_clear_to_another_machine(mur):

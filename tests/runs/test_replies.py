@@ -1,7 +1,9 @@
 """Short replies: grouped failures, first errors, searches and waits for output."""
 
 import base64
+import gzip
 import json
+from pathlib import Path
 
 from mcp.types import ListRootsResult, Root
 
@@ -71,6 +73,19 @@ def test_a_jobs_file_comes_back_as_text_or_as_an_image(server):
     assert server.output(run_id, file="list", tail=1) == "3\n"
     image = server.raw("mur_job_output", {"run_id": run_id, "file": "shot"}).content[1]
     assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", base64.b64decode(PIXEL))
+
+
+def test_a_binary_file_is_named_over_mcp_and_written_whole_by_the_command_line(server, mur):
+    run_id = server.job(r"seq 50000 | gzip > x.gz; printf 'caf\xe9\r\n\e[1m' > latin")["run_id"]
+    page = server.call("mur_job_output", run_id=run_id, file="x.gz")
+    packed = Path(page["path"]).read_bytes()
+    assert (page["text"], page["total_bytes"]) == ("", len(packed))
+    assert "binary" in server.text
+    assert gzip.decompress(packed).endswith(b"\n50000\n")
+    for name, content in (("x.gz", packed), ("latin", b"caf\xe9\r\n\x1b[1m")):
+        with (copy := mur.folder / name).open("wb") as file:
+            assert mur.popen("output", run_id, "--file", name, stdout=file).wait() == 0
+        assert copy.read_bytes() == content
 
 
 def test_a_failure_in_an_empty_folder_suggests_the_clients_project(mur, monkeypatch):

@@ -6,7 +6,7 @@ from typing import Annotated, cast
 
 import typer
 
-from mur_mcp.cli import clients, doctor, inspecting, limits, output, setting_up, starting, ui, watch
+from mur_mcp.cli import clients, inspecting, limits, output, setting_up, starting, ui, watch
 from mur_mcp.cli.common import Capsules, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.server_log import start_logging
@@ -50,15 +50,15 @@ def demo() -> None:
 _STARTING = (clients.serve, demo, starting.run, starting.jobs)
 _LOOKING = (inspecting.status, output.output, watch.watch, ui.ui)
 _ACTING = (inspecting.cancel, starting.resume, inspecting.apply, inspecting.approve, inspecting.deny)
-_SETTING_UP = (
-    limits.limits,
-    setting_up.catalog,
-    setting_up.install,
-    clients.config,
-    doctor.doctor,
+_SETTING_UP = (setting_up.catalog, setting_up.install, clients.config, setting_up.doctor)
+for command in (
+    *_STARTING,
+    *_LOOKING,
+    *_ACTING,
+    limits.limits_of("fleets", "capsules"),
+    *_SETTING_UP,
     inspecting.gc,
-)
-for command in (*_STARTING, *_LOOKING, *_ACTING, *_SETTING_UP):
+):
     app.command()(command)
 
 _fleet = _group(app, "fleet", "Run, watch and bound fleets.")
@@ -70,9 +70,8 @@ _fleet.command("limits")(limits.limits_of("fleets"))
 _agent = _group(app, "agent", "An agent's limits and tool policy.")
 _agent.command("limits")(limits.limits_of("capsules"))
 _perm = _group(_agent, "perm", "An agent's tool policy.")
-_perm.command("tool-allow")(limits.policy_setter("allow"))
-_perm.command("tool-ask")(limits.policy_setter("ask"))
-_perm.command("tool-deny")(limits.policy_setter("deny"))
+for policy in ("allow", "ask", "deny"):
+    _perm.command(f"tool-{policy}")(limits.policy_setter(policy))
 
 _group(app, "trace", "A job's events.").command("show")(output.trace_show)
 

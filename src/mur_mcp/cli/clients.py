@@ -4,9 +4,8 @@ import json
 import os
 import shlex
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -14,6 +13,7 @@ from mur_mcp.cli.common import Capsules, Json, show, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.units import parse_duration
 from mur_mcp.errors import MurError
+from mur_mcp.mcp.bearer import ensure_token
 
 Connect = Annotated[str | None, typer.Option(metavar="URL", help="Bridge stdio to a standing server.")]
 Standing = Annotated[
@@ -22,14 +22,10 @@ Standing = Annotated[
 
 
 def serve(
-    http: Annotated[
-        bool, typer.Option("--http", help="Serve streamable HTTP, behind a bearer token.")
-    ] = False,
+    http: Annotated[bool, typer.Option("--http", help="Serve streamable HTTP, behind a token.")] = False,
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8765,
-    allow_host: Annotated[
-        list[str] | None, typer.Option(help="Another name that clients reach it by.")
-    ] = None,
+    allow_host: Annotated[list[str] | None, typer.Option(help="Another name for this host.")] = None,
     connect: Connect = None,
     capsules: Capsules = None,
     standing: Standing = False,
@@ -40,17 +36,17 @@ def serve(
     if http and standing:
         raise MurError("E-ARG-001", "--standing starts its own server", "leave out --http or --standing")
     if connect:
-        from mur_mcp.mcp.bridge import connect as bridge
+        from mur_mcp.mcp.bridge import connect as connect_to
 
-        bridge(connect)
+        connect_to(connect)
     if standing:
         from mur_mcp.mcp.on_demand import OnDemandServer
 
         server = OnDemandServer(Home.from_environment(), capsules or (), _seconds(idle))
         server.url()  # it loads while the bridge does
-        from mur_mcp.mcp.bridge import connect_on_demand
+        from mur_mcp.mcp.bridge import bridge
 
-        connect_on_demand(server)
+        bridge(server, ensure_token(Home.from_environment()), local=True)
     if http:
         from mur_mcp.mcp.standing import serve_http
 
@@ -74,42 +70,33 @@ def _seconds(idle: str) -> float:
         raise MurError("E-ARG-001", f"--idle {error}") from None
 
 
-class Client(StrEnum):
-    """The clients whose entry we can print."""
-
-    claude_desktop = "claude-desktop"
-    claude_code = "claude-code"
-    cursor = "cursor"
-    vscode = "vscode"
-    codex = "codex"
-    gemini = "gemini"
-    opencode = "opencode"
-
+ClientName = Literal["claude-desktop", "claude-code", "cursor", "vscode", "codex", "gemini", "opencode"]
 
 _FILES = {
-    Client.claude_desktop: "claude_desktop_config.json (Settings → Developer → Edit Config)",
-    Client.claude_code: ".mcp.json in the project",
-    Client.cursor: "~/.cursor/mcp.json",
-    Client.vscode: ".vscode/mcp.json in the project",
-    Client.codex: "~/.codex/config.toml",
-    Client.gemini: "~/.gemini/settings.json",
-    Client.opencode: "~/.config/opencode/opencode.json",
+    "claude-desktop": "claude_desktop_config.json (Settings → Developer → Edit Config)",
+    "claude-code": ".mcp.json in the project",
+    "cursor": "~/.cursor/mcp.json",
+    "vscode": ".vscode/mcp.json in the project",
+    "codex": "~/.codex/config.toml",
+    "gemini": "~/.gemini/settings.json",
+    "opencode": "~/.config/opencode/opencode.json",
 }
 # Whether a model may start jobs unasked is for the user to say.
 _APPROVALS = {
-    Client.claude_code: "`claude -p` cannot ask before it calls a tool. To allow ours: "
-    "--allowedTools mcp__mur",
-    Client.codex: "`codex exec` cannot ask before it starts a job, so it cancels the call. To allow it, "
+    "claude-code": "`claude -p` cannot ask before it calls a tool. To allow ours: --allowedTools mcp__mur",
+    "codex": "`codex exec` cannot ask before it starts a job, so it cancels the call. To allow it, "
     'add under [mcp_servers.mur]: default_tools_approval_mode = "approve"',
-    Client.gemini: "`gemini -p` cannot ask before it calls a tool, so it hides ours. "
+    "gemini": "`gemini -p` cannot ask before it calls a tool, so it hides ours. "
     'To allow them, add to the entry: "trust": true',
-    Client.opencode: 'opencode calls tools unasked. To be asked, add: "permission": {"mur_*": "ask"}',
+    "opencode": 'opencode calls tools unasked. To be asked, add: "permission": {"mur_*": "ask"}',
 }
+_USUAL_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "PIP_INDEX_URL", "JAVA_HOME", "VIRTUAL_ENV")
+_SHELLS_OWN = ("_", "PWD", "OLDPWD", "SHLVL")
 _NO_KEYS = "Put no API key in the entry: name it in models.yaml (`secret: file:PATH`), or use an agent CLI."
 
 
 def config(
-    client: Client,
+    client: ClientName,
     connect: Connect = None,
     capsules: Capsules = None,
     as_json: Json = False,
@@ -130,36 +117,39 @@ def config(
     else:
         tell(f"Add this to {_FILES[client]}:")
     settings = _settings(client, argv, env)
-    show(settings, as_json or client != Client.codex, _toml)
+    show(settings, as_json or client != "codex", _toml)
     sys.stdout.flush()
-    tell(*filter(None, (_APPROVALS.get(client), _NO_KEYS)))
+    tell(_APPROVALS.get(client), _NO_KEYS)
 
 
-def _add_command(client: Client, argv: list[str], env: dict[str, str]) -> list[str] | None:
+def _add_command(client: ClientName, argv: list[str], env: dict[str, str]) -> list[str] | None:
     """The client's own way to add a server, for all of the user's projects. Codex's cannot say `required`."""
     variables = [f"--env={name}={value}" for name, value in env.items()]
     match client:
-        case Client.claude_code:
+        case "claude-code":
             return ["claude", "mcp", "add", "--scope", "user", "mur", *variables, "--", *argv]
-        case Client.gemini:
+        case "gemini":
             return ["gemini", "mcp", "add", "--scope", "user", *variables, "mur", argv[0], "--", *argv[1:]]
-        case Client.opencode:
+        case "opencode":
             return ["opencode", "mcp", "add", "mur", *variables, "--", *argv]
-        case Client.vscode:
+        case "vscode":
             entry = {"name": "mur", "command": argv[0], "args": argv[1:], "env": env}
             return ["code", "--add-mcp", json.dumps(entry)]
     return None
 
 
-def _settings(client: Client, argv: list[str], env: dict[str, str]) -> dict[str, Any]:
+def _settings(client: ClientName, argv: list[str], env: dict[str, str]) -> dict[str, Any]:
     entry = {"command": argv[0], "args": argv[1:], "env": env}
     match client:
-        case Client.codex:
+        case "codex":
             # Without `required`, its first step does not wait for our tools. With it, a slow start is fatal.
-            return {"mcp_servers": {"mur": entry | {"required": True, "startup_timeout_sec": 60}}}
-        case Client.vscode:
+            waiting = {"required": True, "startup_timeout_sec": 60}
+            # It passes only the variables that the entry names, and takes their values from its own.
+            names = {*filter(str.isidentifier, os.environ), *_USUAL_VARIABLES} - {*env, *_SHELLS_OWN}
+            return {"mcp_servers": {"mur": entry | waiting | {"env_vars": sorted(names)}}}
+        case "vscode":
             return {"servers": {"mur": {"type": "stdio", **entry}}}
-        case Client.opencode:
+        case "opencode":
             return {"mcp": {"mur": {"type": "local", "command": argv, "environment": env}}}
     return {"mcpServers": {"mur": entry}}
 

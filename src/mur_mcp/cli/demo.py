@@ -23,10 +23,9 @@ from mur_mcp.cli.watch import run_view
 _OUR_PYTHON = {"filesystem": {"read": [sys.prefix, sys.base_prefix]}}
 _BASH: dict[str, object] = {"shell": {"allow": ["bash"]}, **_OUR_PYTHON}
 _SETTINGS = {"host": {"allow_no_cgroup": True}, "capsules": {"shell": {"capabilities": _OUR_PYTHON}}}
+_SMALL = {"cgroup_memory_bytes": "64MiB", "max_file_size_bytes": "1MiB"}
 _CAPSULES: dict[str, dict[str, object]] = {
-    "small": {
-        "capabilities": _BASH | {"resources": {"cgroup_memory_bytes": "64MiB", "max_file_size_bytes": "1MiB"}}
-    },
+    "small": {"capabilities": _BASH | {"resources": _SMALL}},
     "hasty": {"capabilities": _BASH, "limits": {"deadline": "2s"}},
 }
 _PYTHON = shlex.quote(sys.executable)
@@ -38,27 +37,15 @@ test "$page" = 'Hello, world'
 """
 _HOG = f"{_PYTHON} -c 'b = bytearray(b\"x\") * 256 * 2**20'"
 
-# Each job, with the state and the limit that it should end in.
-Expected = list[tuple[dict[str, str], str, str | None]]
-_JOBS: Expected = [
-    ({"description": "for n in 1 2 3 4; do echo test $n ok; sleep 0.4; done"}, "done", None),
-    ({"description": "sleep 0.8; echo 'expected 4, got 5' >&2; exit 1"}, "failed", None),
-    (
-        {"description": "head -c 2000000 /dev/zero > big.bin", "agent": "small"},
-        "failed",
-        "max_file_size_bytes",
-    ),
-    ({"description": "echo waiting for ever; sleep 600", "agent": "hasty"}, "stopped", None),
-    (
-        {
-            "description": "Counted inside a WebAssembly sandbox.\nNo process was started.\n",
-            "agent": "wordcount",
-        },
-        "done",
-        None,
-    ),
+# A capsule and its task, with the state and the limit that the job should end in.
+_JOBS = [
+    ("shell", "for n in 1 2 3 4; do echo test $n ok; sleep 0.4; done", "done", None),
+    ("shell", "sleep 0.8; echo 'expected 4, got 5' >&2; exit 1", "failed", None),
+    ("small", "head -c 2000000 /dev/zero > big.bin", "failed", "max_file_size_bytes"),
+    ("hasty", "echo waiting for ever; sleep 600", "stopped", None),
+    ("wordcount", "Counted inside a WebAssembly sandbox.\nNo process was started.\n", "done", None),
 ]
-_CGROUP_JOB: Expected = [({"description": _HOG, "agent": "small"}, "failed", "cgroup_memory_bytes")]
+_CGROUP_JOB = ("small", _HOG, "failed", "cgroup_memory_bytes")
 
 
 async def _call(client: Client, tool: str, **arguments: Any) -> tuple[dict[str, Any], str]:
@@ -104,28 +91,24 @@ class _Demo:
             self._console.print(
                 "This host has no usable cgroup, so rlimits alone apply. See `mur-mcp doctor`."
             )
-        expected = _JOBS + _CGROUP_JOB * has_cgroup
-        status = await self._run([job for job, _, _ in expected])
+        expected = _JOBS + [_CGROUP_JOB] * has_cgroup
+        status = await self._run([{"agent": agent, "description": task} for agent, task, *_ in expected])
         self._heading("The last mur_job_status reply, as the model reads it:")
-        self._console.out(
-            (await _call(self._client, "mur_job_status", run_id=status["run_id"], show="problems"))[1]
-        )
+        _, text = await _call(self._client, "mur_job_status", run_id=status["run_id"], show="problems")
+        self._console.out(text)
         endings = [(job["state"], job.get("resource_limit")) for job in _in_order(status)]
-        return endings == [(state, limit) for _, state, limit in expected]
+        return endings == [job[2:] for job in expected]
 
     def _heading(self, text: str) -> None:
         self._console.print(f"\n{text}\n", style="bold")
 
     async def _run(self, jobs: Sequence[object], **options: str) -> dict[str, Any]:
-        handle, _ = await _call(self._client, "parallel_jobs", jobs=jobs, **options)
+        status, _ = await _call(self._client, "parallel_jobs", jobs=jobs, **options)
+        asking = {"run_id": status["run_id"], "wait_seconds": 0.2}
         with Live(console=self._console, auto_refresh=False) as live:
-            while True:
-                status, _ = await _call(
-                    self._client, "mur_job_status", run_id=handle["run_id"], wait_seconds=0.2
-                )
+            while status.get("state", "running") == "running":
+                status, _ = await _call(self._client, "mur_job_status", **asking)
                 live.update(run_view(status), refresh=True)
-                if status["state"] != "running":
-                    break
         self._console.print()
         return status
 

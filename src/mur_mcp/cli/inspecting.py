@@ -5,22 +5,36 @@ from typing import Annotated, Any
 
 import typer
 
-from mur_mcp.cli.common import Json, Shown, exit_as, show, supervised, tell
-from mur_mcp.cli.naming import AnyRun, Job, RunId, complete_fleet, job_named, on_run
+from mur_mcp.cli.common import (
+    AnyRun,
+    Job,
+    Json,
+    RunId,
+    Shown,
+    Wait,
+    complete_fleet,
+    exit_as,
+    on_run,
+    show,
+    supervised,
+    tell,
+)
 from mur_mcp.config.units import parse_duration
 from mur_mcp.errors import CODES, MurError, nearest, quoted
+from mur_mcp.mcp.arguments import number_or_name
 from mur_mcp.records.text import inert, one_line
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.types import Status
 from mur_mcp.runs.supervisor import Supervisor, Until
 
+Reason = Annotated[str | None, typer.Option(help="What the agent is told.")]
+FleetName = Annotated[str, typer.Argument(help="A fleet, or a run's id.", autocompletion=complete_fleet)]
+
 
 def status(
     run_id: AnyRun = None,
-    wait: Annotated[
-        float, typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait for its end.")
-    ] = 0,
+    wait: Wait = 0,
     until: Annotated[Until, typer.Option(help="failure: the wait also ends when a job has failed.")] = "end",
     shown: Shown = "all",
     cursor: Annotated[str | None, typer.Option(help="next_cursor, for more.")] = None,
@@ -36,61 +50,43 @@ def status(
 
 def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Stop a run, or one job, with all its processes."""
-    show(on_run(run_id, partial(Supervisor.cancel, job=job_named(job))), as_json, wording.status_text)
+    show(on_run(run_id, partial(Supervisor.cancel, job=number_or_name(job))), as_json, wording.status_text)
 
 
 def apply(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Merge an isolated job's changes, or a fleet's, into your folder."""
-    show(on_run(run_id, partial(Supervisor.apply, job=job_named(job))), as_json, wording.applied_text)
+    show(on_run(run_id, partial(Supervisor.apply, job=number_or_name(job))), as_json, wording.applied_text)
 
 
-async def _decide(
-    supervisor: Supervisor, run_id: str, job: str | None, approved: bool, reason: str | None
-) -> dict[str, Any]:
-    askers = [
-        asker for asker in supervisor.questions(run_id, job_named(job)) if asker.question_kind == "approval"
-    ]
-    if not askers:
-        raise MurError(
-            "E-ARG-006", f"nothing in run {run_id} waits for approval", f"see: mur-mcp status {run_id}"
-        )
-    if len(askers) > 1:
-        listed = "".join(
-            f"\n  --job {asker.job}: {one_line(asker.question or '', 200)}" for asker in askers[:20]
-        )
-        raise MurError("E-ARG-001", f"{len(askers)} jobs wait for approval", f"name one:{listed}")
-    tell(askers[0].question or "")
-    await supervisor.answer(run_id, askers[0], approved=approved, text=reason)
-    return {"run_id": run_id, "job": askers[0].job, "approved": approved}
+def _decide(name: str, job: str | None, as_json: bool, approved: bool, reason: str | None = None) -> None:
+    async def decide(supervisor: Supervisor, run_id: str) -> dict[str, Any]:
+        asking = supervisor.questions(run_id, number_or_name(job))
+        if not (askers := [asker for asker in asking if asker.question_kind == "approval"]):
+            what = f"nothing in run {run_id} waits for approval"
+            raise MurError("E-ARG-006", what, f"see: mur-mcp status {run_id}")
+        if len(askers) > 1:
+            listed = (
+                f"\n  --job {asker.job}: {one_line(asker.question or '', 200)}" for asker in askers[:20]
+            )
+            raise MurError(
+                "E-ARG-001", f"{len(askers)} jobs wait for approval", f"name one:{''.join(listed)}"
+            )
+        tell(askers[0].question)
+        await supervisor.answer(run_id, askers[0], approved=approved, text=reason)
+        return {"run_id": run_id, "job": askers[0].job, "approved": approved}
 
-
-def _decision_text(decision: dict[str, Any]) -> str:
-    return (
-        f"{'approved' if decision['approved'] else 'denied'}: run {decision['run_id']}, job {decision['job']}"
-    )
+    verdict = "approved" if approved else "denied"
+    show(on_run(name, decide), as_json, f"{verdict}: run {{run_id}}, job {{job}}".format_map)
 
 
 def approve(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Allow the tool call that a job is waiting on."""
-    show(
-        on_run(run_id, partial(_decide, job=job, approved=True, reason=None)),
-        as_json,
-        _decision_text,
-    )
+    _decide(run_id, job, as_json, approved=True)
 
 
-def deny(
-    run_id: RunId,
-    job: Job = None,
-    reason: Annotated[str | None, typer.Option(help="What the agent is told.")] = None,
-    as_json: Json = False,
-) -> None:
+def deny(run_id: RunId, job: Job = None, reason: Reason = None, as_json: Json = False) -> None:
     """Refuse the tool call that a job is waiting on."""
-    show(
-        on_run(run_id, partial(_decide, job=job, approved=False, reason=reason)),
-        as_json,
-        _decision_text,
-    )
+    _decide(run_id, job, as_json, approved=False, reason=reason)
 
 
 def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
@@ -103,20 +99,14 @@ def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
     return [run.id for run in runs if run.live] or [runs[0].id]
 
 
-def fleet_status(
-    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.", autocompletion=complete_fleet)],
-    as_json: Json = False,
-) -> None:
+def fleet_status(name: FleetName, as_json: Json = False) -> None:
     """Show a fleet's latest run."""
     found = supervised(lambda supervisor: supervisor.status(_fleet_runs(supervisor, name)[0]))
     show(found, as_json, wording.status_text)
     raise exit_as(found)
 
 
-def fleet_stop(
-    name: Annotated[str, typer.Argument(help="A fleet, or a run's id.", autocompletion=complete_fleet)],
-    as_json: Json = False,
-) -> None:
+def fleet_stop(name: FleetName, as_json: Json = False) -> None:
     """Stop a fleet's live runs."""
 
     async def stop(supervisor: Supervisor) -> Status:
@@ -136,9 +126,8 @@ def gc(
 
     async def collect(supervisor: Supervisor) -> dict[str, int]:
         try:
-            seconds = (
-                0 if keep in ("0", "0s") else parse_duration(keep or supervisor.catalog().settings.runs.keep)
-            )
+            age = keep or supervisor.catalog().settings.runs.keep
+            seconds = 0 if age in ("0", "0s") else parse_duration(age)
         except ValueError as error:
             raise MurError("E-ARG-001", f"--keep: {error}") from None
         try:

@@ -17,7 +17,7 @@ from mur_mcp.config.limits import KEYS, InForce, Key
 from mur_mcp.config.manifest import Policy
 from mur_mcp.config.units import format_duration
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.runs.planning import scopes
+from mur_mcp.runs.planning import planner
 from mur_mcp.runs.request import checked_limits
 
 Kind = Literal["fleets", "capsules"]
@@ -45,34 +45,31 @@ def _find(catalog: Catalog, name: str, kinds: Sequence[Kind]) -> tuple[Kind, Ent
         if name in entries[kind]:
             return kind, entries[kind][name]
     what = " or ".join(kind.removesuffix("s") for kind in kinds)
-    raise MurError(
-        "E-ARG-002",
-        f"no {what} named {quoted(name)}",
-        nearest(name, [n for kind in kinds for n in entries[kind]]),
-    )
+    known = [other for kind in kinds for other in entries[kind]]
+    raise MurError("E-ARG-002", f"no {what} named {quoted(name)}", nearest(name, known))
 
 
 def _billable(catalog: Catalog, names: Sequence[str]) -> bool:
     """An agent that has no model yet may get a billed one."""
-    for name in names:
-        try:
-            if catalog.capsule(name).billable:
-                return True
-        except MurError:
-            return True
-    return False
+    with suppress(MurError):
+        return any(catalog.capsule(name).billable for name in names)
+    return True
 
 
 def _in_force(catalog: Catalog, kind: Kind, entry: Entry) -> tuple[InForce, bool, list[str]]:
     if kind == "capsules":
         capsule = catalog.declared(entry)
-        return scopes.for_capsule(catalog, capsule, None), _billable(catalog, [entry.name]), [*capsule.stale]
+        return (
+            planner.limits_of_capsule(catalog, capsule, None),
+            _billable(catalog, [entry.name]),
+            [*capsule.stale],
+        )
     fleet = catalog.fleet(entry.name)
     names, stale = [*fleet.spec.members, *filter(None, [fleet.spec.router])], [*fleet.stale]
     for name in names:
         with suppress(MurError):
             stale += catalog.declared(catalog.entry(name)).stale
-    return scopes.for_fleet(catalog, fleet, None), _billable(catalog, names), stale
+    return planner.limits_of_fleet(catalog, fleet, None), _billable(catalog, names), stale
 
 
 def _apply(
@@ -83,8 +80,12 @@ def _apply(
     if changes:
         editing.set_limits(Place.of(found[1], found[0], home) if found else Place(home.config), changes)
     catalog = Catalog(home, folders or ())
-    bounds, billable, stale = _in_force(catalog, *found) if found else (scopes.globally(catalog), True, [])
-    report: dict[str, Any] = {key: scopes.describe(getattr(bounds, key), billable=billable) for key in KEYS}
+    bounds, billable, stale = (
+        _in_force(catalog, *found) if found else (planner.global_limits(catalog), True, [])
+    )
+    report: dict[str, Any] = {
+        key: planner.describe_bound(getattr(bounds, key), billable=billable) for key in KEYS
+    }
     show(report | {"stale": list(dict.fromkeys([*stale, *catalog.config.stale]))}, as_json, _limits_text)
 
 
@@ -102,26 +103,10 @@ def _limits_text(report: dict[str, Any]) -> str:
     return "\n".join([*lines, *report["stale"]])
 
 
-def limits(
-    name: Annotated[str | None, typer.Argument(help="A fleet or a capsule.")] = None,
-    everywhere: Annotated[bool, typer.Option("--global", help="The limits in config.yaml.")] = False,
-    deadline: Deadline = None,
-    stuck: Stuck = None,
-    cost_usd: Cost = None,
-    unset: Unset = None,
-    capsules: Capsules = None,
-    as_json: Json = False,
-) -> None:
-    """Show the limits in force and where each is set, or change them."""
-    changes = _changes(deadline, stuck, cost_usd, unset)
-    if (name and everywhere) or (changes and not name and not everywhere):
-        raise MurError("E-ARG-001", "say whose limits", "pass NAME or --global")
-    _apply(name, ("fleets", "capsules"), changes, capsules, as_json)
-
-
-def limits_of(kind: Kind) -> Any:
-    def command(
-        name: str,
+def limits_of(*kinds: Kind) -> Any:
+    def limits(
+        name: Annotated[str | None, typer.Argument(help="Whose limits.")] = None,
+        everywhere: Annotated[bool, typer.Option("--global", help="The limits in config.yaml.")] = False,
         deadline: Deadline = None,
         stuck: Stuck = None,
         cost_usd: Cost = None,
@@ -129,10 +114,13 @@ def limits_of(kind: Kind) -> Any:
         capsules: Capsules = None,
         as_json: Json = False,
     ) -> None:
-        """Show or change its limits."""
-        _apply(name, (kind,), _changes(deadline, stuck, cost_usd, unset), capsules, as_json)
+        """Show the limits in force and where each is set, or change them."""
+        changes = _changes(deadline, stuck, cost_usd, unset)
+        if (name and everywhere) or (changes and not name and not everywhere):
+            raise MurError("E-ARG-001", "say whose limits", "pass NAME or --global")
+        _apply(name, kinds, changes, capsules, as_json)
 
-    return command
+    return limits
 
 
 def policy_setter(policy: Policy) -> Any:
@@ -154,6 +142,7 @@ def _grant(catalog: Catalog, entry: Entry, place: Place, tool: str) -> None:
     """A policy means nothing for a tool that the capsule lacks, so the tool is given to it."""
     capsule = catalog.declared(entry)
     declared = [item.name.rpartition("/")[2] for item in capsule.manifest.artifacts]
+    programs = [*capsule.manifest.capabilities.shell.allow, tool]
     if tool in ("write_file", "edit_file"):
         editing.set_value(place, ("capabilities", "filesystem", "read_only"), False)
     elif tool == "fleet_run":
@@ -162,13 +151,10 @@ def _grant(catalog: Catalog, entry: Entry, place: Place, tool: str) -> None:
     elif tool in AGENT_TOOLS or tool in declared:
         return
     elif "/" in tool or tool.split() != [tool]:
-        raise MurError(
-            "E-ARG-001", f"{quoted(tool)} is not a tool or a bare program name", nearest(tool, AGENT_TOOLS)
-        )
+        what = f"{quoted(tool)} is not a tool or a bare program name"
+        raise MurError("E-ARG-001", what, nearest(tool, AGENT_TOOLS))
     elif entry.origin == "profile":
-        spawn = {"mode": "allowlist", "allowed": [*capsule.manifest.capabilities.shell.allow, tool]}
+        spawn = {"mode": "allowlist", "allowed": programs}
         editing.set_value(place, ("entitlements", "processes", "spawn"), spawn)
     else:
-        editing.set_value(
-            place, ("capabilities", "shell", "allow"), [*capsule.manifest.capabilities.shell.allow, tool]
-        )
+        editing.set_value(place, ("capabilities", "shell", "allow"), programs)

@@ -2,8 +2,9 @@
 
 import codecs
 import json
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -12,14 +13,15 @@ from typing import Annotated, Any, BinaryIO
 import anyio
 import typer
 
-from mur_mcp.cli.common import Json, show, tell
-from mur_mcp.cli.naming import AnyRun, Job, RunId, job_named, on_run
+from mur_mcp.cli.common import AnyRun, Job, Json, RunId, Wait, on_run, show, tell
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.mcp.arguments import number_or_name
+from mur_mcp.mcp.job_file import is_binary, open_file, read_file
 from mur_mcp.records.logs import KEPT_BYTES, blocks, open_record, shown_blocks
 from mur_mcp.records.text import on_screen, one_line
-from mur_mcp.runs.job_files import read_file
-from mur_mcp.runs.logs import AllLogs, Log, Query, What, open_log, read_output
+from mur_mcp.runs.logs import Log, Query, What, find_logs, queried_page, read_output
+from mur_mcp.runs.replies.types import LogPage
 from mur_mcp.runs.store import Store
 from mur_mcp.runs.supervisor import Supervisor
 
@@ -33,14 +35,11 @@ def output(
     job: Job = None,
     what: What = "output",
     attempt: Annotated[int | None, typer.Option(min=1, help="Default: the latest.")] = None,
-    file: Annotated[str | None, typer.Option(help="A file that the job made. Redirect an image.")] = None,
+    file: Annotated[str | None, typer.Option(help="A file that the job made. Redirect a binary one.")] = None,
     offset: Annotated[int | None, typer.Option(min=0, help="The byte to start at.")] = None,
     tail: Annotated[int | None, typer.Option(min=1, help="Only the last lines.")] = None,
     grep: Annotated[str | None, typer.Option(help="Only lines with this text. With no job: of all.")] = None,
-    wait: Annotated[
-        float,
-        typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait for a match, or for more."),
-    ] = 0,
+    wait: Wait = 0,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -49,17 +48,22 @@ def output(
         raise MurError("E-ARG-001", "--follow goes with neither --json nor --file", "leave one out")
 
     async def read(supervisor: Supervisor, run_id: str) -> None:
-        store, query = supervisor.store, Query(run_id, job_named(job), what, attempt, offset, tail, grep)
+        store, query = supervisor.store, Query(run_id, number_or_name(job), what, attempt, offset, tail, grep)
         if follow:
             await _follow(store, query)
         elif file is not None:
-            await _print_file(supervisor, query, file, as_json)
+            await _print_file(store, query, file, as_json)
         elif as_json:
-            show(await read_output(store, supervisor.machine, query, wait), True, str)
+            show(await read_output(store, query, wait), True, str)
         else:
             if wait:
-                await read_output(store, supervisor.machine, query, wait)
-            _print_pages(open_log(store, query), query)
+                await read_output(store, query, wait)
+            log = await find_logs(store, query)
+            if isinstance(log, Log) and (offset, tail, grep) == (None, None, None):
+                print_log(log)
+            else:
+                _print_pages(log.page, query)
+            tell(log.facts.get("note"), log.facts.get("settlement"))
 
     with suppress(KeyboardInterrupt):
         on_run(run_id, read)
@@ -74,30 +78,25 @@ def print_log(log: Log) -> None:
         print()
 
 
-def _print_pages(log: Log | AllLogs, query: Query) -> None:
-    offset = query.offset
-    if isinstance(log, Log) and offset is None and query.tail is None and query.grep is None:
-        print_log(log)
-    else:
-        while True:
-            page = log.page(offset, query.tail, query.grep)
-            print(page["text"], end="")
-            if (offset := page.get("next_offset")) is None:
-                break
-    tell(*filter(None, (log.facts.get("note"), log.facts.get("settlement"))))
+def _print_pages(read: Callable[[Query], LogPage], query: Query) -> None:
+    print((page := read(query))["text"], end="")
+    while "next_offset" in page:
+        print((page := read(query._replace(offset=page["next_offset"])))["text"], end="")
 
 
-async def _print_file(supervisor: Supervisor, query: Query, name: str, as_json: bool) -> None:
-    while True:
-        page, image = await read_file(supervisor.store, supervisor.machine, query, name)
-        if as_json:
-            return show(page, True, str)
-        if image and sys.stdout.isatty():
-            raise MurError("E-ARG-001", f"{quoted(name)} is an image", "redirect the output to a file")
-        sys.stdout.buffer.write(image.data if image else page["text"].encode())
-        if "next_offset" not in page:
-            return None
-        query = query._replace(offset=page["next_offset"])
+async def _print_file(store: Store, query: Query, name: str, as_json: bool) -> None:
+    """Byte for byte, unless it is searched or goes to a terminal."""
+    if as_json:
+        return show((await read_file(store, query, name))[0], True, str)
+    file, facts = await open_file(store, query, name)
+    with file:
+        if not (query.tail or query.grep or sys.stdout.isatty()):
+            file.seek(query.offset or 0)
+            return shutil.copyfileobj(file, sys.stdout.buffer)
+        if is_binary(file):
+            remedy = "redirect the output to a file, without --tail and --grep"
+            raise MurError("E-ARG-001", f"{quoted(name)} is a binary file", remedy)
+        return _print_pages(partial(queried_page, file, facts), query)
 
 
 class _Follower:
@@ -136,20 +135,19 @@ class _Follower:
 
 
 async def _follow(store: Store, query: Query) -> None:
-    find = partial(Log.find, store, query.run_id, query.job, query.what, query.attempt)
-    log, position = await find(), query.offset or 0
-    tell(*filter(None, [log.facts.get("note")]))
+    log, position = await Log.find(store, query), query.offset or 0
+    tell(log.facts.get("note"))
     if query.tail:
-        page = log.page(query.offset, query.tail, query.grep)
+        page = log.page(query)
         print(page["text"], end="", flush=True)
         position = page["total_bytes"]
     follower = _Follower(position, query.grep)
     while True:
         follower.print_more(log)
         if not log.growing:
-            return tell(*filter(None, [log.facts.get("settlement")]))
+            return tell(log.facts.get("settlement"))
         await anyio.sleep(_LOOK_SECS)
-        log = await find()
+        log = await Log.find(store, query)
 
 
 def trace_show(
@@ -164,9 +162,8 @@ def trace_show(
     if run_id is None:
         events = _session_events(session or "")
     else:
-        log = on_run(
-            run_id, lambda supervisor, run_id: Log.find(supervisor.store, run_id, job_named(job), "trace")
-        )
+        chosen = number_or_name(job)
+        log = on_run(run_id, lambda supervisor, id: Log.find(supervisor.store, Query(id, chosen, "trace")))
         with log.open() as file:
             events = list(_events(file))
     show(events, as_json, lambda events: "\n".join(map(_event_line, events)))

@@ -1,96 +1,93 @@
-"""Commands that start work and stay with it."""
+"""Commands that start work, from flags or a flow file, and stay with it until it ends."""
 
+import inspect
 import os
+import signal
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import anyio
 import typer
 
-from mur_mcp.cli import flow, inspecting, scope
-from mur_mcp.cli.common import (
-    Capsules,
-    Cost,
-    Cwd,
-    Deadline,
-    Json,
-    Shown,
-    Stuck,
-    exit_as,
-    show,
-    supervised,
-    tell,
-)
-from mur_mcp.cli.following import follow
-from mur_mcp.cli.naming import Job, RunId, complete_capsule, complete_fleet, job_named, on_run
+from mur_mcp.cli import common, inspecting, setting_up
+from mur_mcp.cli.common import Capsules, Json, attended, exit_as, on_run, show, supervised, tell
 from mur_mcp.cli.output import print_log
+from mur_mcp.config import yaml_file
 from mur_mcp.config.checking import stale_line
-from mur_mcp.errors import MurError
-from mur_mcp.runs.logs import Log
+from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.mcp.arguments import FleetRun, Job, ParallelJobs, number_or_name, parse
+from mur_mcp.runs.logs import Log, Query
 from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.status import answer_with
 from mur_mcp.runs.replies.types import Handle, Show, Status
 from mur_mcp.runs.request import MAX_JOBS, MAX_RETRIES, Isolation, Ports, checked_limits
+from mur_mcp.runs.store import JobRecord
 from mur_mcp.runs.supervisor import Supervisor
 
-Isolated = Annotated[
-    Isolation | None, typer.Option(help="copy: work on a copy of the folder. worktree: also make a branch.")
-]
-PortsFlag = Annotated[Ports | None, typer.Option("--ports", help="private: each job has its own localhost.")]
+_RECHECK_SECS = 1
+_SERVING = "only services are left, and they are ready; Ctrl-C stops them"
+
 Retries = Annotated[int | None, typer.Option(min=0, max=MAX_RETRIES, help="Reruns of a failed command.")]
 Memory = Annotated[str | None, typer.Option(help="Each job's bound, such as 8G.")]
-Terminal = Annotated[
-    bool, typer.Option("--terminal", help="Give it a pty; `resume --message` types into it.")
-]
-NewId = Annotated[str | None, typer.Option(help="Your own id for the run.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Approve every tool call.")]
-Iterations = Annotated[int | None, typer.Option(hidden=True)]
+Terminal = Annotated[bool, typer.Option("--terminal", help="Give it a pty; `resume --message` types in.")]
+Flags = dict[str, Any]
 
 
-def _absolute(cwd: Path | None) -> str | None:
-    return None if cwd is None else os.path.abspath(cwd)
+def _run_flags(
+    cwd: Annotated[
+        Path | None, typer.Option(help="The folder to work in. Default: a new, empty one.")
+    ] = None,
+    isolation: Annotated[
+        Isolation | None,
+        typer.Option(help="copy: work on a copy of the folder. worktree: also make a branch."),
+    ] = None,
+    ports: Annotated[Ports | None, typer.Option(help="private: each job has its own localhost.")] = None,
+    deadline: common.Deadline = None,
+    stuck: common.Stuck = None,
+    cost_usd: common.Cost = None,
+    max_iterations: Annotated[int | None, typer.Option(hidden=True)] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve every tool call.")] = False,
+    run_id: Annotated[str | None, typer.Option(help="Your own id for the run.")] = None,
+) -> Flags:
+    """The flags of every command that starts a run, as a tool's arguments."""
+    if max_iterations is not None:
+        tell(stale_line("--max-iterations", max_iterations, "the command line", "--deadline or --stuck"))
+    place = {"cwd": cwd and os.path.abspath(cwd), "isolation": isolation, "ports": ports}
+    return place | {"deadline": deadline, "stuck": stuck, "cost_usd": cost_usd, "yes": yes, "run_id": run_id}
 
 
-def _name_stale_flag(iterations: int | None) -> None:
-    if iterations is not None:
-        tell(stale_line("--max-iterations", iterations, "the command line", "--deadline or --stuck"))
+def _with_run_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the parameters of `_run_flags` in place of the command's first, which gets their result."""
+    shared, own = inspect.signature(_run_flags).parameters, inspect.signature(command).parameters
+
+    def joined(**given: Any) -> None:
+        command(_run_flags(**{name: given.pop(name) for name in shared}), **given)
+
+    joined.__name__, joined.__doc__ = command.__name__, command.__doc__
+    vars(joined)["__signature__"] = inspect.Signature([*own.values(), *shared.values()][1:])
+    return joined
 
 
-def _finish(
-    start: Callable[[Supervisor], Awaitable[Handle]],
-    capsules: Sequence[Path] | None,
-    as_json: bool,
-    shown: Show = "all",
-) -> None:
-    status = supervised(lambda supervisor: follow(supervisor, lambda: start(supervisor), shown), capsules)
-    show(status, as_json, wording.status_text)
-    raise exit_as(status)
-
-
+@_with_run_flags
 def run(
+    flags: Flags,
     capsule: Annotated[
         str | None,
-        typer.Argument(help="A capsule, or the path of a murmur.yaml.", autocompletion=complete_capsule),
+        typer.Argument(
+            help="A capsule, or the path of a murmur.yaml.", autocompletion=common.complete_capsule
+        ),
     ] = None,
     task: Annotated[str | None, typer.Option(help="A command line, or an agent's prompt.")] = None,
     manifest: Annotated[Path | None, typer.Option(exists=True, help="A murmur.yaml to run instead.")] = None,
-    explain_scope: Annotated[
-        bool, typer.Option("--explain-scope", help="Show what would be enforced.")
-    ] = False,
-    cwd: Cwd = None,
-    isolation: Isolated = None,
-    ports: PortsFlag = None,
+    explain_scope: Annotated[bool, typer.Option("--explain-scope", help="Show what is enforced.")] = False,
     ready: Annotated[str | None, typer.Option(help="port:N or output:TEXT makes it a service.")] = None,
     terminal: Terminal = False,
     retries: Retries = None,
     memory: Memory = None,
-    deadline: Deadline = None,
-    stuck: Stuck = None,
-    cost_usd: Cost = None,
-    max_iterations: Iterations = None,
-    yes: Yes = False,
-    run_id: NewId = None,
     capsules: Capsules = None,
     as_json: Json = False,
 ) -> None:
@@ -102,64 +99,44 @@ def run(
         raise MurError("E-ARG-001", "name one capsule", "pass CAPSULE or --manifest FILE")
     name = capsule or (file.parent.name if file else "")
     if explain_scope:
-        return show(
-            supervised(lambda supervisor: scope.explain(supervisor, name, file, cwd), capsules),
-            as_json,
-            scope.scope_text,
-        )
+        scope = supervised(partial(setting_up.explain, name=name, file=file, cwd=flags["cwd"]), capsules)
+        return show(scope, as_json, setting_up.scope_text)
     if task is None:
         raise MurError("E-ARG-001", "there is no task", "pass --task TEXT")
-    _name_stale_flag(max_iterations)
-    flags: dict[str, Any] = {
-        "agent": name,
-        "cwd": _absolute(cwd),
-        "isolation": isolation,
-        "ports": ports,
-        "yes": yes,
-    }
-    flags |= {
-        "retries": retries,
-        "memory": memory,
-        "deadline": deadline,
-        "stuck": stuck,
-        "cost_usd": cost_usd,
-    }
-    given = flow.batch_arguments(None, [{"description": task, "ready": ready, "terminal": terminal}], flags)
-
-    told: set[str] = set()
+    job = {"description": task, "agent": name, "ready": ready, "terminal": terminal}
+    given, told = (
+        parse(ParallelJobs, flags | {"retries": retries, "memory": memory, "jobs": [job]}),
+        set[str](),
+    )
 
     async def work(supervisor: Supervisor) -> tuple[Status, Log]:
         request = supervisor.request(manifest=file and str(file), **given.options)
-        status = await follow(
-            supervisor, lambda: supervisor.dispatch(request, given.batch, run_id), told=told
-        )
-        return status, await Log.find(supervisor.store, status["run_id"], 0, "output")
+        status = await _follow(supervisor, supervisor.dispatch(request, given.batch, given.run_id), told)
+        return status, await Log.find(supervisor.store, Query(status["run_id"]))
 
     status, log = supervised(work, capsules)
     if as_json:
         show(status, True, str)
     else:
         print_log(log)
-        job = status["jobs"][0]
-        tell(
-            *filter(None, (job.get("error"), job.get("advice"), job.get("branch"), job.get("diffstat"))),
-            *(warning for warning in status.get("warnings", ()) if warning not in told),
-        )
+        ended = status["jobs"][0]
+        tell(ended.get("error"), ended.get("advice"), ended.get("branch"), ended.get("diffstat"))
+        tell(*(warning for warning in status.get("warnings", ()) if warning not in told))
         print(status.get("settlement", ""), file=sys.stdout if status["state"] == "stopped" else sys.stderr)
     raise exit_as(status)
 
 
+@_with_run_flags
 def jobs(
+    flags: Flags,
     tasks: Annotated[list[str] | None, typer.Argument(help="One task for each job.")] = None,
     file: Annotated[
         typer.FileText | None, typer.Option(encoding="utf-8-sig", help="One task on each line; - is stdin.")
     ] = None,
-    flow_file: Annotated[
-        Path | None, typer.Option("--flow", help="A YAML file with the keys of parallel_jobs.")
-    ] = None,
+    flow: Annotated[Path | None, typer.Option(help="A YAML file with the keys of parallel_jobs.")] = None,
     agent: Annotated[
         str | None,
-        typer.Option(help="The capsule that runs them. Default: shell.", autocompletion=complete_capsule),
+        typer.Option(help="Their capsule. Default: shell.", autocompletion=common.complete_capsule),
     ] = None,
     name: Annotated[list[str] | None, typer.Option(help="The name of the next task, in their order.")] = None,
     after: Annotated[list[str] | None, typer.Option(metavar="NAME=A,B", help="NAME follows A and B.")] = None,
@@ -167,91 +144,51 @@ def jobs(
         list[str] | None, typer.Option(metavar="NAME=port:N", help="Or NAME=output:TEXT. NAME is a service.")
     ] = None,
     terminal: Terminal = False,
-    cwd: Cwd = None,
     max_concurrency: Annotated[int | None, typer.Option(min=1, max=MAX_JOBS, help="Default: 8.")] = None,
-    isolation: Isolated = None,
-    ports: PortsFlag = None,
     fail_fast: Annotated[bool | None, typer.Option(help="The first failure stops the rest.")] = None,
     retries: Retries = None,
     memory: Memory = None,
-    deadline: Deadline = None,
-    stuck: Stuck = None,
-    cost_usd: Cost = None,
-    yes: Yes = False,
-    run_id: NewId = None,
-    shown: Shown = "all",
+    shown: common.Shown = "all",
     capsules: Capsules = None,
     as_json: Json = False,
 ) -> None:
     """Run a batch of tasks, or a flow. With neither, list recent runs."""
-    if not (tasks or file or flow_file):
+    if not (tasks or file or flow):
         return inspecting.status(as_json=as_json)
     lines = [*(tasks or ()), *(line.rstrip("\n") for line in file or () if line.strip())]
-    flags: dict[str, Any] = {"agent": agent, "cwd": _absolute(cwd), "isolation": isolation, "ports": ports}
-    flags |= {
-        "max_concurrency": max_concurrency,
-        "fail_fast": fail_fast,
-        "retries": retries,
-        "memory": memory,
-    }
-    flags |= {"deadline": deadline, "stuck": stuck, "cost_usd": cost_usd, "run_id": run_id, "yes": yes}
-    described = flow.described_jobs(lines, name or (), after or (), ready or (), terminal)
-    given = flow.batch_arguments(flow_file, described, flags)
-    return _finish(
-        lambda supervisor: supervisor.dispatch(
-            supervisor.request(**given.options), given.batch, given.run_id
-        ),
-        capsules,
-        as_json,
-        shown,
-    )
+    flags |= {"agent": agent, "max_concurrency": max_concurrency, "fail_fast": fail_fast}
+    flags |= {"retries": retries, "memory": memory}
+    described = _described_jobs(lines, name or (), after or (), ready or (), terminal)
+    if flow and described:
+        raise MurError("E-ARG-001", "a flow names its own jobs", "pass --flow or tasks, not both")
+    given = _read_flow(flow, flags) if flow else parse(ParallelJobs, flags | {"jobs": described})
+    return _finish(given, given.options, capsules, as_json, shown)
 
 
+@_with_run_flags
 def fleet_run(
-    name: Annotated[str, typer.Argument(autocompletion=complete_fleet)],
-    goal_text: Annotated[
-        str | None, typer.Argument(metavar="[GOAL]", help="Default: the fleet's own.")
-    ] = None,
+    flags: Flags,
+    name: Annotated[str, typer.Argument(autocompletion=common.complete_fleet)],
+    goal_text: Annotated[str | None, typer.Argument(metavar="[GOAL]", help="Default: its own.")] = None,
     goal: Annotated[str | None, typer.Option(help="The same as GOAL.")] = None,
-    loop: Annotated[
-        bool | None, typer.Option("--loop/--once", help="Default: one round with a goal, else loop.")
-    ] = None,
-    cwd: Cwd = None,
-    isolation: Isolated = None,
-    ports: PortsFlag = None,
-    deadline: Deadline = None,
-    stuck: Stuck = None,
-    cost_usd: Cost = None,
-    max_iterations: Iterations = None,
-    yes: Yes = False,
-    run_id: NewId = None,
+    loop: Annotated[bool | None, typer.Option("--loop/--once", help="Default: once with a goal.")] = None,
     capsules: Capsules = None,
     as_json: Json = False,
 ) -> None:
     """Drive a fleet to a goal."""
-    _name_stale_flag(max_iterations)
-    call: dict[str, Any] = {
-        "limits": checked_limits(deadline, stuck, cost_usd),
-        "isolation": isolation or "none",
-        "ports": ports or "shared",
-        "yes": yes,
-    }
-    call |= {"fleet": name, "goal": goal or goal_text, "loop": loop, "cwd": _absolute(cwd)}
-    _finish(lambda supervisor: supervisor.dispatch(supervisor.request(**call), (), run_id), capsules, as_json)
+    yes = flags.pop("yes")
+    given = parse(FleetRun, flags | {"fleet": name, "goal": goal or goal_text, "loop": loop})
+    _finish(given, given.options | {"yes": yes}, capsules, as_json)
 
 
 def resume(
-    run_id: RunId,
-    job: Job = None,
-    failed: Annotated[
-        bool, typer.Option("--failed", help="Rerun the failed jobs, and what they skipped.")
-    ] = False,
-    message: Annotated[
-        str | None, typer.Option(help="An answer or instruction, or a line for a terminal.")
-    ] = None,
-    deadline: Deadline = None,
-    stuck: Stuck = None,
-    cost_usd: Cost = None,
+    run_id: common.RunId,
+    job: common.Job = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Rerun the failed and skipped jobs.")] = False,
+    message: Annotated[str | None, typer.Option(help="For an agent, or a line for a terminal.")] = None,
+    deadline: common.Deadline = None,
+    stuck: common.Stuck = None,
+    cost_usd: common.Cost = None,
     capsules: Capsules = None,
     as_json: Json = False,
 ) -> None:
@@ -259,9 +196,126 @@ def resume(
     limits = checked_limits(deadline, stuck, cost_usd)
 
     async def work(supervisor: Supervisor, run_id: str) -> Handle | Status:
-        start = partial(supervisor.resume, run_id, job_named(job), message, limits, failed=failed)
-        return await (start() if supervisor.store.run(run_id).live else follow(supervisor, start))
+        start = supervisor.resume(run_id, number_or_name(job), message, limits, failed=failed)
+        return await (start if supervisor.store.run(run_id).live else _follow(supervisor, start, set()))
 
     outcome = on_run(run_id, work, capsules)
     show(outcome, as_json, wording.handle_text if "follow" in outcome else wording.status_text)
     raise typer.Exit() if "follow" in outcome else exit_as(outcome)
+
+
+def _read_flow(flow: Path, flags: Flags) -> ParallelJobs:
+    """A flag that was given outweighs the file's key."""
+    data = yaml_file.read(flow)
+    if data.get("yes") and not flags["yes"]:
+        # A flow may have come with a cloned repository.
+        what = "a file cannot approve tool calls"
+        raise MurError("E-ARG-001", what, "pass --yes, or remove `yes`", str(flow))
+    try:
+        given = parse(ParallelJobs, data | {key: value for key, value in flags.items() if value is not None})
+    except MurError as error:
+        raise MurError(error.code, error.what, error.remedy, str(flow)) from None
+    # So that a flow works from any folder, and on any machine that has its project.
+    holders: list[ParallelJobs | Job] = [given, *given.jobs]
+    for holder in holders:
+        holder.cwd = holder.cwd and os.path.abspath(flow.parent / os.path.expanduser(holder.cwd))
+    return given
+
+
+def _described_jobs(
+    tasks: Sequence[str], names: Sequence[str], after: Sequence[str], ready: Sequence[str], terminal: bool
+) -> list[Flags]:
+    if len(names) > len(tasks) or (not tasks and (after or ready or terminal)):
+        what = "--name, --after, --ready and --terminal are for tasks"
+        raise MurError("E-ARG-001", what, "give each its task")
+    jobs: list[Flags] = [{"description": task, "terminal": terminal, "after": []} for task in tasks]
+    for job, name in zip(jobs, names, strict=False):
+        job["name"] = name
+    for index, leaders in _assignments("--after", after, names):
+        jobs[index]["after"] += leaders.split(",")
+    for index, condition in _assignments("--ready", ready, names):
+        jobs[index]["ready"] = condition
+    return jobs
+
+
+def _assignments(flag: str, values: Sequence[str], names: Sequence[str]) -> Iterator[tuple[int, str]]:
+    for value in values:
+        name, equals, assigned = value.partition("=")
+        if not equals or name not in names:
+            remedy = f"write NAME=VALUE, for a job that has a --name; {nearest(name, names)}"
+            raise MurError("E-ARG-001", f"{flag} {quoted(value)} names no job", remedy)
+        yield names.index(name), assigned
+
+
+def _finish(
+    given: ParallelJobs | FleetRun, options: Flags, capsules: Capsules, as_json: bool, shown: Show = "all"
+) -> None:
+    async def work(supervisor: Supervisor) -> Status:
+        batch = given.batch if isinstance(given, ParallelJobs) else ()
+        start = supervisor.dispatch(supervisor.request(**options), batch, given.run_id)
+        return await _follow(supervisor, start, set(), shown)
+
+    show(status := supervised(work, capsules), as_json, wording.status_text)
+    raise exit_as(status)
+
+
+async def _follow(
+    supervisor: Supervisor, start: Awaitable[Handle], told: set[str], shown: Show = "all"
+) -> Status:
+    """Returns the last status. Ctrl-C cancels the run; any other signal ends it as a server's exit.
+
+    The warnings that it prints on the way are added to `told`.
+    """
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+        handle = await start
+        run_id = handle["run_id"]
+        told.update(handle.get("warnings", ()))
+        tell(f"run {run_id}: {handle['status']}", handle.get("note"), *handle.get("warnings", ()))
+
+        async def obey_signals() -> None:
+            async for number in signals:
+                if number == signal.SIGINT:
+                    await supervisor.cancel(run_id)
+                else:
+                    await supervisor.engine.leave(0.15)
+                    helpers.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as helpers:
+            helpers.start_soon(obey_signals)
+            await _until_ended(supervisor, run_id, told)
+            helpers.cancel_scope.cancel()
+    return await supervisor.status(run_id, show=shown)
+
+
+async def _until_ended(supervisor: Supervisor, run_id: str, told: set[str]) -> None:
+    while (status := await supervisor.status(run_id, _RECHECK_SECS))["liveness"] in ("alive", "stalled"):
+        tell(*(warning for warning in status.get("warnings", ()) if warning not in told))
+        told.update(status.get("warnings", ()))
+        for asker in supervisor.questions(run_id):
+            if asker.question_id not in told:
+                told.add(asker.question_id or "")
+                await _put_question(supervisor, run_id, asker)
+        if "ready" in status and _SERVING not in told:
+            told.add(_SERVING)
+            tell(_SERVING, *(job.get("url") for job in status["jobs"]))
+        # A wait on such a run returns at once.
+        if status["state"] == "blocked" or "ready" in status:
+            await anyio.sleep(0.05 if status["state"] == "blocked" else 0.25)
+
+
+async def _put_question(supervisor: Supervisor, run_id: str, asker: JobRecord) -> None:
+    approval = asker.question_kind == "approval"
+    tell(f"job {asker.job} asks: {asker.question}")
+    if not attended():
+        return tell(f"answer it with: {answer_with('cli', run_id, asker)}")
+    print("allow it? [y/N] " if approval else "answer: ", end="", file=sys.stderr, flush=True)
+    # It may be answered elsewhere, or the run may end, while we wait.
+    while asker.question_id in [other.question_id for other in supervisor.questions(run_id)]:
+        with anyio.move_on_after(0.2), suppress(MurError):
+            await anyio.wait_readable(sys.stdin)
+            line = sys.stdin.readline().strip()
+            approved = not approval or line.lower() in ("y", "yes")
+            with anyio.CancelScope(shield=True):
+                await supervisor.answer(run_id, asker, approved=approved, text=None if approval else line)
+            break
+    return None

@@ -16,8 +16,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from mur_mcp.cli.common import Json, show, supervised
-from mur_mcp.cli.naming import AnyRun, run_named
+from mur_mcp.cli.common import AnyRun, Json, run_named, show, supervised
 from mur_mcp.config.units import format_duration
 from mur_mcp.records.text import one_line
 from mur_mcp.runs.replies import wording
@@ -31,11 +30,9 @@ _REFRESH_SECS = 0.5
 
 
 def run_view(status: Fields, most_jobs: int = _MOST_JOBS) -> RenderableType:
-    progress = (
-        f"{status['fleet']} round {status.get('round', 1)}"
-        if "fleet" in status
-        else wording.counts_text(status["counts"])
-    )
+    progress = wording.counts_text(status["counts"])
+    if "fleet" in status:
+        progress = f"{status['fleet']} round {status.get('round', 1)}"
     facts = [status["liveness"].replace("n/a", ""), progress]
     facts += [f"{_duration(status['seconds_left'])} left"] if "seconds_left" in status else []
     facts += [f"${status['cost_usd']:.2f} spent"] if "cost_usd" in status else []
@@ -57,11 +54,8 @@ def run_view(status: Fields, most_jobs: int = _MOST_JOBS) -> RenderableType:
 
 
 def _cells(job: Fields) -> tuple[str, ...]:
-    times = (
-        [f"{job['seconds']:.1f}s" if job["seconds"] < 60 else _duration(job["seconds"])]
-        if "seconds" in job
-        else []
-    )
+    seconds = job.get("seconds")
+    times = [] if seconds is None else [f"{seconds:.1f}s" if seconds < 60 else _duration(seconds)]
     times += [f"{_duration(job['seconds_left'])} left"] if "seconds_left" in job else []
     order = [f"after {one_line(', '.join(job['after']), 60)}:"] if job.get("after") else []
     last = job.get("question") or job.get("resource_limit") or job["output"].strip().rpartition("\n")[2]
@@ -80,45 +74,17 @@ def _duration(seconds: float) -> str:
 
 
 async def _snapshot(supervisor: Supervisor, run_id: str | None) -> list[Fields]:
-    recent = (
-        []
-        if run_id
-        else sorted((await supervisor.recent())["runs"], key=lambda run: run["liveness"] == "n/a")
-    )
-    statuses = []
-    for name in [run_id] if run_id else [run["run_id"] for run in recent[:_MOST_RUNS]]:
-        status: Fields = {**await supervisor.status(name)}
-        run = supervisor.store.run(name)
-        shown = {job["job"]: job for job in status["jobs"]}
-        for record in supervisor.store.jobs_numbered(run.key, list(shown)):
-            shown[record.job] |= {"after": list(record.after)} if record.after else {}
-        if run.live:
-            ends = supervisor.store.deadlines(run.key)
-            for job in status["jobs"]:
-                if job["job"] in ends and not run.fleet:
-                    job["seconds_left"] = ends[job["job"]] - time.monotonic()
-            if ends and run.fleet:
-                status["seconds_left"] = max(ends.values()) - time.monotonic()
-            if run.cost_cap is not None:
-                status["usd_left"] = max(0, run.cost_cap - (run.cost_usd or 0))
-        elif not run_id and status["state"] == "done":
-            status["jobs"] = status["jobs"][:3]
-        statuses.append(status)
-    return statuses
+    if run_id:
+        return [{**await supervisor.status(run_id)}]
+    recent = sorted((await supervisor.recent())["runs"], key=lambda run: run["liveness"] == "n/a")
+    statuses = [await supervisor.status(run["run_id"]) for run in recent[:_MOST_RUNS]]
+    return [{**each, "jobs": each["jobs"][: 3 if each["state"] == "done" else None]} for each in statuses]
 
 
 def _screen(statuses: list[Fields]) -> RenderableType:
-    return (
-        Group(
-            *(
-                part
-                for status in statuses
-                for part in (run_view(status, _MOST_JOBS if statuses[1:] else _MOST_JOBS_ALONE), "")
-            )
-        )
-        if statuses
-        else "no runs yet"
-    )
+    most_jobs = _MOST_JOBS if statuses[1:] else _MOST_JOBS_ALONE
+    parts = [part for status in statuses for part in (run_view(status, most_jobs), "")]
+    return Group(*parts) if parts else "no runs yet"
 
 
 @contextmanager
@@ -137,9 +103,7 @@ def _single_keys() -> Iterator[int | None]:
 
 def watch(
     run_id: AnyRun = None,
-    once: Annotated[
-        bool, typer.Option("--once", help="Print one frame, as it does without a terminal.")
-    ] = False,
+    once: Annotated[bool, typer.Option("--once", help="Print one frame, as into a pipe.")] = False,
     as_json: Json = False,
 ) -> None:
     """Watch runs live: jobs, their order and time, money left, last output and cards."""

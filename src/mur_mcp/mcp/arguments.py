@@ -26,6 +26,8 @@ from mur_mcp.runs.request import (
     Isolation,
     JobRequest,
     Ports,
+    RunRequest,
+    check_jobs,
     checked_limits,
     checked_memory,
 )
@@ -38,22 +40,15 @@ def _job_list(value: object) -> object:
     # Some clients send an array as its JSON text.
     jobs = from_json(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
     if isinstance(jobs, list) and len(jobs) > MAX_JOBS:
-        raise MurError(
-            "E-ARG-005", f"jobs has {len(jobs)} entries", f"send 1 to {MAX_JOBS:,} jobs in one call"
-        )
+        check_jobs(jobs)  # refuses them before each is validated
     return jobs
-
-
-def _without_docstring(schema: dict[str, Any]) -> None:
-    """A caller pays for every word of a schema."""
-    schema.pop("description", None)
 
 
 def _name_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _number_or_name(value: object) -> object:
+def number_or_name(value: Any) -> Any:
     return int(value) if isinstance(value, str) and re.fullmatch("-?[0-9]{1,9}", value) else value
 
 
@@ -69,76 +64,72 @@ Isolated = Annotated[
     Field(description="copy: work on a copy of cwd, then mur_job_apply. worktree: also make a git branch"),
 ]
 # A name works too, but a schema with two types is not flat.
-JobChoice = Annotated[int | str | None, BeforeValidator(_number_or_name), WithJsonSchema({"type": "integer"})]
+JobChoice = Annotated[int | str | None, BeforeValidator(number_or_name), WithJsonSchema({"type": "integer"})]
 
 
-class Arguments(BaseModel):
+class ToolArguments(BaseModel):
     """What every tool's arguments have in common."""
 
-    model_config = ConfigDict(
-        extra="forbid", coerce_numbers_to_str=True, defer_build=True, json_schema_extra=_without_docstring
-    )
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _blank_means_absent(cls, given: Any) -> Any:
-        """Some models fill every optional argument with an empty string."""
+        """Some models fill every optional argument with an empty string. An empty message can be Enter."""
         if not isinstance(given, dict) or all(given.values()):
             return given
-        fields = cls.model_fields
-        return {
-            name: value
-            for name, value in given.items()
-            if value is not None and (value != "" or name not in fields or fields[name].is_required())
-        }
+        optional = {name for name, field in cls.model_fields.items() if not field.is_required()} - {"message"}
+        kept = ((name, value) for name, value in given.items() if value != "" or name not in optional)
+        return {name: value for name, value in kept if value is not None}
 
 
-class Bounded(Arguments):
+class Bounded(ToolArguments):
     """The limits that a call may set."""
 
-    deadline: str | None = Field(default=None, description="Time limit, such as 90s or 1h30m")
-    stuck: str | None = Field(
-        default=None, description="Stop an agent after this long without progress, or off"
-    )
-    cost_usd: float | None = Field(default=None, description="Spending cap for the whole run")
+    deadline: str | None = Field(None, description="Time limit, such as 90s or 1h30m")
+    stuck: str | None = Field(None, description="Stop an agent after this long without progress, or off")
+    cost_usd: float | None = Field(None, description="Spending cap for the whole run")
 
     @property
     def limits(self) -> Limits:
         return checked_limits(self.deadline, self.stuck, self.cost_usd)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The fields of its RunRequest."""
+        return self.model_dump(include=set(RunRequest.model_fields)) | {"limits": self.limits}
 
-class Job(Arguments):
+
+class Job(ToolArguments):
     """One entry of `jobs`."""
 
     description: str = Field(description="The task: a command line, or an agent's prompt")
     agent: str | None = None
     cwd: str | None = None
     name: str | None = None
-    after: Annotated[tuple[str, ...] | None, BeforeValidator(_name_list)] = Field(
-        default=None, description="Names of jobs that must be done, or ready, first"
+    after: Annotated[tuple[str, ...], BeforeValidator(_name_list)] = Field(
+        (), description="Names of jobs that must be done, or ready, first"
     )
     ready: str | None = Field(
-        default=None,
+        None,
         description="port:5432 or output:TEXT. Makes it a service, stopped when the jobs after it have ended",
     )
-    terminal: bool | None = Field(default=None, description="Give it a pty; mur_job_resume types into it")
+    terminal: bool = Field(False, description="Give it a pty; mur_job_resume types into it")
 
 
 class ParallelJobs(Bounded):
-    """For parallel_jobs."""
-
     jobs: Annotated[list[Job], BeforeValidator(_job_list)]
-    agent: str = Field(default="shell", description="The capsule, for jobs that name none")
+    agent: str = Field("shell", description="The capsule, for jobs that name none")
     cwd: Cwd = None
-    max_concurrency: int = Field(default=8, ge=1, le=MAX_JOBS)
+    max_concurrency: int = Field(8, ge=1, le=MAX_JOBS)
     isolation: Isolated = "none"
-    ports: Ports = Field(default="shared", description="private: each job has its own localhost")
-    fail_fast: bool = Field(default=False, description="The first failure stops the rest")
-    retries: int = Field(default=0, ge=0, le=MAX_RETRIES, description="Reruns of a failed command")
-    memory: str | None = Field(default=None, description="Each job's bound, such as 8GiB")
+    ports: Ports = Field("shared", description="private: each job has its own localhost")
+    fail_fast: bool = Field(False, description="The first failure stops the rest")
+    retries: int = Field(0, ge=0, le=MAX_RETRIES, description="Reruns of a failed command")
+    memory: str | None = Field(None, description="Each job's bound, such as 8GiB")
     wait_seconds: WaitForEnd = 0
-    yes: bool = Field(default=False, description="Approve every tool call, if the operator allows that")
-    run_id: str | None = Field(default=None, description="Your own id, which makes the call safe to retry")
+    yes: bool = Field(False, description="Approve every tool call, if the operator allows that")
+    run_id: str | None = Field(None, description="Your own id, which makes the call safe to retry")
 
     @property
     def batch(self) -> list[JobRequest]:
@@ -148,89 +139,71 @@ class ParallelJobs(Bounded):
                 job.description,
                 job.cwd or self.cwd,
                 job.name,
-                job.after or (),
+                job.after,
                 job.ready,
-                bool(job.terminal),
+                job.terminal,
             )
             for job in self.jobs
         ]
 
     @property
     def options(self) -> dict[str, Any]:
-        """The fields of its RunRequest."""
-        given = self.model_dump(
-            include={"max_concurrency", "isolation", "ports", "fail_fast", "retries", "yes"}
-        )
-        return given | {"limits": self.limits, "memory": checked_memory(self.memory)}
+        return super().options | {"cwd": None, "memory": checked_memory(self.memory)}
 
 
 class FleetRun(Bounded):
-    """For fleet_run."""
-
     fleet: str
-    goal: str | None = Field(default=None, description="Absent: the fleet loops on its own goal")
+    goal: str | None = Field(None, description="Absent: the fleet loops on its own goal")
     cwd: Cwd = None
-    loop: bool | None = Field(
-        default=None, description="Repeat rounds until done. Default with a goal: one round"
-    )
+    loop: bool | None = Field(None, description="Repeat rounds until done. Default with a goal: one round")
     isolation: Isolation = "none"
     ports: Ports = "shared"
     wait_seconds: Wait = 0
     run_id: str | None = None
 
 
-class Status(Arguments):
-    """For mur_job_status."""
-
-    run_id: str | None = Field(default=None, description="Absent: list recent runs")
+class StatusQuery(ToolArguments):
+    run_id: str | None = Field(None, description="Absent: list recent runs")
     wait_seconds: WaitForEnd = 0
-    until: Until = Field(default="end", description="failure: the wait also ends when a job has failed")
-    show: Show = Field(default="all", description="problems: leave out jobs that passed, group like failures")
-    cursor: str | None = Field(default=None, description="next_cursor, for more jobs")
+    until: Until = Field("end", description="failure: the wait also ends when a job has failed")
+    show: Show = Field("all", description="problems: leave out jobs that passed, group like failures")
+    cursor: str | None = Field(None, description="next_cursor, for more jobs")
 
 
-class Output(Arguments):
-    """For mur_job_output."""
-
+class OutputQuery(ToolArguments):
     run_id: str
     job: JobChoice = None
-    offset: int | None = Field(default=None, ge=0, description="Byte to start at")
-    tail: int | None = Field(default=None, ge=1, description="Only the last lines")
+    offset: int | None = Field(None, ge=0, description="Byte to start at")
+    tail: int | None = Field(None, ge=1, description="Only the last lines")
     grep: str | None = Field(
-        default=None, max_length=1000, description="Only lines with this plain text. With no job: of all jobs"
+        None, max_length=1000, description="Only lines with this plain text. With no job: of all jobs"
     )
     what: What = "output"
-    attempt: int | None = Field(default=None, description="From 1. Default: the latest")
-    file: str | None = Field(default=None, description="A file or image that the job made")
-    wait_seconds: Wait = Field(default=0, description="Wait for grep to match, or for new output")
+    attempt: int | None = Field(None, description="From 1. Default: the latest")
+    file: str | None = Field(None, description="A file or image that the job made")
+    wait_seconds: Wait = Field(0, description="Wait for grep to match, or for new output")
 
 
-class RunOrJob(Arguments):
-    """For mur_job_cancel and mur_job_apply."""
-
+class RunOrJob(ToolArguments):
     run_id: str
     job: JobChoice = None
 
 
-class Resume(Bounded):
-    """For mur_job_resume."""
-
+class ResumeCall(Bounded):
     run_id: str
     job: JobChoice = None
-    failed: bool = Field(default=False, description="Rerun the failed jobs, and what they skipped")
+    failed: bool = Field(False, description="Rerun the failed jobs, and what they skipped")
     message: str | None = Field(
-        default=None, description="For an agent: an answer or a new instruction. For a terminal: a line"
+        None, description="For an agent: an answer or a new instruction. For a terminal: a line"
     )
 
 
-class CatalogQuery(Arguments):
-    """For mur_catalog."""
-
+class CatalogQuery(ToolArguments):
     name: str | None = None
     cursor: str | None = None
 
 
-class CapsuleOptions(Arguments):
+class CapsuleOptions(ToolArguments):
     """What a capsule's tool takes beside its own input."""
 
     cwd: Cwd = None
@@ -243,7 +216,7 @@ class CapsuleTask(CapsuleOptions):
     task: str
 
 
-A = TypeVar("A", bound=Arguments)
+A = TypeVar("A", bound=ToolArguments)
 
 
 def parse(model: type[A], arguments: dict[str, Any]) -> A:
@@ -253,18 +226,15 @@ def parse(model: type[A], arguments: dict[str, Any]) -> A:
         raise _explain(model, error) from None
 
 
-def _explain(model: type[Arguments], error: ValidationError) -> MurError:
+def _explain(model: type[ToolArguments], error: ValidationError) -> MurError:
     problems = error.errors(include_url=False)
     # A misspelt name also shows as a missing one; the misspelling is the cause.
     problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    place = "".join(
-        f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]
-    ).removeprefix(".")
+    path = problem["loc"]
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
     if problem["type"] == "extra_forbidden":
-        known = (Job if len(problem["loc"]) > 1 else model).model_fields
-        return MurError(
-            "E-ARG-001", f"unknown argument {quoted(place)}", nearest(str(problem["loc"][-1]), known)
-        )
+        known = (Job if len(path) > 1 else model).model_fields
+        return MurError("E-ARG-001", f"unknown argument {quoted(place)}", nearest(str(path[-1]), known))
     if problem["type"] == "missing":
         return MurError("E-ARG-001", f"missing argument {quoted(place)}", "add it and call again")
     wrong = (

@@ -1,34 +1,29 @@
-"""The standing server's bearer token. It lies in $MUR_HOME, which no job can read."""
+"""The standing server's bearer token."""
 
-import os
 import secrets
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
+from mur_mcp.files import locked, write_whole
 
 _SHORTEST = 16
 
 
 def token_file(home: Home) -> Path:
+    """It lies in $MUR_HOME, which no job can read."""
     return home.private / "http-token"
 
 
 def ensure_token(home: Home) -> str:
     file = token_file(home)
     home.create_private()
-    if not file.exists():
-        # Linked into place, so that two first starts agree and nobody reads half of it.
-        with tempfile.NamedTemporaryFile("w", dir=home.private) as draft, suppress(FileExistsError):
-            draft.write(secrets.token_urlsafe(32) + "\n")
-            draft.flush()
-            os.link(draft.name, file)
+    with locked(file.with_suffix(".lock")):  # so that two first starts agree
+        if not file.exists():
+            write_whole(file, f"{secrets.token_urlsafe(32)}\n".encode())
     file.chmod(0o600)
     token = file.read_text("ascii", "replace").strip()
     if len(token) < _SHORTEST or not token.isascii():
-        raise MurError(
-            "E-NET-001", f"the token in {file} is too short or not ASCII", "delete the file for a new one"
-        )
+        what = f"the token in {file} is too short or not ASCII"
+        raise MurError("E-NET-001", what, "delete the file for a new one")
     return token

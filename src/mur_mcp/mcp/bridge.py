@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 import anyio
 import httpx2
 from mcp.shared.inbound import encode_header_value
-from mcp.types import INTERNAL_ERROR, PARSE_ERROR
+from mcp.types import INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR, jsonrpc_message_adapter
+from pydantic_core import from_json
 
 from mur_mcp.config.home import Home
 from mur_mcp.config.models import LOOPBACK_HOSTS
@@ -31,6 +32,26 @@ def _emit(message: object) -> None:
     print(json.dumps(message), flush=True)
 
 
+def _emit_error(request_id: object, code: int, text: str) -> None:
+    _emit({"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": text}})
+
+
+def _parsed(line: bytes) -> Message | None:
+    """None for a line that is no JSON-RPC message, which it answers with an error."""
+    message: Any = None
+    try:
+        message = from_json(line)
+        jsonrpc_message_adapter.validate_python(message)
+        if isinstance(message.get("params", {}), dict):
+            return dict(message)
+    except ValueError:
+        pass
+    request_id = message.get("id") if isinstance(message, dict) else None
+    code = PARSE_ERROR if message is None else INVALID_REQUEST
+    _emit_error(request_id, code, "not a JSON-RPC message: send one object, whose params are an object")
+    return None
+
+
 class _Bridge:
     def __init__(self, server: str | OnDemandServer, http: httpx2.AsyncClient) -> None:
         self._server, self._http = server, http
@@ -43,21 +64,11 @@ class _Bridge:
     async def run(self) -> None:
         async with anyio.create_task_group() as calls:
             async for line in anyio.wrap_file(sys.stdin.buffer):
-                try:
-                    message = dict(json.loads(line))
-                except (ValueError, TypeError):
-                    _emit(
-                        {
-                            "jsonrpc": "2.0",
-                            "id": None,
-                            "error": {"code": PARSE_ERROR, "message": "not a JSON object"},
-                        }
-                    )
+                if not line.strip() or not (message := _parsed(line)):
                     continue
                 if message.get("method") == "notifications/cancelled":
-                    self._calls.get(
-                        str(message.get("params", {}).get("requestId")), anyio.CancelScope()
-                    ).cancel()
+                    cancelled = str(message.get("params", {}).get("requestId"))
+                    self._calls.get(cancelled, anyio.CancelScope()).cancel()
                 if "id" in message and message.get("method") not in (None, "initialize"):
                     calls.start_soon(self._forward, message)
                 else:
@@ -77,13 +88,7 @@ class _Bridge:
             problem = MurError("E-NET-001", f"{self._url}: {str(error) or type(error).__name__}", remedy)
             print(problem, file=sys.stderr)
             if is_request:
-                _emit(
-                    {
-                        "jsonrpc": "2.0",
-                        "id": message["id"],
-                        "error": {"code": INTERNAL_ERROR, "message": str(problem)},
-                    }
-                )
+                _emit_error(message["id"], INTERNAL_ERROR, str(problem))
         finally:
             self._calls.pop(key, None)
 
@@ -98,9 +103,8 @@ class _Bridge:
         return await self._post(message)
 
     async def _post(self, message: Message, *, quiet: bool = False, again: bool = False) -> None:
-        async with self._http.stream(
-            "POST", self._url, json=message, headers=self._headers(message)
-        ) as response:
+        headers = self._headers(message)
+        async with self._http.stream("POST", self._url, json=message, headers=headers) as response:
             if response.status_code == 404 and self._greeting and self._session and not (again or quiet):
                 self._session = {}
                 await self._post(self._greeting, quiet=True)
@@ -121,12 +125,13 @@ class _Bridge:
         return None
 
     def _headers(self, message: Message) -> dict[str, str]:
-        params = message.get("params") or {}
-        if not (version := (params.get("_meta") or {}).get(_VERSION_KEY)):
+        params = message.get("params", {})
+        meta = params.get("_meta")
+        if not (version := isinstance(meta, dict) and meta.get(_VERSION_KEY)):
             return self._session
-        headers = {"MCP-Protocol-Version": version, "Mcp-Method": message["method"]}
         name = params.get("name") or params.get("uri") or params.get("taskId")
-        return headers | ({"Mcp-Name": encode_header_value(name)} if name else {})
+        headers = {"MCP-Protocol-Version": version, "Mcp-Method": message.get("method"), "Mcp-Name": name}
+        return {header: encode_header_value(str(value)) for header, value in headers.items() if value}
 
 
 async def _messages(response: httpx2.Response) -> AsyncIterator[Any]:
@@ -145,20 +150,15 @@ def connect(url: str) -> NoReturn:
     parts = urlsplit(url)
     local = parts.hostname in LOOPBACK_HOSTS
     if not (parts.scheme == "https" or (local and parts.scheme == "http")):
-        raise MurError(
-            "E-NET-001", f"the token may not be sent to {quoted(url)}", "use https, or http on loopback"
-        )
+        what = f"the token may not be sent to {quoted(url)}"
+        raise MurError("E-NET-001", what, "use https, or http on loopback")
     token = os.environ.get(TOKEN_VARIABLE) or (ensure_token(Home.from_environment()) if local else None)
     if not token:
         raise MurError("E-NET-001", "a server on another machine has its own token", f"set {TOKEN_VARIABLE}")
-    _bridge(url if parts.path.strip("/") else f"{url.rstrip('/')}/mcp", token, local=local)
+    bridge(url if parts.path.strip("/") else f"{url.rstrip('/')}/mcp", token, local=local)
 
 
-def connect_on_demand(server: OnDemandServer) -> NoReturn:
-    _bridge(server, ensure_token(Home.from_environment()), local=True)
-
-
-def _bridge(server: str | OnDemandServer, token: str, *, local: bool) -> NoReturn:
+def bridge(server: str | OnDemandServer, token: str, *, local: bool) -> NoReturn:
     headers = {"Authorization": f"Bearer {token}", "Accept": "application/json, text/event-stream"}
     http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(None, connect=5), trust_env=not local)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

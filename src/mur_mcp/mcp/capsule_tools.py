@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from mcp.types import Tool
@@ -13,19 +12,12 @@ from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.mcp import schemas
 from mur_mcp.mcp.arguments import CapsuleOptions, CapsuleTask, parse
-from mur_mcp.mcp.call import Call
-from mur_mcp.mcp.tools import STARTS_WORK, Result
-from mur_mcp.mcp.waiting import dispatch_and_wait
+from mur_mcp.mcp.call import STARTS_WORK, ClientCall, Result, dispatch_and_wait
 from mur_mcp.records.text import one_line
-from mur_mcp.runs.planning import access
+from mur_mcp.runs.planning import planner
 from mur_mcp.runs.request import JobRequest
 
-_TASKS = {
-    "command": "task is a command line.",
-    "agent": "task is the prompt.",
-    "script": "task is its input.",
-    "tool": "",
-}
+_TASKS = {"command": "a command line", "agent": "the prompt", "script": "its input"}
 
 
 def entries(catalog: Catalog) -> dict[str, Entry]:
@@ -40,25 +32,17 @@ def listed(catalog: Catalog) -> Iterator[Tool]:
     for name, entry in entries(catalog).items():
         # mur_catalog says why a broken one is missing.
         with suppress(MurError):
-            if access.may_call(catalog, entry):
+            if planner.may_call(catalog, entry):
                 capsule = catalog.declared(entry)
-                words = (
-                    one_line(capsule.manifest.description, 1000),
-                    _TASKS[capsule.kind],
-                    "Runs in the background.",
-                )
+                about = one_line(capsule.manifest.description, 1000)
+                about += f" task is {_TASKS[capsule.kind]}." if capsule.kind in _TASKS else ""
                 yield Tool(
                     name=name,
-                    description=" ".join(filter(None, words)),
+                    description=f"{about} Runs in the background.".lstrip(),
                     input_schema=_input_schema(capsule),
                     output_schema=schemas.HANDLE,
                     annotations=STARTS_WORK,
                 )
-
-
-@cache
-def _schema_of(model: type[CapsuleOptions]) -> schemas.Schema:
-    return schemas.flattened(model.model_json_schema())
 
 
 def _own_schema(capsule: Capsule) -> schemas.Schema | None:
@@ -68,8 +52,8 @@ def _own_schema(capsule: Capsule) -> schemas.Schema | None:
 
 def _input_schema(capsule: Capsule) -> schemas.Schema:
     if own := _own_schema(capsule):
-        return own | {"properties": _schema_of(CapsuleOptions)["properties"] | own["properties"]}
-    return _schema_of(CapsuleTask)
+        return own | {"properties": schemas.of_arguments(CapsuleOptions)["properties"] | own["properties"]}
+    return schemas.of_arguments(CapsuleTask)
 
 
 def _task(capsule: Capsule, arguments: dict[str, Any]) -> tuple[str, CapsuleOptions]:
@@ -79,9 +63,8 @@ def _task(capsule: Capsule, arguments: dict[str, Any]) -> tuple[str, CapsuleOpti
     ours = set(CapsuleOptions.model_fields) - set(own["properties"])
     theirs = {name: value for name, value in arguments.items() if name not in ours}
     _check_against(own, theirs, ours)
-    return json.dumps(theirs, ensure_ascii=False), parse(
-        CapsuleOptions, {name: arguments.get(name) for name in ours}
-    )
+    options = parse(CapsuleOptions, {name: arguments.get(name) for name in ours})
+    return json.dumps(theirs, ensure_ascii=False), options
 
 
 def _check_against(schema: schemas.Schema, arguments: dict[str, Any], ours: set[str]) -> None:
@@ -89,21 +72,19 @@ def _check_against(schema: schemas.Schema, arguments: dict[str, Any], ours: set[
 
     known = schema["properties"]
     if known and not schema.get("additionalProperties") and (unknown := sorted(set(arguments) - set(known))):
-        raise MurError(
-            "E-ARG-001", f"unknown argument {quoted(unknown[0])}", nearest(unknown[0], [*known, *ours])
-        )
+        remedy = nearest(unknown[0], [*known, *ours])
+        raise MurError("E-ARG-001", f"unknown argument {quoted(unknown[0])}", remedy)
     try:
         jsonschema.validate(arguments, schema)
     except jsonschema.ValidationError as error:
-        raise MurError(
-            "E-ARG-001", f"bad argument at {error.json_path[:80]}: {error.message[-200:]}"
-        ) from None
+        what = f"bad argument at {error.json_path[:80]}: {error.message[-200:]}"
+        raise MurError("E-ARG-001", what) from None
     except jsonschema.SchemaError as error:
         raise MurError("E-ART-001", f"the tool's input_schema is not valid: {error.message[:200]}") from None
 
 
-async def run(call: Call, catalog: Catalog, entry: Entry, arguments: dict[str, Any]) -> Result:
-    access.require_target(catalog, entry)
+async def run(call: ClientCall, catalog: Catalog, entry: Entry, arguments: dict[str, Any]) -> Result:
+    planner.require_target(catalog, entry)
     task, options = _task(catalog.declared(entry), arguments)
     jobs = [JobRequest(entry.name, task, options.cwd)]
     return await dispatch_and_wait(call, call.supervisor.request(), jobs, None, options.wait_seconds)

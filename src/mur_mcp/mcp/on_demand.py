@@ -1,6 +1,5 @@
 """`serve --standing`: finding the standing server, or starting it. As a program, it is that server."""
 
-import fcntl
 import hashlib
 import os
 import socket
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from mur_mcp.config.home import Home
+from mur_mcp.files import locked, try_lock
 from mur_mcp.version import __version__
 
 
@@ -27,23 +27,18 @@ class OnDemandServer:
     def url(self) -> str:
         """Asked before each request: once the server has left, its port may be anybody's."""
         self._home.create_private()
-        with self._file.with_suffix(".lock").open("a") as turn, self._file.open("a+") as file:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                pass
-            else:
+        with locked(self._file.with_suffix(".lock")), self._file.open("a+") as file:
+            if try_lock(file.fileno()):
                 self._start(file)
             file.seek(0)
             return f"http://127.0.0.1:{file.read()}/mcp"
 
-    def _start(self, locked: IO[str]) -> None:
+    def _start(self, held: IO[str]) -> None:
         """It inherits the lock and a socket that already listens, so nobody waits for it to be ready."""
         with socket.create_server(("127.0.0.1", 0)) as listener, self.log.open("w") as log:
-            locked.truncate(0)
-            print(listener.getsockname()[1], end="", file=locked, flush=True)
-            arguments = [str(listener.fileno()), str(locked.fileno()), str(self._idle_secs), *self._folders]
+            held.truncate(0)
+            print(listener.getsockname()[1], end="", file=held, flush=True)
+            arguments = [str(listener.fileno()), str(held.fileno()), str(self._idle_secs), *self._folders]
             subprocess.run(
                 [sys.executable, "-m", __name__, *arguments],
                 stdin=subprocess.DEVNULL,
@@ -51,7 +46,7 @@ class OnDemandServer:
                 stderr=log,
                 cwd="/",
                 env=os.environ | {"MUR_HOME": str(self._home.root)},
-                pass_fds=(listener.fileno(), locked.fileno()),
+                pass_fds=(listener.fileno(), held.fileno()),
                 start_new_session=True,
                 check=True,
             )

@@ -1,6 +1,9 @@
 """JSON schemas that every client accepts: no $ref, no anyOf and no null."""
 
+from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
+
+from pydantic import BaseModel
 
 from mur_mcp.runs.replies import types
 
@@ -17,6 +20,15 @@ _KEPT = (
 
 def flattened(schema: Schema) -> Schema:
     return {"properties": {}} | _flatten(schema, schema, _DEEPEST) | {"type": "object"}
+
+
+@cache
+def of_arguments(model: type[BaseModel]) -> Schema:
+    """Without the models' docstrings, since a caller pays for every word."""
+    schema = model.model_json_schema()
+    for part in (schema, *schema.get("$defs", {}).values()):
+        part.pop("description", None)
+    return flattened(schema)
 
 
 def _flatten(part: Any, root: Schema, depth: int) -> Schema:
@@ -55,12 +67,8 @@ def _of_type(kind: Any) -> Schema:
 STATUS: Schema = _of_type(types.Status) | {"required": []}
 STATUS["properties"]["runs"] = {"type": "array", "items": {"type": "object"}}
 
-HANDLE: Schema = _of_type(types.Handle) | {
-    "required": ["run_id"],
-    "description": (
-        "A handle, whose `jobs` is a count. A call that waited, or ran as a task, ends in the status instead."
-    ),
-}
+# A call that waited, or ran as a task, ends in the status, where `jobs` is a list and not a count.
+HANDLE: Schema = _of_type(types.Handle) | {"required": ["run_id"]}
 del HANDLE["properties"]["jobs"]
 
 PAGE = _of_type(types.LogPage)

@@ -27,6 +27,8 @@ from mur_mcp.runs.request import MAX_REQUEST_BYTES
 from mur_mcp.runs.supervisor import Supervisor
 
 _LOOK_SECS = 10
+_ASK_FOR_TOKEN = "not authorized: send the token in $MUR_HOME/mcp/http-token as `Authorization: Bearer TOKEN`"
+_REFUSAL = PlainTextResponse(_ASK_FOR_TOKEN, 401, {"WWW-Authenticate": "Bearer"})
 
 
 class HttpServer(uvicorn.Server):
@@ -42,16 +44,8 @@ def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            if not (
-                scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), token.encode())
-            ):
-                text = (
-                    "not authorized: send the token in $MUR_HOME/mcp/http-token "
-                    "as `Authorization: Bearer TOKEN`"
-                )
-                return await PlainTextResponse(text, 401, {"WWW-Authenticate": "Bearer"})(
-                    scope, receive, send
-                )
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
+                return await _REFUSAL(scope, receive, send)
         return await app(scope, receive, send)
 
     return guarded
@@ -84,16 +78,16 @@ def _in_url(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-def serve_http(capsule_folders: Sequence[Path], host: str, port: int, other_names: Sequence[str]) -> NoReturn:
+def listen(host: str, port: int) -> socket.socket:
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise MurError(
-            "E-NET-001", f"cannot listen on {_in_url(host)}:{port}: {error.strerror}", "pass another --port"
-        ) from None
-    serve_on(listener, capsule_folders, [_in_url(host), *other_names])
+        what = f"cannot listen on {_in_url(host)}:{port}: {error.strerror}"
+        raise MurError("E-NET-001", what, "pass another --port") from None
+
+
+def serve_http(capsule_folders: Sequence[Path], host: str, port: int, other_names: Sequence[str]) -> NoReturn:
+    serve_on(listen(host, port), capsule_folders, [_in_url(host), *other_names])
 
 
 def serve_on(

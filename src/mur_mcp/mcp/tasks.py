@@ -10,8 +10,7 @@ from mcp.types import INVALID_PARAMS, CallToolRequestParams, CallToolResult, Eli
 from pydantic import Field
 
 from mur_mcp.errors import MurError
-from mur_mcp.mcp import forms
-from mur_mcp.mcp.call import MODERN, reply
+from mur_mcp.mcp.call import MODERN, can_show_forms, deliver_answers, form_requests, reply
 from mur_mcp.records.text import timestamp
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.store import RunRecord
@@ -39,9 +38,8 @@ class UpdateParams(TaskParams):
 def _declared(request: Request) -> bool:
     # The inspector declares the extension in the older protocol too, where it does not exist.
     capabilities = request.session.client_capabilities
-    return request.protocol_version == MODERN and bool(
-        capabilities and TASKS in (capabilities.extensions or {})
-    )
+    extensions = (capabilities and capabilities.extensions) or {}
+    return request.protocol_version == MODERN and TASKS in extensions
 
 
 def _task_id(run: RunRecord) -> str:
@@ -72,10 +70,8 @@ class Tasks(Extension):
         handle = result.structured_content if isinstance(result, CallToolResult) else None
         if not (handle and "follow" in handle and _declared(ctx)):
             return result
-        task = self._task(
-            self._supervisor.store.run(handle["run_id"]), "working", wording.handle_text(handle)
-        )
-        return {"resultType": "task", **task}
+        run = self._supervisor.store.run(handle["run_id"])
+        return {"resultType": "task", **self._task(run, "working", wording.handle_text(handle))}
 
     def _task(self, run: RunRecord, status: str, message: str) -> dict[str, Any]:
         return {
@@ -102,8 +98,8 @@ class Tasks(Extension):
         run, summary = self._run(request, params.task_id), wording.run_lines(status)
         askers = self._supervisor.questions(run.id) if "blocked" in status["counts"] else []
         askers = [asker for asker in askers if asker.question_id not in self._dismissed]
-        if askers and forms.can_show_forms(request.session.client_capabilities):
-            asked = {key: _wire(form) for key, form in forms.requests(run.id, askers).items()}
+        if askers and can_show_forms(request.session.client_capabilities):
+            asked = {key: _wire(form) for key, form in form_requests(run.id, askers).items()}
             return self._task(run, "input_required", summary) | {"inputRequests": asked}
         if status["state"] == "running" and status["liveness"] != "dead" and "ready" not in status:
             return self._task(run, "working", summary)
@@ -114,7 +110,7 @@ class Tasks(Extension):
 
     async def _update(self, request: Request, params: UpdateParams) -> dict[str, Any]:
         run = self._run(request, params.task_id)
-        await forms.deliver(self._supervisor, run.id, params.input_responses, self._dismissed)
+        await deliver_answers(self._supervisor, run.id, params.input_responses, self._dismissed)
         return {}
 
     async def _cancel(self, request: Request, params: TaskParams) -> dict[str, Any]:

@@ -12,8 +12,7 @@ from mur_mcp.records.text import one_line
 
 # Status reads this on the event loop, for every failed job that it shows.
 _SEARCHED_BYTES = 2 << 20
-_HINTS = (b"rror", b"ERR", b"FAIL", b"panic", b"fatal", b"undefined", b".go:", b"E   ", "●".encode())
-_HINT = re.compile(b"|".join(map(re.escape, _HINTS)))
+_HINT = re.compile("rror|ERR|FAIL|panic|fatal|undefined|\\.go:|E   |●".encode())
 _SHOWN_CHARS = 200
 _ERROR = re.compile(
     "|".join(
@@ -34,31 +33,31 @@ _ERROR = re.compile(
 _SEQUEL = re.compile(r" *--> \S+| +\S+\.go:\d+: ")
 
 
-class ErrorLine(NamedTuple):
+class FoundError(NamedTuple):
     """A line that reports an error, and the byte at which it starts."""
 
     offset: int
     text: str
 
 
-def first_errors(path: Path, most: int = 3) -> list[ErrorLine]:
-    found: dict[str, ErrorLine] = {}
+def first_errors(path: Path, most: int = 3) -> list[FoundError]:
+    found: dict[str, FoundError] = {}
     with suppress(OSError), open_record(path) as file:
         for offset, data in blocks(file):
             if offset >= _SEARCHED_BYTES:
                 break
-            for error in _errors_in(offset, data) if any(hint in data for hint in _HINTS) else ():
+            for error in _errors_in(offset, data):
                 found.setdefault(error.text, error)
                 if len(found) == most:
                     return list(found.values())
     return list(found.values())
 
 
-def _errors_in(offset: int, data: bytes) -> Iterator[ErrorLine]:
+def _errors_in(offset: int, data: bytes) -> Iterator[FoundError]:
     for line, following in pairwise([*lines_of(data), b""]):
         if _HINT.search(line) and _ERROR.match(text := shown(line[:2000])):
             sequel = shown(following[:2000])
             if _SEQUEL.match(sequel) or text.startswith("thread '"):
                 text += sequel
-            yield ErrorLine(offset, one_line(text, _SHOWN_CHARS))
+            yield FoundError(offset, one_line(text, _SHOWN_CHARS))
         offset += len(line)

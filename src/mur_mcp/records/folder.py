@@ -6,11 +6,11 @@ import shutil
 import subprocess
 import time
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from mur_mcp.records.logs import CAP_BYTES
+from mur_mcp.records.text import without_blanks
 
 
 class JobFolder:
@@ -18,45 +18,15 @@ class JobFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-
-    @cached_property
-    def work(self) -> Path:
-        return self.root / "work"
-
-    @cached_property
-    def home(self) -> Path:
-        return self.root / "home"
-
-    @cached_property
-    def tmp(self) -> Path:
-        return self.root / "tmp"
-
-    @cached_property
-    def tmp_layer(self) -> Path:
-        """Takes its writes to /tmp, unless it shares its run's."""
-        return self.root / "tmp-layer"
-
-    @cached_property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @cached_property
-    def trace(self) -> Path:
-        return self.root / "trace.jsonl"
-
-    @cached_property
-    def result(self) -> Path:
-        return self.root / "out/result.txt"
-
-    @cached_property
-    def diff(self) -> Path:
-        return self.root / "out/changes.diff"
+        self.work, self.home, self.tmp, self.logs = root / "work", root / "home", root / "tmp", root / "logs"
+        # Takes its writes to /tmp, unless it shares its run's.
+        self.tmp_layer = root / "tmp-layer"
+        self.trace = root / "trace.jsonl"
+        self.result, self.diff = root / "out/result.txt", root / "out/changes.diff"
 
     def create(self) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
-        for name in ("work", "home", "tmp", "logs", "out"):
-            with suppress(FileExistsError):
-                os.mkdir(f"{self.root}/{name}")
+        for folder in (self.work, self.home, self.tmp, self.logs, self.result.parent):
+            folder.mkdir(parents=True, exist_ok=True)
 
     def log(self, *lines: str) -> None:
         self.append_log("bootstrap", "".join(f"{line}\n" for line in lines).encode(errors="replace"))
@@ -77,9 +47,6 @@ def remove_tree(root: Path) -> None:
             subprocess.run(
                 [*command, root], stdin=subprocess.DEVNULL, capture_output=True, env={"PATH": os.defpath}
             )
-
-
-_ENCODER = json.JSONEncoder(default=str, check_circular=False)
 
 
 def uuid7_hex() -> str:
@@ -106,10 +73,6 @@ class Trace:
         self._file.close()
 
     def write(self, event_type: str, **fields: object) -> None:
-        event = {
-            "event_type": event_type,
-            "session_id": self.session_id,
-            "timestamp": time.time_ns() // 1_000_000,
-        }
-        event.update((key, value) for key, value in fields.items() if value is not None)
-        self._file.write(_ENCODER.encode(event).encode() + b"\n")
+        now = time.time_ns() // 1_000_000
+        event = {"event_type": event_type, "session_id": self.session_id, "timestamp": now}
+        self._file.write(json.dumps(event | without_blanks(fields), default=str).encode() + b"\n")

@@ -2,15 +2,14 @@
 
 import codecs
 import io
-import json
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NotRequired, Self, TypedDict
 
-from mur_mcp.records.text import fenced, on_screen
+from mur_mcp.records.text import on_screen, reply_size
 
 CAP_BYTES = 16 << 20
 KEPT_BYTES = 4 << 20  # of the head, and at least as much of the tail
@@ -25,7 +24,7 @@ class OutputLog:
         self.path = path
         self.total = 0
         self._size = 0
-        # Sees all that is written.
+        # Is given each piece as it is written.
         self.observer: Callable[[bytes], None] | None = None
         self._file = path.open("w+b", buffering=0)
 
@@ -41,7 +40,7 @@ class OutputLog:
             if self._size == CAP_BYTES:
                 self._drop_the_middle()
             elif self._size <= 2 * KEPT_BYTES < self._size + len(rest):
-                # From this size on the count is believed, so an earlier log's must go.
+                # Readers use the count beside a log of this size, so an earlier log's must go.
                 dropped_count_file(self.path).unlink(missing_ok=True)
             written = os.pwrite(self._file.fileno(), rest[: CAP_BYTES - self._size], self._size)
             self._size += written
@@ -145,7 +144,7 @@ def read_page(
     """From the file's position on, at most `size` in a reply. A `growing` log may end inside a character."""
     if tail is not None:
         return _last_matches(file, size, tail, grep) if grep else _last_lines(file, size, tail)
-    return _first_matches(file, size, grep) if grep else _next_page(file, size, growing)
+    return page_of_lines(matches(file, grep), size) if grep else _next_page(file, size, growing)
 
 
 def shown_blocks(file: BinaryIO) -> Iterator[str]:
@@ -153,13 +152,17 @@ def shown_blocks(file: BinaryIO) -> Iterator[str]:
     return map(on_screen, codecs.iterdecode((data for _, data in blocks(file)), "utf-8", "replace"))
 
 
-def matches(file: BinaryIO, grep: str) -> Iterator[tuple[int, str]]:
+def matches(file: BinaryIO, grep: str, *, ignore_case: bool = False) -> Iterator[tuple[int, str]]:
     """The offset and text of each line that shows `grep`, from the file's position on."""
+    fold = str.casefold if ignore_case else str
+    wanted = fold(grep)
     for offset, data in blocks(file, _OVERLAP_BYTES):
-        if grep in shown(data):
+        if wanted in fold(shown(data)):
             for line in lines_of(data):
-                if grep in (text := shown(line)):
-                    yield offset, _around(text, grep)
+                if wanted in fold(text := shown(line)):
+                    # A reader that opens a very long line at its start would not reach the match.
+                    inside = line.lower().find(grep.encode().lower()) if len(line) > _OVERLAP_BYTES else 0
+                    yield offset + max(0, inside), _around(text, grep)
                 offset += len(line)
 
 
@@ -182,14 +185,10 @@ def _read(file: BinaryIO, start: int, end: int) -> bytes:
     return file.read(end - start)
 
 
-def _reply_size(text: str) -> int:
-    return max(len(json.dumps(text)), len(fenced(text).encode()))
-
-
 def _end_within(data: bytes, size: int, *, whole: bool) -> tuple[str, int]:
     while True:
         data = data if whole else data.lstrip(_CONTINUATION_BYTES)
-        if len(text := shown(data)) <= size + 16 and _reply_size(text) <= size + 16:
+        if len(text := shown(data)) <= size + 16 and reply_size(text) <= size + 16:
             return text, len(data)
         data, whole = data[len(data) // 8 + 1 :], False
 
@@ -205,7 +204,7 @@ def _next_page(file: BinaryIO, size: int, growing: bool) -> Page:
         if not last and (cut := data.rfind(b"\n") + 1) > len(data) // 2:
             data = data[:cut]
         decoded, used = codecs.utf_8_decode(data, "replace", last and not growing)
-        if len(text := on_screen(decoded)) <= size and _reply_size(text) <= size:
+        if len(text := on_screen(decoded)) <= size and reply_size(text) <= size:
             return {"text": text} if last else {"text": text, "next_offset": start + used}
         data = data[: len(data) * 7 // 8]
 
@@ -218,12 +217,13 @@ def _around(line: str, grep: str) -> str:
     return "…" * bool(start) + line[start : start + _LINE_CHARS + len(grep)].rstrip("\n") + "…\n"
 
 
-def _first_matches(file: BinaryIO, size: int, grep: str) -> Page:
+def page_of_lines(lines: Iterable[tuple[int, str]], size: int) -> Page:
+    """As many as fit, and the offset of the next."""
     text = ""
-    for offset, line in matches(file, grep):
-        if text and _reply_size(text + line) > size:
+    for offset, line in lines:
+        if text and reply_size(text + line) > size:
             return {"text": text, "next_offset": offset}
-        while _reply_size(line) > size:
+        while reply_size(line) > size:
             line = f"{line[: len(line) * 3 // 4]}…\n"
         text += line
     return {"text": text}

@@ -42,6 +42,11 @@ def json_size(value: object) -> int:
     return len(json.dumps(value))
 
 
+def reply_size(text: str) -> int:
+    """What a job's text takes in the larger of a reply's two forms."""
+    return max(json_size(text), len(fenced(text).encode()))
+
+
 def head_within(text: str, size: int) -> str:
     while json_size(text) > size:
         text = f"{text[: len(text) * 3 // 4 - 1]}…"
@@ -54,19 +59,6 @@ def tail_within(text: str, size: int) -> str:
     return text
 
 
-def fitting_warnings(warnings: Sequence[str], size: int) -> list[str]:
-    shown: list[str] = []
-    # Those of the run itself say more than a file's unknown keys do.
-    for text in sorted(
-        warnings, key=lambda text: text.startswith(("warning[W-SEC-019]", "warning[W-MAN", "stale"))
-    ):
-        line = head_within(one_line(text, 700), size - 100)
-        if json_size([*shown, line]) > size - 60:
-            return [*shown, f"… and {len(warnings) - len(shown)} more warnings"]
-        shown.append(line)
-    return shown
-
-
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -75,14 +67,19 @@ def short_line(text: str | None, chars: int, size: int | None = None) -> str | N
     return text and head_within(one_line(text, chars), size or chars)
 
 
-def fitting_items(items: Sequence[str], size: int) -> list[str]:
+def fitting_items(items: Sequence[str], size: int, chars: int = 200, noun: str = "") -> list[str]:
+    """The first of them, each on one line, and a count of the rest."""
     shown: list[str] = []
     for item in items:
-        line = short_line(item, 200) or ""
-        if json_size([*shown, line]) > size:
-            return [*shown, f"… and {len(items) - len(shown)} more"]
+        line = head_within(one_line(item, chars), size - 100)
+        if json_size([*shown, line]) > size - 40:
+            return [*shown, f"… and {len(items) - len(shown)} more {noun}".rstrip()]
         shown.append(line)
     return shown
+
+
+def fitting_warnings(warnings: Sequence[str], size: int) -> list[str]:
+    return fitting_items(warnings, size, 700, "warnings")
 
 
 def without_blanks(fields: Mapping[str, object]) -> dict[str, object]:

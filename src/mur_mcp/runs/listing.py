@@ -8,7 +8,8 @@ from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.limits import KEYS, InForce
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.records.text import REPLY_BYTES, fitting_warnings, head_within, inert, json_size, one_line
-from mur_mcp.runs.planning import access, scopes
+from mur_mcp.runs.planning import planner
+from mur_mcp.runs.replies.status import bad_cursor
 from mur_mcp.runs.replies.types import CatalogEntry, CatalogListing
 from mur_mcp.runs.supervisor import Supervisor
 
@@ -25,13 +26,10 @@ async def list_catalog(
         *(("fleets", entry) for entry in fleets.values()),
     ]
     if name is not None and not (entries := [pair for pair in entries if pair[1].name == name]):
-        raise MurError(
-            "E-ARG-002", f"no capsule or fleet named {quoted(name)}", nearest(name, [*capsules, *fleets])
-        )
+        remedy = nearest(name, [*capsules, *fleets])
+        raise MurError("E-ARG-002", f"no capsule or fleet named {quoted(name)}", remedy)
     if cursor and not (cursor.isdecimal() and len(cursor) < 9):
-        raise MurError(
-            "E-ARG-001", f"cursor {quoted(cursor)} is not one of ours", "pass next_cursor as given"
-        )
+        raise bad_cursor(cursor)
     listing: CatalogListing = {"capsules": [], "fleets": []}
     if warnings := [*catalog.config.warnings, *catalog.config.stale]:
         listing["warnings"] = fitting_warnings(warnings, 800)
@@ -50,10 +48,9 @@ async def _describe(
     fields: CatalogEntry = {"name": entry.name, "kind": "fleet" if group == "fleets" else "capsule"}
     if detailed:
         fields["file"] = str(entry.file)
+    describe = _fleet if group == "fleets" else _capsule
     try:
-        warnings = await (_fleet if group == "fleets" else _capsule)(
-            supervisor, catalog, entry, fields, detailed
-        )
+        warnings = await describe(supervisor, catalog, entry, fields, detailed)
     except MurError as error:
         return {**fields, "cannot_start": head_within(inert(str(error)), 900)}
     if warnings:
@@ -66,22 +63,20 @@ async def _capsule(
 ) -> Sequence[str]:
     capsule = catalog.declared(entry)
     grants = capsule.manifest.capabilities
-    fields |= {
-        "kind": capsule.kind,
-        "description": _brief(capsule.manifest.description),
-        "tools": capsule.tools[:40],
-    }
-    fields["limits"] = _limits(scopes.for_capsule(catalog, capsule, None), billable=capsule.kind == "agent")
+    fields["kind"], fields["tools"] = capsule.kind, capsule.tools[:40]
+    fields["description"] = _brief(capsule.manifest.description)
+    fields["limits"] = _limits(
+        planner.limits_of_capsule(catalog, capsule, None), billable=capsule.kind == "agent"
+    )
     if detailed:
         fields["resources"] = grants.resources.model_dump(exclude_none=True)
-        fields["network"] = (
-            "open" if grants.network.open else _brief(", ".join(grants.network.allow)) or "closed"
-        )
+        allowed = _brief(", ".join(grants.network.allow))
+        fields["network"] = "open" if grants.network.open else allowed or "closed"
     if supervisor.via == "mcp":
-        access.require_target(catalog, entry)
+        planner.require_target(catalog, entry)
     capsule = catalog.resolved(entry)
     fields["tools"] = capsule.tools[:40]
-    fields["limits"] = _limits(scopes.for_capsule(catalog, capsule, None), billable=capsule.billable)
+    fields["limits"] = _limits(planner.limits_of_capsule(catalog, capsule, None), billable=capsule.billable)
     if capsule.models:
         fields["model"] = _brief(capsule.models[0].model or capsule.models[0].provider)
     return [*await supervisor.engine.executor(catalog).admit(capsule), *capsule.warnings, *capsule.stale]
@@ -91,11 +86,9 @@ async def _fleet(
     supervisor: Supervisor, catalog: Catalog, entry: Entry, fields: CatalogEntry, detailed: bool
 ) -> Sequence[str]:
     fleet = catalog.fleet(entry.name)
-    spec, bounds = fleet.spec, scopes.for_fleet(catalog, fleet, None)
-    fields |= {
-        "description": _brief(spec.description or spec.display_name),
-        "members": list(spec.members[:24]),
-    }
+    spec, bounds = fleet.spec, planner.limits_of_fleet(catalog, fleet, None)
+    fields["description"] = _brief(spec.description or spec.display_name)
+    fields["members"] = list(spec.members[:24])
     if spec.router:
         fields["router"] = _brief(spec.router)
     if spec.goal:

@@ -1,48 +1,56 @@
-"""Reading what a job left: its output, its trace, its diff, and a fleet's channel."""
+"""The one reader of what a job left: its output, its trace, its diff, its files, and a fleet's channel."""
 
 import io
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, cast
+from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.job.machine import Machine
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.records.logs import bytes_written, matches, open_record, read_page, read_tail
-from mur_mcp.records.text import REPLY_BYTES, fenced, head_within, inert, json_size, one_line, timestamp
+from mur_mcp.records.logs import bytes_written, matches, open_record, page_of_lines, read_page
+from mur_mcp.records.text import REPLY_BYTES, inert, one_line, timestamp
 from mur_mcp.runs.attempt_files import kept_file
 from mur_mcp.runs.replies.types import LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, Store, job_folder
 
-__all__ = ["AllLogs", "Log", "Query", "What", "open_log", "page_of", "read_output", "read_tail"]
-
 What = Literal["output", "trace", "diff", "channel"]
 
 _PAGE_BYTES = REPLY_BYTES - 1500
-# Logs are files that any process may write, so a wait looks at them in turn.
+# Another process may be writing the log, so a wait polls its size.
 _LOOK_SECS = 0.05
 # An offset in a search of all jobs is the job's place times this, plus the byte in its log.
 _JOB_STRIDE = 10**9
 
 
-def page_of(
-    file: BinaryIO, facts: LogFacts, offset: int | None, tail: int | None, grep: str | None, *, growing: bool
-) -> LogPage:
-    total = file.seek(0, os.SEEK_END)
-    if offset is not None and offset > total:
+class Query(NamedTuple):
+    """Which log to read, and which part of it."""
+
+    run_id: str
+    job: int | str | None = None
+    what: What = "output"
+    attempt: int | None = None
+    offset: int | None = None
+    tail: int | None = None
+    grep: str | None = None
+
+
+def page_of(file: BinaryIO, facts: LogFacts, *part: Any, growing: bool) -> LogPage:
+    return queried_page(file, facts, Query("", None, "output", None, *part), growing)
+
+
+def queried_page(file: BinaryIO, facts: LogFacts, query: Query, growing: bool = False) -> LogPage:
+    offset, total = query.offset or 0, file.seek(0, os.SEEK_END)
+    if offset > total:
         raise MurError("E-ARG-001", f"offset {offset} is past the end", f"the log holds {total} bytes")
-    file.seek(offset or 0)
-    page = read_page(file, _PAGE_BYTES, tail=tail, grep=grep and _as_shown(grep), growing=growing)
+    file.seek(offset)
+    grep = query.grep and (inert(query.grep) or query.grep)
+    page = read_page(file, _PAGE_BYTES, tail=query.tail, grep=grep, growing=growing)
     return cast(LogPage, {**facts, **page, "total_bytes": total})
-
-
-def _as_shown(grep: str) -> str:
-    return inert(grep) or grep
 
 
 def _latest_file(folder: JobFolder, what: What) -> Path:
@@ -56,7 +64,10 @@ def _size(path: Path | None) -> int:
 
 
 class Log:
-    """One log of a run. `facts` are what any reply that shows it must also say."""
+    """One log of one attempt, or of a fleet. It finds the file, wherever a rerun moved it, and only reads.
+
+    `facts` are what any reply that shows it must also say. A log that does not exist yet reads as empty.
+    """
 
     def __init__(
         self, store: Store, run: RunRecord, job: int | str | None, what: What, attempt: int | None = None
@@ -67,23 +78,21 @@ class Log:
         self._content = b""
         if what == "channel":
             indented = ((event, event.text.replace("\n", "\n    ")) for event in store.channel(run.key))
-            self._content = "".join(
-                f"{timestamp(e.at)} {e.kind} {e.sender}: {text}\n" for e, text in indented
-            ).encode()
+            lines = (f"{timestamp(e.at)} {e.kind} {e.sender}: {text}\n" for e, text in indented)
+            self._content = "".join(lines).encode()
         elif what == "diff" and run.fleet:
             self.path = JobFolder(run.folder).diff
         else:
             self._choose_job(store, run, job, what, attempt)
-        if what == "diff" and not (self.path and os.path.exists(self.path)):
-            remedy = "a diff is kept when a job with isolation 'copy' or 'worktree' has ended"
-            raise MurError("E-ARG-006", f"run {run.id} has no diff to show", remedy)
 
     @classmethod
-    async def find(
-        cls, store: Store, run_id: str, job: int | str | None, what: What, attempt: int | None = None
-    ) -> "Log":
-        await store.db.catch_up()
-        return cls(store, store.run(run_id), job, what, attempt)
+    async def find(cls, store: Store, query: Query) -> "Log":
+        await store.catch_up()
+        log = cls(store, store.run(query.run_id), query.job, query.what, query.attempt)
+        if query.what == "diff" and log.stamp() == "absent":
+            remedy = "a diff is kept when a job with isolation 'copy' or 'worktree' has ended"
+            raise MurError("E-ARG-006", f"run {query.run_id} has no diff to show", remedy)
+        return log
 
     def open(self) -> BinaryIO:
         with suppress(FileNotFoundError):
@@ -94,9 +103,16 @@ class Log:
     def size(self) -> int:
         return _size(self.path) or len(self._content)
 
-    def page(self, offset: int | None, tail: int | None, grep: str | None) -> LogPage:
+    def stamp(self) -> str:
+        """Changes when the file does."""
+        with suppress(OSError):
+            if status := self.path and self.path.stat():
+                return f"{status.st_ino}.{status.st_size}.{status.st_mtime_ns}"
+        return "absent"
+
+    def page(self, query: Query) -> LogPage:
         with self.open() as file:
-            return page_of(file, self.facts, offset, tail, grep, growing=self.growing)
+            return queried_page(file, self.facts, query, self.growing)
 
     def _choose_job(
         self, store: Store, run: RunRecord, chosen: int | str | None, what: What, number: int | None
@@ -151,62 +167,47 @@ class AllLogs:
     def size(self) -> int:
         return sum(_size(path) for _, _, path in self._logs)
 
-    def page(self, offset: int | None, tail: int | None, grep: str | None) -> LogPage:
+    def page(self, query: Query) -> LogPage:
+        page = page_of_lines(self._matches(query), _PAGE_BYTES)
+        return cast(LogPage, {**self.facts, **page, "total_bytes": self.size()})
+
+    def _matches(self, query: Query) -> Iterator[tuple[int, str]]:
         """With `tail`, the last matches of each job."""
-        assert grep
-        first, byte = divmod(offset or 0, _JOB_STRIDE)
-        page: LogPage = {"run_id": self.facts["run_id"], "text": "", "total_bytes": self.size()}
+        first, byte = divmod(query.offset or 0, _JOB_STRIDE)
         for place, label, path in self._logs:
             with suppress(OSError), open_record(path) if place >= first else io.BytesIO() as file:
                 file.seek(byte if place == first else 0)
-                found = matches(file, _as_shown(grep))
-                for at, line in deque(found, min(tail, _PAGE_BYTES)) if tail else found:
-                    labelled = head_within(f"{label}: {line}".removesuffix("\n"), _PAGE_BYTES // 2)
-                    longer = f"{page['text']}{labelled}\n"
-                    if page["text"] and max(json_size(longer), len(fenced(longer).encode())) > _PAGE_BYTES:
-                        return {**page, "next_offset": place * _JOB_STRIDE + at}
-                    page["text"] = longer
-        return page
+                found = matches(file, inert(query.grep or "") or str(query.grep))
+                for at, line in deque(found, min(query.tail, _PAGE_BYTES)) if query.tail else found:
+                    yield place * _JOB_STRIDE + at, f"{label}: {line}".removesuffix("\n") + "\n"
 
 
-class Query(NamedTuple):
-    """Which log to read, and which part of it."""
-
-    run_id: str
-    job: int | str | None = None
-    what: What = "output"
-    attempt: int | None = None
-    offset: int | None = None
-    tail: int | None = None
-    grep: str | None = None
-
-
-def open_log(store: Store, query: Query) -> Log | AllLogs:
+async def find_logs(store: Store, query: Query) -> Log | AllLogs:
+    """A search that names no job looks in all of them."""
+    await store.catch_up()
     run = store.run(query.run_id)
     of_jobs = query.what != "channel" and not (query.what == "diff" and run.fleet)
     if query.grep and query.job is None and of_jobs and len(jobs := store.jobs(run.key)) > 1:
         if query.attempt:
             raise MurError("E-ARG-001", "`attempt` is one job's", "pass job too")
         return AllLogs(run, jobs, query.what)
-    return Log(store, run, query.job, query.what, query.attempt)
+    return await Log.find(store, query)
 
 
-async def read_output(store: Store, machine: Machine, query: Query, wait: float = 0) -> LogPage:
+async def read_output(store: Store, query: Query, wait: float = 0) -> LogPage:
     """Waits until `grep` matches, or else for output past `offset` or past what there is now."""
-    await store.db.catch_up()
-    log, give_up = open_log(store, query), anyio.current_time() + wait
-    seen = log.size() if query.offset is None else query.offset
-    searched = None
+    log, give_up = await find_logs(store, query), anyio.current_time() + wait
+    seen, searched = log.size() if query.offset is None else query.offset, None
     while log.growing and (began := anyio.current_time()) < give_up:
-        size = await machine.in_thread(log.size)
+        size = await anyio.to_thread.run_sync(log.size)
         if not query.grep and size > seen:
             break
         if query.grep and size != searched:
-            searched, page = size, await machine.in_thread(log.page, query.offset, query.tail, query.grep)
+            searched, page = size, await anyio.to_thread.run_sync(log.page, query)
             if page["text"]:
                 return page
         # A long search is repeated less often.
         now = anyio.current_time()
         await anyio.sleep_until(min(give_up, now + max(_LOOK_SECS, 4 * (now - began))))
-        log = open_log(store, query)
-    return await machine.in_thread(log.page, query.offset, query.tail, query.grep)
+        log = await find_logs(store, query)
+    return await anyio.to_thread.run_sync(log.page, query)

@@ -3,9 +3,10 @@
 import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, cast
 
 from mur_mcp.config.units import format_duration
@@ -23,14 +24,12 @@ from mur_mcp.records.text import (
     timestamp,
     without_blanks,
 )
-from mur_mcp.runs.planning.plan import Plan
-from mur_mcp.runs.planning.scopes import resume_call
+from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.types import Handle, JobStatus, RecentRuns, RunSummary, Show, Status
-from mur_mcp.runs.request import JobRequest, RunRequest, Via
-from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
+from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
+from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.reader import LISTED_FIRST
-from mur_mcp.runs.store.records import Standstill
 
 # In a run of up to this many, every job is shown in detail.
 FEW_JOBS = 20
@@ -44,15 +43,11 @@ _RESERVED_BYTES = 550
 _TROUBLES_PER_PAGE = 8
 # About what a job takes besides its output.
 _FIELD_BYTES = 560
-
-
-def standstill(run: RunRecord, counts: dict[str, int]) -> Standstill | None:
-    """Why nothing in the run can move until its caller acts."""
-    if not run.owner.is_version_1:
-        return run.standstill
-    blocked = counts.get("blocked", 0)
-    stuck = "running" not in counts and ("queued" not in counts or blocked >= run.max_concurrency)
-    return "blocked" if blocked and stuck else None
+_FACT_BYTES = 400
+_MOST_ALIKE = 30
+# The store keeps these for a job's latest attempt alone.
+_OF_THE_LATEST: dict[str, Any] = dict.fromkeys(("resource_limit", "error", "advice", "branch", "diffstat"))
+_TROUBLE = ("blocked", "failed", "stopped")
 
 
 @dataclass(frozen=True)
@@ -71,45 +66,47 @@ class _Cursor:
     @classmethod
     def parse(cls, text: str) -> "_Cursor":
         if not (match := re.fullmatch(r"([0-8]?[0-9]{1,18})\.([0-4])\.([0-9]{1,9})\.([0-9]{1,9})(p?)", text)):
-            raise _bad_cursor(text)
+            raise bad_cursor(text)
         return cls(int(match[1]), bool(match[5]), int(match[2]), int(match[3]), int(match[4]))
 
 
-def _bad_cursor(text: str) -> MurError:
-    return MurError(
-        "E-ARG-001", f"cursor {quoted(text)} is not one of ours", "pass next_cursor as given, or none"
-    )
+def bad_cursor(text: str) -> MurError:
+    return MurError("E-ARG-001", f"cursor {quoted(text)} is not one of ours", "pass next_cursor as given")
 
 
 class StatusReader:
-    """Makes replies from the store, for one kind of caller."""
+    """Makes the views of runs and jobs, worded for one kind of caller. It only reads: the store, and logs.
+
+    A status gives the run's counts, then as many jobs as fit a reply, those that need attention first.
+    """
 
     def __init__(self, store: Store, abandon_after: float, via: Via) -> None:
         self._store, self._abandon_after, self._via = store, abandon_after, via
 
     def status(self, run: RunRecord, cursor: str | None, show: Show = "all") -> Status:
         status = cast(Status, {**self._summary(run), **self._details(run), "jobs": []})
-        at = (
-            _Cursor.parse(cursor) if cursor else _Cursor(self._store.last_change(run.key), show == "problems")
-        )
+        first_page = _Cursor(self._store.last_change(run.key), show == "problems")
+        at = _Cursor.parse(cursor) if cursor else first_page
         counts, jobs, retries = status["counts"], status["jobs"], self._store.request(run).retries
         if at.only_problems and counts.get("done") and not run.live:
             status["hint"] = "show=all gives the results of the jobs that passed"
         rows = list(islice(self._listing(run, at), _MOST_JOBS + 1))
         # Both forms are charged for whichever is larger.
         room = REPLY_BYTES - _RESERVED_BYTES - max(json_size(status), len(wording.run_lines(status).encode()))
-        describe = partial(
-            describe_job, run, summary=status, via=self._via, detailed=sum(counts.values()) <= FEW_JOBS
-        )
+        detailed, ends = sum(counts.values()) <= FEW_JOBS, self._store.deadlines(run.key)
         for group, job in rows[:_MOST_JOBS]:
             size, alike = _output_share([job for _, job in rows[len(jobs) :]], room, len(jobs)), []
             if at.only_problems:
                 alike = self._store.jobs_like(run.key, job, at.as_of) if group < len(LISTED_FIRST) else []
                 size = min(size, _GLIMPSE_BYTES if alike or job.state == "running" else _PROBLEM_BYTES)
-            shown = with_alike(describe(job=job, output_size=size), alike)
+            shown = self._job(run, job, status, ends, detailed or job.state in _TROUBLE)
+            if alike:
+                shown["alike"] = alike[:_MOST_ALIKE]
+            if len(alike) > _MOST_ALIKE:
+                shown["alike_count"] = len(alike)
+            _add_output(shown, run, size)
             while not jobs and size > _LEAST_OUTPUT and _cost(shown) > room:
-                size = max(_LEAST_OUTPUT, size // 2)
-                shown = with_alike(describe(job=job, output_size=size), alike)
+                _add_output(shown, run, size := max(_LEAST_OUTPUT, size // 2))
             if retries and job.started:
                 shown.setdefault("attempts", 1)
             if (cost := _cost(shown)) > room and jobs:
@@ -125,7 +122,7 @@ class StatusReader:
 
     def recent(self, cursor: str | None) -> RecentRuns:
         if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
-            raise _bad_cursor(cursor)
+            raise bad_cursor(cursor)
         records = self._store.recent_runs(_MOST_RUNS + 1, int(cursor or 0))
         recent: RecentRuns = {"runs": []}
         runs = recent["runs"]
@@ -144,21 +141,68 @@ class StatusReader:
             task, cwd = request.goal, request.cwd
         else:
             task, cwd = next(((job.task, job.cwd) for job in self._store.jobs(run.key, 1)), (None, None))
-        about = without_blanks({"description": task and brief_task(task), "cwd": short_line(cwd, 300)})
+        about = without_blanks({"description": task and _brief_task(task), "cwd": short_line(cwd, 300)})
         return cast(RunSummary, {**self._summary(run), **about})
+
+    def job(self, run: RunRecord, job: JobRecord, attempt: AttemptRecord | None = None) -> JobStatus:
+        """Without its output. With an earlier `attempt`, as that one ended, and with that one's own cost."""
+        if attempt:
+            before = self._store.earlier_attempts(run.key, job.job)
+            spent = max((each.cost_usd for each in before if each.attempt < attempt.attempt), default=0)
+            if attempt.attempt < job.attempt:
+                job = replace(job, **_OF_THE_LATEST, **vars(attempt), started=attempt.started_at is not None)
+            job = replace(job, cost_usd=attempt.cost_usd - spent)
+        return self._job(run, job, self._summary(run), self._store.deadlines(run.key), detailed=True)
+
+    def _job(
+        self, run: RunRecord, job: JobRecord, summary: RunSummary, ends: dict[int, float], detailed: bool
+    ) -> JobStatus:
+        folder, dead = job_folder(run.folder, job.job), summary["liveness"] == "dead"
+        shown = {
+            "job": job.job,
+            "name": short_line(job.name, 100, 300),
+            "agent": job.agent,
+            "state": job.state,
+            "description": _brief_task(job.task) if detailed or job.state == "running" else None,
+            "after": fitting_items(job.after, _FACT_BYTES) if detailed and job.after else None,
+            "attempts": job.attempt - (not job.started) if job.attempt > 1 else None,
+            "seconds": _seconds(job, _last_sign_of_life(run, folder.result) if dead else time.time()),
+            "output": "",
+            "output_bytes": job.output_bytes or (bytes_written(folder.result) if job.started else 0),
+            "exit_code": job.exit_code,
+            "stop_reason": job.stop_reason,
+            "settlement": short_line(job.settlement, 700) if detailed else None,
+            "resource_limit": job.resource_limit,
+            "advice": job.advice and head_within(inert(job.advice), 700),
+            "error": short_line(job.error, 700),
+            "folder": str(folder.root) if detailed and job.started else None,
+            "branch": job.branch,
+            "diffstat": job.diffstat,
+            "cost_usd": round(job.cost_usd, 8) or None,
+            **{name: _fact(name, value) for name, value in job.facts.items()},
+        }
+        if summary["state"] == "abandoned" and job.state in UNFINISHED:
+            shown |= {"state": "abandoned", "settlement": summary["settlement"]}
+        if dead or job.state not in UNFINISHED:
+            return cast(JobStatus, without_blanks(shown | {"url": None, "activity": None}))
+        if job.job in ends and not run.fleet:
+            shown["seconds_left"] = _left(ends[job.job])
+        if job.question:
+            shown["question"] = head_within(inert(job.question), 1200)
+            shown["answer_with"] = answer_with(self._via, run.id, job)
+        elif job.ready:
+            shown["ready"] = job.ready_at is not None
+        return cast(JobStatus, without_blanks(shown))
 
     def _summary(self, run: RunRecord) -> RunSummary:
         counts, liveness, state, card = self._store.counts(run.key), run.liveness(), run.state, run.settlement
-        waiting = standstill(run, counts) if liveness in ("alive", "stalled") else None
+        waiting = run.standstill if liveness in ("alive", "stalled") else None
         if liveness == "dead":
-            resume = f"resume it: {resume_call(self._via, run.id)}"
-            card = f"⚠ its server is gone — output may be incomplete · {resume}"
+            incomplete = f"— output may be incomplete · resume it: {resume_call(self._via, run.id)}"
+            card = f"⚠ its server is gone {incomplete}"
             if run.owner.silent_for > self._abandon_after:
                 state, silence = "abandoned", format_duration(round(run.owner.silent_for))
-                card = (
-                    f"⚠ abandoned: its server has been gone for {silence} — "
-                    f"output may be incomplete · {resume}"
-                )
+                card = f"⚠ abandoned: its server has been gone for {silence} {incomplete}"
                 if lost := sum(counts.pop(name, 0) for name in UNFINISHED):
                     counts["abandoned"] = lost
         summary = {
@@ -178,10 +222,14 @@ class StatusReader:
 
     def _details(self, run: RunRecord) -> dict[str, object]:
         warnings = run.warnings
-        if problem := self._store.db.problem:
+        if problem := self._store.problem:
             warnings = [f"this status may be out of date: {problem}", *warnings]
         lowest = self._store.jobs(run.key, 1) if run.fleet else []
+        ends = self._store.deadlines(run.key).values() if run.fleet and run.live else ()
+        cap = run.cost_cap if run.live else None
         details = {
+            "seconds_left": _left(max(ends)) if ends else None,
+            "usd_left": None if cap is None else round(max(0, cap - (run.cost_usd or 0)), 8),
             "activity": run.activity,
             "result": run.result and tail_within(inert(run.result), 1800),
             "branch": run.branch,
@@ -212,85 +260,36 @@ def _cost(job: JobStatus) -> int:
 
 def _output_share(coming: list[JobRecord], room: int, already_shown: int) -> int:
     """How much output the next job may show. One in trouble gets a fourfold share."""
-    if coming[0].state in TROUBLE:
+    if coming[0].state in _TROUBLE:
         coming = coming[: max(1, _TROUBLES_PER_PAGE - already_shown)]
-    weights = [4 if job.state in TROUBLE and job.started else 1 for job in coming]
+    weights = [4 if job.state in _TROUBLE and job.started else 1 for job in coming]
     spare = room - _FIELD_BYTES * len(coming)
     return max(_LEAST_OUTPUT * weights[0], spare * weights[0] // sum(weights))
 
 
-TROUBLE = ("blocked", "failed", "stopped")
-_FACT_BYTES = 400
-_MOST_ALIKE = 30
-
-
-def brief_task(task: str) -> str | None:
+def _brief_task(task: str) -> str | None:
     return short_line(task.strip().partition("\n\n")[0], 80, 160)
 
 
-def describe_job(
-    run: RunRecord, job: JobRecord, summary: RunSummary, via: Via, *, output_size: int, detailed: bool
-) -> JobStatus:
-    folder = job_folder(run.folder, job.job)
-    detailed = detailed or job.state in TROUBLE
-    abandoned = summary["state"] == "abandoned" and job.state in UNFINISHED
-    written = job.output_bytes
-    if written is None:
-        written = bytes_written(folder.result) if job.started else 0
-    output, used = read_tail(folder.result, output_size) if written else ("", 0)
-    card = summary["settlement"] if abandoned else short_line(job.settlement if detailed else None, 700)
-    shown = {
-        "job": job.job,
-        "name": short_line(job.name, 100, 300),
-        "agent": job.agent,
-        "state": "abandoned" if abandoned else job.state,
-        "description": brief_task(job.task) if detailed or job.state == "running" else None,
-        "attempts": _attempts(job),
-        "seconds": _seconds(run, job, summary),
-        "output": output,
-        "output_bytes": written,
-        "output_omitted_bytes": written - used if written > used else None,
-        "exit_code": job.exit_code,
-        "stop_reason": job.stop_reason,
-        "settlement": card,
-        "resource_limit": job.resource_limit,
-        "advice": job.advice and head_within(inert(job.advice), 700),
-        "error": short_line(job.error, 700),
-        "folder": str(folder.root) if detailed and job.started else None,
-        "branch": job.branch,
-        "diffstat": job.diffstat,
-        "cost_usd": round(job.cost_usd, 8) or None,
-        **{name: _fact(name, value) for name, value in job.facts.items()},
-    }
-    if summary["liveness"] == "dead" or job.state not in UNFINISHED:
-        shown |= {"url": None, "activity": None}
-    elif job.question:
-        shown |= {
-            "question": head_within(inert(job.question), 1200),
-            "answer_with": _answer_with(run, job, via),
-        }
-    elif job.ready:
-        shown["ready"] = job.ready_at is not None
-    return cast(JobStatus, without_blanks(shown))
+def _add_output(job: JobStatus, run: RunRecord, size: int) -> None:
+    if written := job["output_bytes"]:
+        job["output"], used = read_tail(job_folder(run.folder, job["job"]).result, size)
+        if written > used:
+            job["output_omitted_bytes"] = written - used
 
 
-def with_alike(job: JobStatus, others: Sequence[int]) -> JobStatus:
-    if others:
-        job["alike"] = list(others[:_MOST_ALIKE])
-    if len(others) > _MOST_ALIKE:
-        job["alike_count"] = len(others)
-    return job
+def _left(deadline: float) -> int:
+    return max(0, round(deadline - time.monotonic()))
 
 
-def _attempts(job: JobRecord) -> int | None:
-    return job.attempt - (not job.started) if job.attempt > 1 else None
+def _last_sign_of_life(run: RunRecord, log: Path) -> float:
+    with suppress(OSError):
+        return max(run.owner.beat_wall, log.stat().st_mtime)
+    return run.owner.beat_wall
 
 
-def _seconds(run: RunRecord, job: JobRecord, summary: RunSummary) -> float | None:
-    if job.started_at is None:
-        return None
-    end = job.ended_at or (run.owner.beat_wall if summary["liveness"] == "dead" else time.time())
-    return round(max(0, end - job.started_at), 3)
+def _seconds(job: JobRecord, now: float) -> float | None:
+    return job.started_at and round(max(0, (job.ended_at or now) - job.started_at), 3)
 
 
 def _fact(name: str, value: Any) -> object:
@@ -305,19 +304,16 @@ def _fact(name: str, value: Any) -> object:
     return None if name == "killed_leftovers" and not value else value
 
 
-def _answer_with(run: RunRecord, job: JobRecord, via: Via) -> str:
+def answer_with(via: Via, run_id: str, job: JobRecord) -> str:
     if job.question_kind == "approval":
-        return f"a person runs: mur-mcp approve {run.id} --job {job.job} (or deny)"
-    return f"{resume_call(via, run.id, job.job)} {'message=' if via == 'mcp' else '--message '}<answer>"
+        return f"a person runs: mur-mcp approve {run_id} --job {job.job} (or deny)"
+    return f"{resume_call(via, run_id, job.job)}, with your answer as {'--' * (via == 'cli')}message"
 
 
 def _handle(run_id: str, status: str, via: Via, *, is_batch: bool = False) -> Handle:
     follow = f"mur_job_status run_id={run_id} wait_seconds=45{' show=problems' * is_batch}"
-    return {
-        "run_id": run_id,
-        "status": status,
-        "follow": follow if via == "mcp" else f"mur-mcp status {run_id} --wait 45",
-    }
+    follow = follow if via == "mcp" else f"mur-mcp status {run_id} --wait 45"
+    return {"run_id": run_id, "status": status, "follow": follow}
 
 
 def _for_call(
@@ -349,9 +345,8 @@ def existing(run: RunRecord, request: RunRequest, jobs: Sequence[JobRequest]) ->
     if run.live and run.digest == request.digest(jobs):
         return _for_call(run.id, "existing", request, len(jobs), len(jobs), run.warnings)
     how = "is running another call" if run.live else "has ended" if run.ended_at else "lost its server"
-    raise MurError(
-        "E-ARG-003", f"run_id {run.id} is in use: that run began at {timestamp(run.started_at)} and {how}"
-    )
+    began = timestamp(run.started_at)
+    raise MurError("E-ARG-003", f"run_id {run.id} is in use: that run began at {began} and {how}")
 
 
 def continued(run: RunRecord, via: Via, note: str) -> Handle:

@@ -30,7 +30,10 @@ class JobStatus(Facts, total=False):
     # With show=problems: the other jobs that ended alike, and how many there are if not all are listed.
     alike: list[int]
     alike_count: int
+    after: list[str]
     ready: bool
+    # Until its deadline.
+    seconds_left: int
     attempts: int
     seconds: float
     output: Required[str]
@@ -74,6 +77,9 @@ class Status(RunSummary, total=False):
     """A run, with as many of its jobs as fit."""
 
     jobs: Required[list[JobStatus]]
+    # Until a fleet's deadline, and under a spending cap.
+    seconds_left: int
+    usd_left: float
     jobs_left: int
     next_cursor: str
     activity: str
@@ -101,6 +107,8 @@ class LogFacts(TypedDict, total=False):
     job: int
     attempt: int
     file: str
+    # Where a binary file lies on the host.
+    path: str
     state: str
     stop_reason: str
     settlement: str

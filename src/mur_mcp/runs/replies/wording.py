@@ -22,6 +22,8 @@ def _labelled(fields: Fields, *names: str) -> list[str]:
 
 
 def _shown(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {each}" for key, each in value.items())
     if isinstance(value, list):
         return ", ".join(map(str, value))
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -37,9 +39,8 @@ def counts_text(counts: dict[str, int]) -> str:
 
 def _facts(run: Fields) -> str:
     counts = counts_text(run["counts"])
-    return " · ".join(
-        [f"jobs: {counts}", *_labelled(run, "ready", "fleet", "round", "cost_usd", "stop_reason", "started")]
-    )
+    facts = _labelled(run, "ready", "fleet", "round", "cost_usd", "stop_reason", "started")
+    return " · ".join([f"jobs: {counts}", *facts])
 
 
 def run_lines(run: Fields) -> str:
@@ -86,31 +87,14 @@ def recent_text(recent: Fields) -> str:
 def handle_text(handle: Fields) -> str:
     heading = f"run {handle['run_id']} — state: running, liveness: alive"
     facts = " · ".join(_labelled(handle, "status", "jobs", "fleet"))
-    return "\n".join(
-        [
-            heading,
-            facts,
-            *_labelled(handle, "note"),
-            *handle.get("warnings", ()),
-            *_labelled(handle, "follow"),
-        ]
-    )
+    notes = [*_labelled(handle, "note"), *handle.get("warnings", ()), *_labelled(handle, "follow")]
+    return "\n".join([heading, facts, *notes])
 
 
 def page_text(page: Fields) -> str:
-    names = (
-        "job",
-        "attempt",
-        "file",
-        "state",
-        "stop_reason",
-        "total_bytes",
-        "dropped_bytes",
-        "omitted_bytes",
-        "next_offset",
-        "note",
-    )
-    heading = " · ".join([f"run {page['run_id']}", *_labelled(page, *names)])
+    about = _labelled(page, "job", "attempt", "file", "path", "state", "stop_reason", "total_bytes")
+    rest = _labelled(page, "dropped_bytes", "omitted_bytes", "next_offset", "note")
+    heading = " · ".join([f"run {page['run_id']}", *about, *rest])
     return "\n".join([heading, fenced(page["text"]), *filter(None, [page.get("settlement")])])
 
 
@@ -123,15 +107,8 @@ def applied_text(applied: Fields) -> str:
 
 def _entry_lines(entry: Fields) -> str:
     lines = [f"{entry['name']} ({entry['kind']}) {entry.get('description', '')}".rstrip()]
-    for name in ("members", "tools"):
-        lines += [f"  {name}: {', '.join(entry[name])}"] if entry.get(name) else []
-    if "limits" in entry:
-        lines.append(f"  limits: {', '.join(f'{key} {shown}' for key, shown in entry['limits'].items())}")
-    if "resources" in entry:
-        lines.append(
-            f"  resources: {', '.join(f'{key} {value}' for key, value in entry['resources'].items())}"
-        )
-    details = _labelled(entry, "router", "goal", "done_when", "model", "network", "file", "cannot_start")
+    listed = ("members", "tools", "limits", "resources", "router", "goal", "done_when", "model", "network")
+    details = _labelled(entry, *filter(entry.get, listed), "file", "cannot_start")
     return "\n".join([*lines, *(f"  {line}" for line in (*details, *entry.get("warnings", ())))])
 
 
