@@ -11,8 +11,8 @@ import anyio
 import typer
 
 from mur_mcp.config.catalog import Catalog
-from mur_mcp.config.finding import NAME
 from mur_mcp.config.home import Home
+from mur_mcp.config.yaml_file import NAME
 from mur_mcp.errors import MurError, first_error, quoted
 from mur_mcp.records.text import inert
 from mur_mcp.runs.replies.types import Show, Status

@@ -17,7 +17,7 @@ from mur_mcp.cli import common, inspecting, setting_up
 from mur_mcp.cli.common import Capsules, Json, attended, exit_as, on_run, show, supervised, tell
 from mur_mcp.cli.output import print_log
 from mur_mcp.config import yaml_file
-from mur_mcp.config.checking import stale_line
+from mur_mcp.config.yaml_file import stale_line
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.mcp.arguments import FleetRun, Job, ParallelJobs, number_or_name, parse
 from mur_mcp.runs.logs import Log, Query

@@ -28,7 +28,7 @@ from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.errors import MurError
 from mur_mcp.mcp.arguments import LONGEST_WAIT
 from mur_mcp.records.text import REPLY_BYTES, head_within, inert, short_line
-from mur_mcp.runs.ownership.commands import Answerer
+from mur_mcp.runs.ownership.owners import Answerer
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.status import FEW_JOBS
 from mur_mcp.runs.replies.types import Show, Status

@@ -14,9 +14,9 @@ from mur_mcp.errors import MurError
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import bytes_written, matches, open_record, page_of_lines, read_page
 from mur_mcp.records.text import REPLY_BYTES, inert, one_line, timestamp
-from mur_mcp.runs.attempt_files import kept_file
 from mur_mcp.runs.replies.types import LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, Store, job_folder
+from mur_mcp.runs.store.records import kept_file
 
 What = Literal["output", "trace", "diff", "channel"]
 
