@@ -5,10 +5,9 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import anyio
 import ray
@@ -19,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.settings import RunSettings
-from mur_mcp.errors import MurError, unwrapped
+from mur_mcp.errors import MurError, first_error
 from mur_mcp.event_loop import watched_after
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import (
@@ -35,6 +34,7 @@ from mur_mcp.job.seam import (
 )
 from mur_mcp.job.watchdog import WATCH_AFTER_SECS
 from mur_mcp.models import check_key
+from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import bytes_written
 from mur_mcp.records.text import timestamp
 from mur_mcp.runs.cluster import transfer
@@ -49,8 +49,7 @@ START_SECS = 60
 _SPARE_THE_FORK_SERVER = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
 
 
-@dataclass(frozen=True)
-class NodeLost:
+class NodeLost(NamedTuple):
     """The node will send no more frames."""
 
     why: str
@@ -190,24 +189,15 @@ class RemoteJob:
 
     async def run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
         try:
-            return await self._run(find_link)
-        except* Stopped as group:
-            stopped = unwrapped(group)
-            assert isinstance(stopped, Stopped)
-            ending = Settlement.stopped(stopped.stop, self._iterations)
-        except* (MurError, OSError, ray.exceptions.RayError) as group:
-            ending = self._failed(unwrapped(group))
-        return ending
-
-    def _failed(self, error: BaseException) -> Settlement:
-        cause = getattr(error, "cause", error)
-        known = (
-            cause
-            if isinstance(cause, MurError)
-            else MurError("E-RAY-001", " ".join(str(error).split())[-400:])
-        )
-        written = bytes_written(self._spec.folder / "out/result.txt")
-        return replace(Settlement.failed(known), iterations=self._iterations, output_bytes=written)
+            with first_error():
+                return await self._run(find_link)
+        except Stopped as stopped:
+            return Settlement.stopped(stopped.stop, self._iterations)
+        except (MurError, OSError, ray.exceptions.RayError) as error:
+            if not isinstance(cause := getattr(error, "cause", error), MurError):
+                cause = MurError("E-RAY-001", " ".join(str(error).split())[-400:])
+            written = bytes_written(JobFolder(self._spec.folder).result)
+            return replace(Settlement.failed(cause), iterations=self._iterations, output_bytes=written)
 
     async def _run(self, find_link: Callable[[], Awaitable[Link]]) -> Settlement:
         spec = self._spec
@@ -225,13 +215,10 @@ class RemoteJob:
         try:
             async with frames, send, anyio.create_task_group() as helpers:
                 link.send(self._key, NewJob(spec, earlier))
-                async with watched_after(
-                    WATCH_AFTER_SECS,
-                    partial(self._pass_on_stop, link),
-                    partial(self._pass_on_steering, link, late),
-                ):
-                    while not isinstance(frame := await frames.receive(), Settlement):
-                        await self._take(link, frame, helpers)
+                helpers.start_soon(self._pass_on_stop, link)
+                helpers.start_soon(self._pass_on_steering, link, late)
+                while not isinstance(frame := await frames.receive(), Settlement):
+                    await self._take(link, frame, helpers)
                 helpers.cancel_scope.cancel()
         finally:
             del link.jobs[self._key]

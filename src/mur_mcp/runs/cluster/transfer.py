@@ -6,9 +6,9 @@ import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
@@ -118,8 +118,7 @@ def parcel_name(path: Path) -> str:
 Method = Literal["recorded", "permit_model_call", "ask", "run_fleet"]
 
 
-@dataclass(frozen=True)
-class HostCall:
+class HostCall(NamedTuple):
     """A call to the job's JobHost."""
 
     number: int
@@ -127,15 +126,13 @@ class HostCall:
     arguments: tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class Withdrawn:
+class Withdrawn(NamedTuple):
     """The job no longer waits for that request."""
 
     number: int
 
 
-@dataclass(frozen=True)
-class Records:
+class Records(NamedTuple):
     """Files of the job's folder."""
 
     files: Files
@@ -143,8 +140,7 @@ class Records:
     are_all: bool = False
 
 
-@dataclass(frozen=True)
-class NewJob:
+class NewJob(NamedTuple):
     """A job for the node."""
 
     spec: JobSpec
@@ -152,8 +148,7 @@ class NewJob:
     earlier: Files
 
 
-@dataclass(frozen=True)
-class HostReply:
+class HostReply(NamedTuple):
     """What a request returned or raised."""
 
     number: int

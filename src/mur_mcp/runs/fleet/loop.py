@@ -7,7 +7,7 @@ from dataclasses import replace
 import anyio
 
 from mur_mcp.config.limits import ITERATION_CEILING, Bound
-from mur_mcp.errors import MurError
+from mur_mcp.errors import MurError, first_error
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobSpec, Settlement, Stop, Stopped
@@ -146,16 +146,13 @@ class FleetLoop:
             await anyio.sleep(grace)
             group.cancel_scope.cancel()
 
-        finished = False
-        try:
+        with first_error():
             async with anyio.create_task_group() as group:
                 group.start_soon(watch)
                 await work()
-                finished = True
                 group.cancel_scope.cancel()
-        except* MurError as errors:
-            raise errors.exceptions[0] from None
-        return finished
+                return True
+        return False
 
     async def _work(self) -> Settlement:
         try:

@@ -153,7 +153,7 @@ class RunReporter:
         self.run_id, self.folder, self.writer = plan.run_id, folder, writer
         # A fleet's messages, with their senders.
         self.posts: list[tuple[str, str]] = []
-        self._via, self._clock, self._wake = plan.request.via, clock, wake
+        self.via, self._clock, self._wake = plan.request.via, clock, wake
         self._warnings, self._planned = list[str](), plan.warnings
         self._heartbeat_secs = plan.catalog.settings.runs.heartbeat_interval_secs
         self._last_heartbeat = 0.0
@@ -162,12 +162,7 @@ class RunReporter:
         return f"mur-mcp/{self.run_id.replace('.', '-')}-{self.folder.name[-4:]}/{suffix}"
 
     def stop_for(self, reason: StopReason, job: int | None = None) -> Stop:
-        return Stop(reason, f"resume it: {resume_call(self._via, self.run_id, job)}")
-
-    def stop_because_of(self, reason: StopReason, job: int, *, failed: bool) -> Stop:
-        flag = (" --failed" if self._via == "cli" else " failed=true") * failed
-        cause = f"job {job} {'failed' if failed else 'was stopped'}"
-        return Stop(reason, f"{cause}; resume both: {resume_call(self._via, self.run_id)}{flag}")
+        return Stop(reason, f"resume it: {resume_call(self.via, self.run_id, job)}")
 
     def notify(self) -> None:
         """Wakes the callers once they can read what has been written so far."""

@@ -17,6 +17,7 @@ from mur_mcp.job.seam import Dismissed, JobSpec, Settlement, Stop, StopReason
 from mur_mcp.records.first_errors import first_errors
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.planning.planner import Plan
+from mur_mcp.runs.request import resume_call
 from mur_mcp.runs.scheduling import endings
 from mur_mcp.runs.scheduling import state_machine as m
 from mur_mcp.runs.scheduling.attempt import (
@@ -236,7 +237,7 @@ class RunDriver:
             found = first_errors(output) if ending.state == "failed" and ending.output_bytes else []
             errors = [ErrorLine(offset=offset, line=line) for offset, line in found]
             facts |= {"first_errors": errors} if errors else {}
-            likeness = endings.likeness(ending, output, errors)
+            likeness = endings.likeness(ending, output, [line for _, line in found])
         elif queued.is_retry:
             facts["flaky"] = True
             ending = replace(ending, card=f"✓ done, but flaky: it passed on attempt {queued.attempt}")
@@ -250,7 +251,12 @@ class RunDriver:
             self.reporter.notify()
 
     def _explain(self, reason: StopReason, job: int) -> Stop:
-        return self.reporter.stop_because_of(reason, job, failed=self._machine.state(job) is State.FAILED)
+        failed, via = self._machine.state(job) is State.FAILED, self.reporter.via
+        call = (
+            resume_call(via, self.reporter.run_id)
+            + (" --failed" if via == "cli" else " failed=true") * failed
+        )
+        return Stop(reason, f"job {job} {'failed' if failed else 'was stopped'}; resume both: {call}")
 
     def _failure(self, error: BaseException) -> Settlement:
         error = unwrapped(error)

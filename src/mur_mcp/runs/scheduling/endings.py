@@ -11,7 +11,6 @@ from mur_mcp.job.seam import Settlement
 from mur_mcp.records.logs import read_tail
 from mur_mcp.records.text import fenced
 from mur_mcp.runs.store import JobRecord, job_folder
-from mur_mcp.runs.store.records import ErrorLine
 
 _COMPARED_BYTES, _COMPARED_LINES = 2000, 10
 # Numbers, addresses, ids and temporary names differ between failures that have one cause.
@@ -21,13 +20,13 @@ _READ_BYTES = 256 * 1024
 RESULTS_CHARS = 24_000
 
 
-def likeness(ending: Settlement, log: Path, errors: Sequence[ErrorLine]) -> str:
+def likeness(ending: Settlement, log: Path, errors: Sequence[str]) -> str:
     """Equal for attempts that ended in the same way, with the same words but for their numbers."""
     tail = read_tail(log, _COMPARED_BYTES)[0] if ending.output_bytes else ""
     last = [line for line, _ in groupby(_VARYING.sub("#", tail).splitlines())]
     # The first line of a tail may be cut anywhere.
     last = last[len(last) > 1 and ending.output_bytes > _COMPARED_BYTES :][-_COMPARED_LINES:]
-    words = [_VARYING.sub("#", text) for text in (ending.error or "", *(each["line"] for each in errors))]
+    words = [_VARYING.sub("#", text) for text in (ending.error or "", *errors)]
     kind = (ending.exit_code, ending.stop and ending.stop.reason, ending.resource_limit)
     return hashlib.blake2s(ascii((kind, words, last)).encode(), digest_size=8).hexdigest()
 

@@ -78,29 +78,25 @@ class Submission(NamedTuple):
     retries: int = 0
 
 
-@dataclass(slots=True)
-class Submitted:
+class Submitted(NamedTuple):
     """Jobs to run, new or again. `ended` are jobs of an earlier owner, which they may follow."""
 
     jobs: Sequence[Submission]
     ended: Sequence[tuple[Submission, State]] = ()
 
 
-@dataclass(slots=True)
-class SlotGranted:
+class SlotGranted(NamedTuple):
     """The server has room for one more job."""
 
 
-@dataclass(slots=True)
-class Reported:
+class Reported(NamedTuple):
     """A job is ready, asks a question, or waits for the answer no longer."""
 
     job: int
     move: Literal[Move.READY, Move.ASK, Move.ANSWER]
 
 
-@dataclass(slots=True)
-class AttemptEnded:
+class AttemptEnded(NamedTuple):
     """`retryable` says that its failure is of a kind that `retries` covers."""
 
     job: int
@@ -108,8 +104,7 @@ class AttemptEnded:
     retryable: bool = False
 
 
-@dataclass(slots=True)
-class Cancelled:
+class Cancelled(NamedTuple):
     """One job must stop. With no job, all must, and any that are submitted later."""
 
     job: int | None
