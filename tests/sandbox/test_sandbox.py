@@ -136,9 +136,6 @@ async def test_views_show_a_copy_and_overlays_at_the_projects_path(mur):
         async with make.open(work=top / "only", mounts=(ReadOnly(top), *views)) as later:
             assert await run(later, "pwd; cat ../modules/m; touch new") == (0, f"{top}/only\n2\n")
             assert (await run(later, "touch ../modules/new"))[0] == 1
-        nowhere = Path("/usr/share/no/such/folder")
-        async with make.open(work=nowhere, mounts=(Bind(nowhere, copy),)) as elsewhere:
-            assert await run(elsewhere, "cat f; test -d /usr/share/doc") == (0, "1\n")
     assert (top / "f").read_text() == "project"
     assert (top / "modules/m").read_text() == "modules"
     assert (upper / "m").read_text() == "2\n"

@@ -20,6 +20,7 @@ class Sandboxes:
         folders = {name: job / name for name in ("work", "home", "tmp")}
         for folder in folders.values():
             folder.mkdir(parents=True)
+        folders["tmp_layer"] = job / "tmp-layer"
         return self.host.sandbox(SandboxSpec("test", Capabilities.model_validate(grants), **folders | fields))
 
 

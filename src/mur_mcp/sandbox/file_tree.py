@@ -3,7 +3,7 @@
 import glob
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from mur_mcp.process.helper.mount_calls import (
     Entry,
 )
 from mur_mcp.sandbox import mounts
-from mur_mcp.sandbox.own_folders import USER_INSTALLS
+from mur_mcp.sandbox.own_folders import USER_INSTALLS, furnish_home
 from mur_mcp.sandbox.policy import (
     CHANGE,
     EXECUTE,
@@ -34,16 +34,14 @@ from mur_mcp.sandbox.policy import (
     on_disk,
     parent_of,
 )
-from mur_mcp.sandbox.spec import View
+from mur_mcp.sandbox.spec import Overlay, tmp_layer_files
 
 # A closed folder can be passed through, to what is reopened in it, but not listed.
-CLOSED, OPEN = 0o111, 0o755
-# Kinds of mount that show nothing but what is mounted in them.
-_EMPTY = ("folder", "skeleton", "new", "bare tmp")
+_CLOSED, _OPEN = 0o111, 0o755
 TMPDIR = "/run/tmp"
 TMP_FOLDERS = ("/tmp", "/var/tmp")
 _DEV: tuple[Entry, ...] = (
-    *(("pts", OPEN), ("shm", OPEN), ("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd")),
+    *(("pts", _OPEN), ("shm", _OPEN), ("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd")),
     *((name, f"/proc/self/fd/{number}") for number, name in enumerate(("stdin", "stdout", "stderr"))),
 )
 # /run is where services listen, so it is hidden but for these.
@@ -56,80 +54,217 @@ class MountStep(NamedTuple):
     """One mount, as the namespace keeper takes it."""
 
     at: str
-    # bind, folder, skeleton, overlay, new or borrow; or `tmp` or `bare tmp`, which become binds.
+    # bind, folder, new or borrow.
     kind: str
     arguments: tuple[Any, ...]
     flags: int = 0
-    # Mounts beneath `at` that stay on top, by relative path.
-    lifted: tuple[str, ...] = ()
 
 
-class SharedTree(NamedTuple):
-    """The mounts that many jobs have in common. A `skeleton` mount's argument is a path among `skeleton`."""
+class FileTree:
+    """Plans one of a job's two lists of mounts, outermost first.
 
-    mounts: list[MountStep]
-    skeleton: list[Entry]
-    # The user's home folder, if each job covers it with an overlay of its own; and what then stays on top.
-    home: str | None
-    lifted: tuple[str, ...]
-    # Folders in it that get overlays too, by relative path.
-    user_installs: tuple[str, ...]
+    `stage` has the keeper make a `folder` or an `overlay`, and returns the path to bind it from.
+    """
+
+    def __init__(self, policy: Policy, stage: Callable[..., str]) -> None:
+        self._policy, self._stage, self._views = policy, stage, policy.spec.views
+        self._rules: Rules = {}
+        # Mounts that are wanted whatever the rules say, and then all of them.
+        self._given: dict[str, MountStep] = {}
+        self._planned: dict[str, MountStep] = {}
+        # The mounts that show nothing of the host but what is mounted in them.
+        self._bare: set[str] = set()
+
+    def shared(self) -> list[MountStep]:
+        """All but the job's own folders."""
+        policy = self._policy
+        self._rules = shared_rules(policy)
+        self._folder("/dev", _OPEN, _DEV)
+        if policy.sealed:
+            self._folder("/", _OPEN, _with_folders({"/proc": _OPEN, **policy.defaults.sealed_links}, "/"))
+        for path in filter(os.path.isdir, (policy.home, policy.private[0])):
+            if path != "/" and not inside(path, "/dev/shm"):
+                self._folder(path, _CLOSED)
+        self._run()
+        self._tmp_folders()
+        self._sockets()
+        replaced = _replaced_files(self._rules)
+        staged = self._stage(
+            "folder", *((str(number), text) for number, text in enumerate(replaced.values()))
+        )
+        for number, path in enumerate(replaced):
+            self._given[path] = MountStep(path, "bind", (f"{staged}/{number}",), READ_ONLY | OPTIONAL)
+        return self._plan(own=False)
+
+    def own(self) -> list[MountStep]:
+        """The job's home, its folders in $MUR_HOME, and a new /dev/shm with what it is granted there."""
+        policy, spec, top = self._policy, self._policy.spec, self._policy.private[0]
+        self._rules = {path: access for path, access in policy.rules.items() if _is_own(policy, path)}
+        self._cover(MountStep("/dev/shm", "new", ("tmpfs", "mode=1777"), NO_DEVICES))
+        # The job's folder can be listed, for `ls ..`; the folders above it cannot.
+        job = str(spec.work.parent)
+        self._folder(
+            top, _CLOSED, _with_folders({job: 0o555}, top, _CLOSED) if inside(parent_of(job), top) else []
+        )
+        self._home()
+        self._sockets()
+        tmp_flags = flags_for(self._rules.pop(str(spec.tmp))) | CREATE
+        return [*self._plan(own=True), MountStep(TMPDIR, "bind", (str(spec.tmp),), tmp_flags)]
+
+    def _cover(self, mount: MountStep) -> None:
+        self._given[mount.at] = mount
+        self._bare.add(mount.at)
+
+    def _folder(self, at: str, mode: int, entries: Sequence[Entry] = ()) -> None:
+        self._cover(MountStep(at, "folder", (mode, tuple(entries)), READ_ONLY))
+
+    def _show(self, *paths: str) -> None:
+        """Gives each a rule of its own, so that it gets a mount of its own where its folder is covered."""
+        for path in paths:
+            self._rules.setdefault(path, self._policy.access(path))
+
+    def _home(self) -> None:
+        policy, home, own = self._policy, self._policy.home, str(self._policy.spec.home)
+        self._show(*(path for path in policy.home_entries.values() if inside(path, home)))
+        furnish_home(policy, mounted=(mounted := home_of(policy) == home))
+        if not mounted:
+            if home != "/" and os.path.isdir(home):
+                self._folder(home, _OPEN)
+            return
+        flags = flags_for(self._rules.pop(own))
+        self._cover(MountStep(home, "bind", (own,), flags))
+        for name in USER_INSTALLS:
+            if self._rules.get(path := f"{home}/{name}") == READ and not _holds_mounts(path):
+                source = self._stage("overlay", path, f"{own}/{name}", f"{own}.work-{os.path.basename(name)}")
+                self._given[path] = MountStep(path, "bind", (source,), flags)
+
+    def _run(self) -> None:
+        self._show(os.path.realpath("/etc/resolv.conf"))
+        self._show(*(path for pattern in _SHOWN_IN_RUN for path in glob.glob(f"/run/{pattern}")))
+        entries = [entry for entry in entries_of("/run") if entry.path not in (TMPDIR, *SERVICE_MANAGERS)]
+        if self._policy.network.unix_sockets is True:
+            self._show(*(entry.path for entry in entries))
+        links = [(entry.name, os.readlink(entry)) for entry in entries if entry.is_symlink()]
+        self._folder("/run", _OPEN, [*([] if self._policy.sealed else links), ("tmp", _OPEN)])
+
+    def _tmp_folders(self) -> None:
+        """Makes /tmp and /var/tmp writable and spares the host's, unless a grant or `deny` names them."""
+        policy = self._policy
+        # A repository around the work folder stays read-only. In the overlay, a commit to it would be lost.
+        above = (str(top) for top in policy.cwd.parents if os.path.exists(top / ".git"))
+        self._show(*(top for top in above if any(inside(parent_of(top), path) for path in TMP_FOLDERS)))
+        flags = flags_for(policy.access(str(policy.spec.tmp)) | CHANGE)
+        for path in TMP_FOLDERS:
+            plain = path not in self._rules and policy.access(path) == (NONE if policy.sealed else READ)
+            if not (plain and os.path.realpath(path) == path and os.path.isdir(path)):
+                continue
+            upper = tmp_layer_files(policy.spec.tmp_layer, path)
+            with suppress(FileExistsError):
+                upper.mkdir(parents=True)
+                upper.chmod(0o1777)
+            # The kernel makes no overlay of a folder with mounts in it. Its entries are then shown singly.
+            if policy.sealed or _holds_mounts(path):
+                self._show(*(entry.path for entry in entries_of(path) if not policy.sealed))
+                self._cover(MountStep(path, "bind", (str(upper),), flags))
+            else:
+                source = self._stage("overlay", path, str(upper), f"{upper}.work")
+                self._given[path] = MountStep(path, "bind", (source,), flags)
+
+    def _sockets(self) -> None:
+        """A read-only mount does not stop a `connect`, so each socket that the host has now gets a rule."""
+        policy = self._policy
+        for path in (os.path.realpath(os.fsdecode(name)) for name in host_sockets()):
+            if policy.is_private(path) or inside(path, "/dev/shm") or not os.path.exists(path):
+                continue
+            barred = any(inside(path, top) for top in (*SERVICE_MANAGERS, *policy.denied))
+            if policy.network.unix_sockets is not True or barred:
+                self._rules |= {path: NONE} if policy.access(path) & READ_FILES else {}
+            elif not policy.sealed:
+                self._rules[path] = policy.access(path) | READ
+
+    def _plan(self, *, own: bool) -> list[MountStep]:
+        starts = {str(view.at) for view in self._views}
+        for path in list(self._rules):
+            if path not in self._given and not self._type(path):
+                self._guard_absent(path)
+        paths = (path for path in (*self._rules, *starts) if _is_own(self._policy, path) == own)
+        for path in sorted({*paths, *self._given}):
+            around = self._around(path)
+            if mount := self._given.get(path) or self._needed(path, around, is_view=path in starts):
+                self._add(mount, around)
+        return list(self._planned.values())
+
+    def _source(self, path: str) -> str:
+        """Where the fork server finds what the job is to see at `path`."""
+        for view in reversed(self._views):
+            if inside(path, str(view.at)):
+                top = f"{os.path.realpath(view.source.parent)}/{view.source.name}"
+                if isinstance(view, Overlay):
+                    top = self._stage("overlay", top, str(view.upper), f"{view.upper}.work")
+                return top + path[len(str(view.at)) :]
+        return path
+
+    def _type(self, path: str) -> int:
+        for place in on_disk(self._views, path):
+            with suppress(OSError):
+                return stat.S_IFMT(os.lstat(place).st_mode)
+        return 0
+
+    def _around(self, path: str) -> MountStep | None:
+        while path != "/":
+            if (path := parent_of(path)) in self._planned:
+                return self._planned[path]
+        return None
+
+    def _guard_absent(self, path: str) -> None:
+        """Nothing can be mounted on a closed or read-only path that does not exist. Its folder is frozen."""
+        above = parent_of(path)
+        while not self._type(above):
+            above = parent_of(above)
+        access = self._policy.access(above)
+        if access & CHANGE and not self._rules[path] & CHANGE:
+            names = (entry.name for place in on_disk(self._views, above) for entry in entries_of(place))
+            self._show(*(os.path.join(above, name) for name in names))
+            self._rules[above] = access & ~CHANGE
+
+    def _needed(self, path: str, around: MountStep | None, *, is_view: bool) -> MountStep | None:
+        access, kind = self._rules.get(path, self._policy.access(path)), self._type(path)
+        if kind in (0, stat.S_IFLNK) or inside(path, "/proc") or not (around or path == "/"):
+            return None
+        hidden = bool(around and around.at in self._bare)
+        if not access & READ_FILES:
+            # No socket can be reached through an overlay.
+            if hidden or (kind == stat.S_IFSOCK and around and around.at in self._given):
+                return None
+            if kind == stat.S_IFDIR:
+                self._bare.add(path)
+                return MountStep(path, "folder", (_CLOSED, ()), READ_ONLY | OPTIONAL)
+            # /dev/null on a mount that forbids devices covers a file so that not even root can open it.
+            return MountStep(path, "bind", ("/dev/null",), READ_ONLY | NO_DEVICES | OPTIONAL)
+        # Writing to a device needs no writable mount, and a read-only one protects its mode.
+        flags = READ_ONLY if inside(path, "/dev") and not inside(path, "/dev/shm") else flags_for(access)
+        inherited = around and around.at not in self._given and around.flags & ~(CREATE | OPTIONAL) == flags
+        if inherited and not (hidden or is_view):
+            return None
+        return MountStep(path, "bind", (self._source(path),), flags | OPTIONAL | CREATE * is_view)
+
+    def _add(self, mount: MountStep, around: MountStep | None) -> None:
+        if around and around.at in self._bare:
+            mount = mount._replace(flags=mount.flags | CREATE)
+        elif around and around.at not in self._given and not around.flags & READ_ONLY:
+            # Renaming a folder above this mount would carry the mount away from its path, and leave that
+            # path unguarded. A mount point cannot be renamed, so each folder in between becomes one.
+            step, flags = around.at.rstrip("/"), around.flags & ~CREATE | OPTIONAL
+            for name in mount.at[len(step) + 1 :].split("/")[:-1]:
+                step = f"{step}/{name}"
+                self._planned[step] = MountStep(step, "bind", (self._source(step),), flags)
+        self._planned[mount.at] = mount
 
 
-def shared_tree(policy: Policy) -> SharedTree:
-    rules, home = shared_rules(policy), policy.home
-    host_mounts = [mount.point for mount in mounts.mounts()]
-    given = [folder("/dev", OPEN, _DEV), _run(policy, rules), *_tmp_folders(policy, rules, host_mounts)]
-    if policy.sealed:
-        given.append(folder("/", OPEN, _with_folders({"/proc": OPEN, **policy.defaults.sealed_links}, "/")))
-    skeleton: dict[str, bytes | str | int] = {"home": OPEN}
-    has_home = home != "/" and os.path.isdir(home)
-    if has_home:
-        given.append(MountStep(home, "skeleton", ("home",), READ_ONLY))
-        skeleton |= {f"home/{name}": os.fsencode(text) for name, text in policy.home_files.items()}
-        for name, path in policy.home_entries.items():
-            rules.setdefault(path, access_at(rules, path))
-            nested = any(inside(parent_of(name), other) for other in policy.home_entries)
-            if path != f"{home}/{name}" and not nested:
-                skeleton[f"home/{name}"] = path
-    for number, (path, content) in enumerate(_replaced_files(rules).items()):
-        skeleton[str(number)] = content
-        given.append(MountStep(path, "skeleton", (str(number),), READ_ONLY | OPTIONAL))
-    _rule_on_sockets(policy, rules)
-    if os.path.isdir(policy.private[0]) and not inside(policy.private[0], "/dev/shm"):
-        given.append(folder(policy.private[0], CLOSED))
-    views = [view for view in policy.spec.views if not _is_own(policy, str(view.at))]
-    planned = _Planner(rules, given, views).mounts()
-    # Where the home folder itself is granted for writing, an overlay would swallow what is meant for it.
-    if not has_home or access_at(rules, home) & CHANGE:
-        return SharedTree(planned, _with_folders(skeleton, ""), None, (), ())
-    within = [mount.at[len(home) + 1 :] for mount in planned if inside(parent_of(mount.at), home)]
-    lifted = tuple(name for name in within if not any(inside(parent_of(name), other) for other in within))
-    installs = tuple(
-        name
-        for name in USER_INSTALLS
-        if name in lifted and rules.get(f"{home}/{name}") == READ
-        if not any(inside(parent_of(point), f"{home}/{name}") for point in (*host_mounts, *rules))
-    )
-    return SharedTree(planned, _with_folders(skeleton, ""), home, lifted, installs)
-
-
-def own_mounts(policy: Policy, *, with_home: bool) -> list[MountStep]:
-    """The job's folders in $MUR_HOME, and what it is granted in /dev/shm, over a new one of its own."""
-    spec, top = policy.spec, policy.private[0]
-    rules = {
-        path: access for path, access in policy.rules.items() if _is_own(policy, path) and path != "/dev/shm"
-    }
-    tmp_flags = flags_for(access_at(rules, str(spec.tmp))) | CREATE
-    # The job sees these two at $TMPDIR and $HOME instead.
-    for path in (spec.tmp, *[spec.home] * (not with_home)):
-        rules.pop(str(path), None)
-    # The job's folder can be listed, for `ls ..`; the folders above it cannot.
-    job = str(spec.work.parent)
-    listed = _with_folders({job: 0o555}, top, CLOSED) if inside(parent_of(job), top) else []
-    given = [MountStep("/dev/shm", "new", ("tmpfs", "mode=1777"), NO_DEVICES), folder(top, CLOSED, listed)]
-    views = [view for view in spec.views if _is_own(policy, str(view.at))]
-    return [*_Planner(rules, given, views).mounts(), MountStep(TMPDIR, "bind", (str(spec.tmp),), tmp_flags)]
+def home_of(policy: Policy) -> str:
+    """A job's $HOME. Its own folder stands at the user's, unless it is to write in that one."""
+    covered = policy.home != "/" and os.path.isdir(policy.home) and not policy.access(policy.home) & CHANGE
+    return policy.home if covered else str(policy.spec.home)
 
 
 def shared_rules(policy: Policy) -> Rules:
@@ -137,10 +272,15 @@ def shared_rules(policy: Policy) -> Rules:
 
 
 def _is_own(policy: Policy, path: str) -> bool:
-    return inside(path, policy.private[0]) or inside(path, "/dev/shm")
+    in_home = policy.home != "/" and inside(path, policy.home)
+    return in_home or inside(path, policy.private[0]) or inside(path, "/dev/shm")
 
 
-def _with_folders(contents: dict[str, bytes | str | int], top: str, mode: int = OPEN) -> list[Entry]:
+def _holds_mounts(folder: str) -> bool:
+    return any(inside(parent_of(mount.point), folder) for mount in mounts.mounts())
+
+
+def _with_folders(contents: dict[str, bytes | str | int], top: str, mode: int = _OPEN) -> list[Entry]:
     """As entries relative to `top`, each after the folders that hold it."""
     entries: dict[str, bytes | str | int] = {}
     for path, content in contents.items():
@@ -149,36 +289,6 @@ def _with_folders(contents: dict[str, bytes | str | int], top: str, mode: int = 
             entries.setdefault("/".join(parts[:depth]), mode)
         entries["/".join(parts)] = content
     return list(entries.items())
-
-
-def _run(policy: Policy, rules: Rules) -> MountStep:
-    shown = [os.path.realpath("/etc/resolv.conf")]
-    if policy.network.unix_sockets is True:
-        shown += [entry.path for entry in entries_of("/run") if entry.path not in SERVICE_MANAGERS]
-    shown += [path for pattern in _SHOWN_IN_RUN for path in glob.glob(f"/run/{pattern}")]
-    for path in shown:
-        rules.setdefault(path, access_at(rules, path))
-    rules.pop(TMPDIR, None)
-    links = [] if policy.sealed else [link for link in links_in("/run") if link[0] != "tmp"]
-    return folder("/run", OPEN, [*links, ("tmp", OPEN)])
-
-
-def _tmp_folders(policy: Policy, rules: Rules, host_mounts: list[str]) -> list[MountStep]:
-    """Makes /tmp and /var/tmp writable without changing the host's, unless a grant or `deny` names them."""
-    # A repository around the work folder stays read-only. In the overlay, a commit to it would be lost.
-    for top in map(str, policy.cwd.parents):
-        if any(inside(parent_of(top), path) for path in TMP_FOLDERS) and os.path.exists(f"{top}/.git"):
-            rules.setdefault(top, access_at(rules, top))
-    found, flags = [], flags_for(policy.access(str(policy.spec.tmp)) | CHANGE)
-    for path in TMP_FOLDERS:
-        plain = access_at(rules, path) == (NONE if policy.sealed else READ)
-        if plain and path not in rules and os.path.realpath(path) == path and os.path.isdir(path):
-            # The kernel makes no overlay of a folder with mounts in it. Its entries are then shown singly.
-            overlaid = not (policy.sealed or any(inside(parent_of(point), path) for point in host_mounts))
-            for entry in () if overlaid or policy.sealed else entries_of(path):
-                rules.setdefault(entry.path, READ)
-            found.append(MountStep(path, "tmp" if overlaid else "bare tmp", (), flags))
-    return found
 
 
 def _replaced_files(rules: Rules) -> dict[str, bytes]:
@@ -203,120 +313,5 @@ def host_sockets() -> frozenset[bytes]:
     return frozenset(row[7] for row in rows if len(row) == 8 and row[7].startswith(b"/"))
 
 
-def _rule_on_sockets(policy: Policy, rules: Rules) -> None:
-    """A read-only mount does not stop a `connect`, so each socket that the host has now gets a rule."""
-    for path in (os.path.realpath(os.fsdecode(name)) for name in host_sockets()):
-        if policy.is_private(path) or _is_own(policy, path) or not os.path.exists(path):
-            continue
-        barred = any(inside(path, top) for top in (*SERVICE_MANAGERS, *policy.denied))
-        if policy.network.unix_sockets is not True or barred:
-            rules |= {path: NONE} if access_at(rules, path) & READ_FILES else {}
-        elif not policy.sealed:
-            rules[path] = access_at(rules, path) | READ
-
-
-def folder(at: str, mode: int, entries: Sequence[Entry] = ()) -> MountStep:
-    return MountStep(at, "folder", (mode, tuple(entries)), READ_ONLY)
-
-
 def flags_for(access: int) -> int:
     return NO_DEVICES | (0 if access & CHANGE else READ_ONLY) | (0 if access & EXECUTE else NO_EXEC)
-
-
-def links_in(path: str) -> list[Entry]:
-    return [(entry.name, os.readlink(entry.path)) for entry in entries_of(path) if entry.is_symlink()]
-
-
-class _Planner:
-    """Finds the mounts that the rules need around the `given` ones, outermost first.
-
-    A bind's source is the path as the job sees it, which may lie in a view.
-    """
-
-    def __init__(self, rules: Rules, given: Sequence[MountStep], views: Sequence[View]) -> None:
-        self._rules, self._views = dict(rules), views
-        self._given = {mount.at: mount for mount in given}
-        self._starts = {str(view.at) for view in views}
-        self._planned: dict[str, MountStep] = {}
-
-    def mounts(self) -> list[MountStep]:
-        for path in list(self._rules):
-            if path not in self._given and not self._type(path):
-                self._guard_absent(path)
-        for path in self._starts:
-            self._make_room(path)
-        for path in sorted({*self._rules, *self._given, *self._starts}):
-            around = self._around(path)
-            if mount := self._given.get(path) or self._needed(path, around):
-                self._add(mount, around)
-        return list(self._planned.values())
-
-    def _type(self, path: str) -> int:
-        for place in on_disk(self._views, path):
-            with suppress(OSError):
-                return stat.S_IFMT(os.lstat(place).st_mode)
-        return 0
-
-    def _around(self, path: str) -> MountStep | None:
-        while path != "/":
-            if (path := parent_of(path)) in self._planned:
-                return self._planned[path]
-        return None
-
-    def _show_entries(self, path: str) -> None:
-        """Gives each entry of a folder a rule of its own, so that the folder itself can be made otherwise."""
-        for entry in (entry for place in on_disk(self._views, path) for entry in entries_of(place)):
-            inner = os.path.join(path, entry.name)
-            self._rules.setdefault(inner, access_at(self._rules, inner))
-
-    def _guard_absent(self, path: str) -> None:
-        """Nothing can be mounted on a closed or read-only path that does not exist. Its folder is frozen."""
-        above = parent_of(path)
-        while not self._type(above):
-            above = parent_of(above)
-        access = access_at(self._rules, above)
-        if access & CHANGE and not self._rules[path] & CHANGE:
-            self._show_entries(above)
-            self._rules[above] = access & ~CHANGE
-
-    def _make_room(self, at: str) -> None:
-        """A view may stand where the host has nothing. The folder above is then rebuilt from its entries."""
-        above = at
-        while not os.path.lexists(above):
-            above = parent_of(above)
-        covered = any(inside(parent_of(at), start) for start in self._starts)
-        if above not in (at, *self._given) and not covered and access_at(self._rules, above) & READ_FILES:
-            self._show_entries(above)
-            self._given[above] = folder(above, OPEN, links_in(above))
-
-    def _needed(self, path: str, around: MountStep | None) -> MountStep | None:
-        access, kind = access_at(self._rules, path), self._type(path)
-        hidden = bool(around and around.kind in _EMPTY)
-        if kind in (0, stat.S_IFLNK) or inside(path, "/proc") or not (around or path == "/"):
-            return None
-        if not access & READ_FILES:
-            if hidden or (kind == stat.S_IFSOCK and around and around.kind == "tmp"):
-                return None
-            # /dev/null on a mount that forbids devices covers a file so that not even root can open it.
-            closed = MountStep(path, "bind", ("/dev/null",), READ_ONLY | NO_DEVICES)
-            mask = folder(path, CLOSED) if kind == stat.S_IFDIR else closed
-            return mask._replace(flags=mask.flags | OPTIONAL)
-        # Writing to a device needs no writable mount, and a read-only one protects its mode.
-        flags = READ_ONLY if inside(path, "/dev") and not inside(path, "/dev/shm") else flags_for(access)
-        inherited = around and around.kind == "bind" and around.flags & ~(CREATE | OPTIONAL) == flags
-        if inherited and path not in self._starts:
-            return None
-        return MountStep(path, "bind", (path,), flags | OPTIONAL)
-
-    def _add(self, mount: MountStep, around: MountStep | None) -> None:
-        in_view = bool(around and any(inside(around.at, start) for start in self._starts))
-        if around and (around.kind in _EMPTY or (in_view and mount.at in self._starts)):
-            mount = mount._replace(flags=mount.flags | CREATE)
-        if around and around.kind == "bind" and not around.flags & READ_ONLY:
-            # Renaming a folder above this mount would carry the mount away from its path, and leave that
-            # path unguarded. A mount point cannot be renamed, so each folder in between becomes one.
-            step = around.at.rstrip("/")
-            for name in mount.at[len(step) + 1 :].split("/")[:-1]:
-                step = f"{step}/{name}"
-                self._planned[step] = MountStep(step, "bind", (step,), around.flags & ~CREATE | OPTIONAL)
-        self._planned[mount.at] = mount

@@ -1,4 +1,4 @@
-"""A job's $HOME and $TMPDIR, for a back end that cannot show one folder at another's path."""
+"""A job's own $HOME and $TMPDIR."""
 
 import glob
 import os
@@ -6,30 +6,33 @@ import stat
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import anyio
 
 from mur_mcp.process.identity import process_identity
-from mur_mcp.sandbox.policy import SHORT_TMP, Policy, inside
+from mur_mcp.records.folder import remove_tree
+from mur_mcp.sandbox.policy import SHORT_TMP, Policy, inside, parent_of
 
 # `pip install --user` writes in these, so they are the job's own.
 USER_INSTALLS = (".local/bin", ".local/lib")
 _ABANDONED_SECS = 86400
 
 
-def furnish_home(policy: Policy) -> str:
-    """Fills the job's home with links to what it may read of the user's, and with the user's settings."""
+def furnish_home(policy: Policy, *, mounted: bool = False) -> str:
+    """Fills the job's home with the user's settings, and with links to what is not `mounted` in it."""
     home = str(policy.spec.home)
     # One that a job has used may hold links of its making, which must not be written through.
     if os.listdir(home):
         return home
     files = dict(policy.home_files)
-    if packages := policy.home_entries.get(".local/lib"):
+    if not mounted and (packages := policy.home_entries.get(".local/lib")):
         for site in glob.glob("python*/site-packages", root_dir=packages):
             files[f".local/lib/{site}/user.pth"] = f"import site; site.addsitedir({f'{packages}/{site}'!a})\n"
     links: dict[str, str] = {}
     for name, target in policy.home_entries.items():
-        if name not in USER_INSTALLS and not any(inside(name, above) for above in links):
+        linked = target != f"{policy.home}/{name}" if mounted else name not in USER_INSTALLS
+        if linked and not any(inside(parent_of(name), above) for above in policy.home_entries):
             links[name] = target
     for name in (*files, *links):
         os.makedirs(os.path.dirname(f"{home}/{name}"), exist_ok=True)
@@ -60,7 +63,7 @@ class ShortTmp:
 
     async def remove(self) -> None:
         if self.path != self._usual:
-            await _remove(self.path)
+            await anyio.to_thread.run_sync(remove_tree, Path(self.path))
             with suppress(OSError):
                 os.unlink(self._usual)
                 os.mkdir(self._usual)
@@ -73,18 +76,9 @@ async def sweep_short_tmp() -> None:
             # A server in another pid namespace may share the folder, so a missing pid is not proof enough.
             old = time.time() - os.lstat(f"{SHORT_TMP}/{name}").st_mtime > _ABANDONED_SECS
             if old and not process_identity(int(name.partition(".")[0], 16)):
-                await _remove(f"{SHORT_TMP}/{name}")
+                await anyio.to_thread.run_sync(remove_tree, Path(SHORT_TMP, name))
 
 
 def _is_ours(folder: str) -> bool:
     found = os.lstat(folder)
     return (found.st_uid, found.st_mode) == (os.getuid(), stat.S_IFDIR | 0o700)
-
-
-async def _remove(folder: str) -> None:
-    try:
-        os.rmdir(folder)
-    except OSError:
-        # These go to any depth, and through whatever the job made read-only.
-        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
-            await anyio.run_process([*command, folder], check=False, env={"PATH": os.defpath})

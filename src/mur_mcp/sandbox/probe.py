@@ -104,7 +104,14 @@ def _lay_out(scratch: Path, outside: Path) -> SandboxSpec:
         network=Network(allow=("probe.invalid",)), filesystem=Filesystem(deny=(str(outside / "denied"),))
     )
     return SandboxSpec(
-        ".probe", grants, work, home, tmp, mounts=(ReadOnly(scratch / "granted"),), stop_grace=0
+        ".probe",
+        grants,
+        work,
+        home,
+        tmp,
+        scratch / "layer",
+        mounts=(ReadOnly(scratch / "granted"),),
+        stop_grace=0,
     )
 
 

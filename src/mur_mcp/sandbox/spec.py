@@ -62,14 +62,14 @@ class SandboxSpec:
     work: Path
     home: Path
     tmp: Path
+    # Takes the writes to /tmp and /var/tmp. Jobs may share one.
+    tmp_layer: Path
     starts_processes: bool = True
     env: Mapping[str, str] = field(default_factory=dict)
     # Variables that hold a model's key; no grant passes them.
     withheld: frozenset[str] = frozenset()
     # Seconds between SIGTERM and SIGKILL.
     stop_grace: float = 3
-    # Takes the writes to /tmp and /var/tmp. Jobs may share one. Absent: a folder beside `home`.
-    tmp_layer: Path | None = None
     # Jobs with the same key share a private loopback.
     loopback: str | None = None
     mounts: tuple[Mount, ...] = ()

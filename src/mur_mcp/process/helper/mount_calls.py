@@ -73,15 +73,11 @@ def clone(path: str, *, recursive: bool = True) -> int:
         os.close(place)
 
 
-def attach(tree: int, at: str, flags: int = 0, lifted: tuple[str, ...] = ()) -> None:
-    """`lifted` names mounts beneath `at` that are to stay on top."""
+def attach(tree: int, at: str, flags: int = 0, *_: object) -> None:
     make = flags & CREATE and (stat.S_IFDIR if stat.S_ISDIR(os.fstat(tree).st_mode) else stat.S_IFREG)
     place = open_place(at, make=make)
     try:
         checked(_syscall(_MOVE_MOUNT, tree, b"", place, b"", _BY_DESCRIPTORS), at)
-        for name in map(os.fsencode, lifted):
-            # One that cannot be lifted stays hidden, so the result needs no check.
-            _syscall(_MOVE_MOUNT, place, name, tree, name, 0)
     finally:
         os.close(place)
 

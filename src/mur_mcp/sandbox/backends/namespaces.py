@@ -10,8 +10,9 @@ import socket
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from io import FileIO
-from pathlib import Path
+from typing import Any
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process import seccomp
@@ -19,11 +20,10 @@ from mur_mcp.process.helper.mount_calls import NO_DEVICES, NO_EXEC, STAGE
 from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox import file_tree, landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
-from mur_mcp.sandbox.file_tree import TMP_FOLDERS, TMPDIR, MountStep, SharedTree, flags_for
+from mur_mcp.sandbox.file_tree import TMP_FOLDERS, TMPDIR, FileTree, MountStep
 from mur_mcp.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, abi
-from mur_mcp.sandbox.own_folders import furnish_home
-from mur_mcp.sandbox.policy import CHANGE, Policy, entries_of, inside
-from mur_mcp.sandbox.spec import Overlay, SandboxSpec, tmp_layer_files
+from mur_mcp.sandbox.policy import CHANGE, Policy, entries_of
+from mur_mcp.sandbox.spec import tmp_layer_files
 
 # Root owns these, so its jobs could change the kernel's settings without any capability.
 _ROOT_WRITES_IN_PROC = "sys sysrq-trigger irq bus fs acpi scsi asound mtrr dynamic_debug"
@@ -39,8 +39,6 @@ class Kept:
     needs: Sequence["Kept"]
     users: int = 1
     name: Hashable = None
-    # For a template, what it holds.
-    tree: SharedTree | None = None
 
     @property
     def staged(self) -> str:
@@ -145,53 +143,22 @@ class Namespaces(Backend):
         spec, rules = policy.spec, file_tree.shared_rules(policy)
         # A file or folder that was replaced is another one to the kernel, and needs a new mount.
         paths = tuple((path, access, _inode(path)) for path, access in rules.items())
-        home = (*policy.home_entries.items(), *policy.home_files.items())
         options = policy.network.unix_sockets is True, spec.capabilities.filesystem.workdir_exec
-        name = policy.defaults, paths, home, options, _tmp_layer(spec), *spec.views, file_tree.host_sockets()
-        return self.keeper.shared(name, lambda: self._new_template(policy))
+        name = policy.defaults, paths, options, spec.tmp_layer, *spec.views, file_tree.host_sockets()
 
-    def new_mounts(
-        self, spec: SandboxSpec, base: Kept | None, needs: list[Kept], planned: list[MountStep]
-    ) -> Kept:
-        mounts = [tuple(self._sourced(spec, mount, needs)) for mount in planned]
+        def make() -> Kept:
+            needs: list[Kept] = []
+            return self.new_mounts(None, needs, FileTree(policy, partial(self.stage, needs)).shared())
+
+        return self.keeper.shared(name, make)
+
+    def new_mounts(self, base: Kept | None, needs: list[Kept], planned: list[MountStep]) -> Kept:
+        mounts = [(*mount, ()) for mount in planned]
         return self.keeper.new("mounts", base and base.key, [kept.key for kept in needs], mounts, needs=needs)
 
-    def _new_template(self, policy: Policy) -> Kept:
-        tree = file_tree.shared_tree(policy)
-        skeleton = self.keeper.new("folder", *tree.skeleton)
-        planned = [
-            mount._replace(arguments=(f"{skeleton.staged}/{mount.arguments[0]}",))
-            if mount.kind == "skeleton"
-            else mount
-            for mount in tree.mounts
-        ]
-        template = self.new_mounts(policy.spec, None, [skeleton], planned)
-        template.tree = tree
-        return template
-
-    def _sourced(self, spec: SandboxSpec, mount: MountStep, needs: list[Kept]) -> MountStep:
-        """With the place in the fork server's tree that its files come from."""
-        if mount.kind in ("tmp", "bare tmp"):
-            upper = tmp_layer_files(_tmp_layer(spec), mount.at)
-            with suppress(FileExistsError):
-                upper.mkdir(parents=True)
-                upper.chmod(0o1777)
-            source = self._overlay(mount.at, upper, needs) if mount.kind == "tmp" else str(upper)
-            return mount._replace(kind="bind", arguments=(source,))
-        if mount.kind != "bind" or mount.arguments != (mount.at,):
-            return mount
-        for view in reversed(spec.views):
-            if inside(mount.at, str(view.at)):
-                source = os.path.realpath(view.source.parent) + f"/{view.source.name}"
-                top = self._overlay(source, view.upper, needs) if isinstance(view, Overlay) else source
-                return mount._replace(arguments=(top + mount.at[len(str(view.at)) :],))
-        return mount
-
-    def _overlay(self, lower: str, upper: Path, needs: list[Kept]) -> str:
-        """One upper folder must have one overlay, however many jobs see it."""
-        needs.append(
-            self.keeper.shared(upper, lambda: self.keeper.new("overlay", lower, str(upper), f"{upper}.work"))
-        )
+    def stage(self, needs: list[Kept], *order: Any) -> str:
+        """Jobs share what they order alike: one upper folder must have one overlay, however many see it."""
+        needs.append(self.keeper.shared(order, lambda: self.keeper.new(*order)))
         return needs[-1].staged
 
 
@@ -202,10 +169,6 @@ def _inode(path: str) -> int:
         return 0
 
 
-def _tmp_layer(spec: SandboxSpec) -> Path:
-    return spec.tmp_layer or spec.home.with_name("tmp-layer")
-
-
 class JobNamespaces(Confinement):
     """One policy's mounts and network. Those narrowed from it share its pids, terminals and home."""
 
@@ -214,41 +177,21 @@ class JobNamespaces(Confinement):
     def __init__(self, backend: Namespaces, policy: Policy, outer: "JobNamespaces | None") -> None:
         self._backend, self._keeper, self._policy, self._outer = backend, backend.keeper, policy, outer
         template = backend.template(policy)
-        assert template.tree
         self._pids: Kept = outer._pids if outer else backend.pids()
         self._ipc: Kept = outer._ipc.again() if outer else self._keeper.new("ipc")
-        self._overlaid_home: str | None = outer._overlaid_home if outer else template.tree.home
-        self.home: str = outer.home if outer else self._overlaid_home or furnish_home(policy)
+        self.home: str = outer.home if outer else file_tree.home_of(policy)
+        needs = [template, self._pids.again()]
         planned = [
             MountStep("/proc", "bind", (self._pids.staged,), NO_DEVICES | NO_EXEC),
             MountStep("/dev/pts", "new", ("devpts", "ptmxmode=666", "mode=620")),
-            *self._home_mounts(template),
-            *file_tree.own_mounts(policy, with_home=not self._overlaid_home),
+            *FileTree(policy, partial(backend.stage, needs)).own(),
         ]
-        if outer:  # it has the job's ptys, shared memory and home, not new ones
-            planned = [
-                mount._replace(kind="borrow", arguments=(outer._mounts.key, mount.at))
-                if mount.kind in ("new", "overlay")
-                else mount
-                for mount in planned
-            ]
-        self._mounts: Kept = backend.new_mounts(
-            policy.spec, template, [template, self._pids.again()], planned
-        )
+        for number, mount in enumerate(planned):
+            if outer and mount.kind == "new":  # it has the job's terminals and shared memory, not new ones
+                planned[number] = mount._replace(kind="borrow", arguments=(outer._mounts.key, mount.at))
+        self._mounts: Kept = backend.new_mounts(template, needs, planned)
         self._network: Kept | None = self._own_network()
         self._root: int | None = None
-
-    def _home_mounts(self, template: Kept) -> list[MountStep]:
-        home, tree, upper = self._overlaid_home, template.tree, str(self._policy.spec.home)
-        if not (home and tree and tree.home):
-            return []
-        flags = flags_for(self._policy.access(upper))
-        skeleton = f"{template.needs[0].staged}/home"
-        mounts = [MountStep(home, "overlay", (skeleton, upper, f"{upper}.work"), flags, tree.lifted)]
-        for name in tree.user_installs:
-            layers = (f"{home}/{name}", f"{upper}/{name}", f"{upper}.work-{os.path.basename(name)}")
-            mounts.append(MountStep(layers[0], "overlay", layers, flags))
-        return mounts
 
     def _own_network(self) -> Kept | None:
         network, key, outer = self._policy.network, self._policy.spec.loopback, self._outer
@@ -266,15 +209,10 @@ class JobNamespaces(Confinement):
             rulesets.append(await self._own_sockets_alone())
         elif sockets is not True and not self._network and abi() >= SCOPES_ABI:
             rulesets.append(landlock_rules.ruleset([], abstract_sockets=False, handled=0))
-        return launch._replace(
-            namespaces=tuple(
-                kept.key for kept in (self._pids, self._ipc, self._network, self._mounts) if kept
-            ),
-            seccomp=seccomp.for_sockets(
-                "internet" if self._network else "all", unix=bool(sockets) or abi() >= UNIX_ABI
-            ),
-            rulesets=tuple(rulesets),
-        )
+        keys = tuple(kept.key for kept in (self._pids, self._ipc, self._network, self._mounts) if kept)
+        unix = bool(sockets) or abi() >= UNIX_ABI
+        filtered = seccomp.for_sockets("internet" if self._network else "all", unix=unix)
+        return launch._replace(namespaces=keys, seccomp=filtered, rulesets=tuple(rulesets))
 
     async def _own_sockets_alone(self) -> int:
         """Landlock closes sockets that the host makes later too, at the price of nested mounts."""
@@ -315,7 +253,7 @@ class JobNamespaces(Confinement):
             return f"pid:[{os.fstat(namespace.fileno()).st_ino}]"
 
     def wrote_tmp(self) -> bool:
-        layer = _tmp_layer(self._policy.spec)
+        layer = self._policy.spec.tmp_layer
         return any(entries_of(str(tmp_layer_files(layer, path))) for path in TMP_FOLDERS)
 
     async def close(self, *, emptied: bool) -> None:
