@@ -9,14 +9,15 @@ from wasmtime.component import Component, Linker, Record
 
 from bench.measuring import against, finish, new_home, timed, warm_server
 from mur_mcp.config.capabilities import ComponentLimits
-from mur_mcp.wasm import Grants, Mount, Runtime
+from mur_mcp.wasm.call import Export, GuestGrants, Preopen
+from mur_mcp.wasm.runtime import Runtime
 from tests.support.mur import REPOSITORY
 
 TOOL = REPOSITORY / "capsules/wordcount/capsule.wasm"
 
 
 async def _compare(mur):
-    runtime, grants = Runtime(mur.home), Grants(ComponentLimits(), [Mount(mur.project, ".", True)])
+    runtime, grants = Runtime(mur.home), GuestGrants(ComponentLimits(), [Preopen(mur.project, ".", True)])
     component, linker = Component.from_file(engine := Engine(), TOOL), Linker(engine)
     linker.add_wasip2()
     index = component.get_export_index("run", component.get_export_index("murmur:tool/run@0.1.0"))
@@ -35,7 +36,9 @@ async def _compare(mur):
         bare += [timed(directly) for _ in range(100)]
         for _ in range(100):
             started = time.perf_counter()
-            result = await runtime.call(TOOL, "wordcount", "tool", "run", [{"data": "two words"}], grants)
+            result = await runtime.call(
+                Export(TOOL, "wordcount", "tool"), [{"data": "two words"}], grants, False
+            )
             ours.append(time.perf_counter() - started)
             assert '"words": 2' in result["data"]
     return median(ours), median(bare)

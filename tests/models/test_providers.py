@@ -214,9 +214,25 @@ def test_waiting_ends_at_the_deadline_or_retry_for_and_a_fallback_comes_first(se
     assert "retry_for" in server.job("go", agent=mur.agent(inference={"model_ref": "brief"}))["error"]
 
 
-def test_an_empty_account_is_not_waited_for(server, mur, model):
-    model.script(Http(429, {"error": {"code": "insufficient_quota"}}, {"Retry-After": "0"}))
-    assert "in 3 attempts" in server.job("go", agent=mur.agent())["error"]
+@pytest.mark.parametrize(
+    "code", ["enforced_spend_limit_reached", "project_spend_limit_exceeded", "insufficient_quota"]
+)
+def test_a_spending_cap_fails_at_once(server, mur, model, code):
+    model.script(Http(429, {"error": {"type": "rate_limit_error", "code": code}}, {"Retry-After": "1"}))
+    job = server.job("go", agent=mur.agent())
+    assert (job["state"], len(model.requests)) == ("failed", 1)
+    assert "at its spending cap" in job["settlement"]
+    assert code in job["settlement"]
+
+
+def test_a_key_is_read_once_and_again_when_it_is_refused(server, mur, model):
+    (key := mur.folder / "key").write_text("first")
+    model.install(mur, secret=f"cmd:cat {key}")
+    renew = lambda _: key.write_text("second") and call("bash", command="true")  # noqa: E731
+    model.script(renew, Http(401), "done")
+    assert server.job("go", agent=mur.agent())["output"] == "done"
+    sent = [asked.headers["Authorization"].split()[1] for asked in model.requests]
+    assert sent == ["first", "first", "second"]
 
 
 def test_an_overload_in_mid_reply_is_named(server, mur, model):

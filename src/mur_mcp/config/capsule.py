@@ -18,7 +18,7 @@ from mur_mcp.config.manifest import (
     ToolRule,
 )
 from mur_mcp.config.mcp_servers import McpServer
-from mur_mcp.config.models import AGENT_CLIS, Model
+from mur_mcp.config.models import Model
 from mur_mcp.config.yaml_file import load
 from mur_mcp.errors import MurError, quoted
 
@@ -149,14 +149,15 @@ class Capsule:
     may_run_fleets: bool = False
 
     @property
+    def inference(self) -> Inference:
+        """For an agent."""
+        assert self.manifest.inference
+        return self.manifest.inference
+
+    @property
     def agent_cli(self) -> str | None:
         """The program that a `transport: process` agent drives."""
-        if self.models and isinstance(self.models[0], CliModel):
-            return self.models[0].command
-        if not self.models or self.models[0].provider not in AGENT_CLIS or self.models[0].base_url:
-            return None
-        inference = self.manifest.inference
-        return (inference and inference.command) or self.models[0].provider
+        return self.models[0].command if self.models and isinstance(self.models[0], CliModel) else None
 
     @cached_property
     def starts_processes(self) -> bool:
@@ -188,9 +189,12 @@ class Capsule:
         references = (each for server in self.mcp_servers.values() for each in server.references)
         return {each.partition(":")[2] for each in references if each.startswith(f"{kind}:")}
 
-    @cached_property
+    def artifacts_of(self, role: Role) -> list[Artifact]:
+        return [artifact for artifact in self.artifacts if artifact.role == role]
+
+    @property
     def has_hooks(self) -> bool:
-        return any(artifact.role == "hook" for artifact in self.artifacts)
+        return bool(self.artifacts_of("hook"))
 
     @property
     def billable(self) -> bool:
@@ -200,9 +204,7 @@ class Capsule:
     @property
     def holds_key(self) -> bool:
         """Whether a model's key is written in its manifest."""
-        return any(
-            model.secret and model.secret.get_secret_value().startswith("text:") for model in self.models
-        )
+        return any(each.secret.get_secret_value().startswith("text:") for each in self.models if each.secret)
 
     def policy(self, tool: str) -> Policy:
         default: Policy = "ask" if self.origin == "profile" and tool not in _HARMLESS_TOOLS else "allow"
@@ -212,10 +214,7 @@ class Capsule:
     def granted_tools(self) -> list[str]:
         """Its tools, before policy."""
         grants = self.manifest.capabilities
-        names = [
-            *grants.shell.allow,
-            *(artifact.name for artifact in self.artifacts if artifact.role == "tool"),
-        ]
+        names = [*grants.shell.allow, *(tool.name for tool in self.artifacts_of("tool"))]
         if self.kind == "agent":
             writers = [] if "." in grants.filesystem.read_only else ["write_file", "edit_file"]
             helpers = ["spawn_capsule"] * bool(self.children) + ["fleet_run"] * self.may_run_fleets

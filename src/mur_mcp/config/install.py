@@ -1,15 +1,13 @@
 """Putting an artifact in the store. Unpacking is bounded, and cannot leave its folder."""
 
 import os
+import shutil
 import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import islice
-from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
 
 from mur_mcp.config import yaml_file
 from mur_mcp.config.capsule import MANIFEST, payload_of, store_name
@@ -17,13 +15,6 @@ from mur_mcp.config.manifest import ArtifactManifest
 from mur_mcp.errors import MurError, quoted
 
 MAX_BYTES, MAX_FILES = 500 << 20, 10_000
-
-
-class _Member(NamedTuple):
-    name: str
-    mode: int
-    size: int
-    open: Callable[[], IO[Any]]
 
 
 def install(source: Path, store: Path) -> tuple[ArtifactManifest, Path]:
@@ -58,38 +49,34 @@ def _refused(source: Path, what: str) -> MurError:
 
 def _unpack(source: Path, target: Path) -> None:
     if source.is_dir():
-        return _copy(source, _files_in(source), target)
+        _require_plain(source, _files_in(source))
+        for name, _, _ in _files_in(source):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source / name, target / name)
+        return
     with zipfile.ZipFile(source) as archive:
-        files = (info for info in archive.infolist() if not info.is_dir())
-        members = (
-            _Member(i.filename, i.external_attr >> 16, i.file_size, partial(archive.open, i)) for i in files
-        )
-        return _copy(source, members, target)
+        files = [info for info in archive.infolist() if not info.is_dir()]
+        # zipfile reads no more of a file than its declared size, so the total is a true bound.
+        _require_plain(source, ((info.filename, info.external_attr >> 16, info.file_size) for info in files))
+        for info in files:
+            os.chmod(archive.extract(info, target), 0o755 if info.external_attr >> 16 & 0o100 else 0o644)
 
 
-def _files_in(folder: Path) -> Iterator[_Member]:
+def _files_in(folder: Path) -> Iterator[tuple[str, int, int]]:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         for path in (Path(parent, name) for name in (*folders, *files)):
             if not stat.S_ISDIR((found := path.lstat()).st_mode):
-                yield _Member(
-                    str(path.relative_to(folder)), found.st_mode, found.st_size, partial(path.open, "rb")
-                )
+                yield str(path.relative_to(folder)), found.st_mode, found.st_size
 
 
-def _copy(source: Path, found: Iterator[_Member], target: Path) -> None:
-    members = list(islice(found, MAX_FILES + 1))
-    if len(members) > MAX_FILES or sum(member.size for member in members) > MAX_BYTES:
-        raise _refused(source, f"is too large: the limit is {MAX_BYTES >> 20} MiB in {MAX_FILES:,} files")
-    for member in members:
-        name = PurePosixPath(member.name)
-        if name.is_absolute() or ".." in name.parts or "\\" in member.name:
-            raise _refused(source, f"holds {quoted(member.name)}, a path that leaves its folder")
-        if stat.S_IFMT(member.mode) not in (0, stat.S_IFREG):
-            raise _refused(source, f"holds {quoted(member.name)}, a link or special file")
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        # Only the declared size is read, so the total above is a true bound.
-        with member.open() as content, (target / name).open("xb") as copy:
-            while data := content.read(min(1 << 20, member.size - copy.tell())):
-                copy.write(data)
-        (target / name).chmod(0o755 if member.mode & 0o100 else 0o644)
+def _require_plain(source: Path, files: Iterator[tuple[str, int, int]]) -> None:
+    """`files` has each one's name, mode and size."""
+    total = 0
+    for count, (name, mode, size) in enumerate(files, 1):
+        if count > MAX_FILES or (total := total + size) > MAX_BYTES:
+            raise _refused(source, f"is too large: the limit is {MAX_BYTES >> 20} MiB in {MAX_FILES:,} files")
+        if name.startswith("/") or ".." in name.split("/") or "\\" in name:
+            raise _refused(source, f"holds {quoted(name)}, a path that leaves its folder")
+        if stat.S_IFMT(mode) not in (0, stat.S_IFREG):
+            raise _refused(source, f"holds {quoted(name)}, a link or special file")

@@ -15,14 +15,14 @@ AGENT_CLIS = ("claude", "codex")
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
-def _http_url(url: str) -> str:
+def http_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.username:
         raise ValueError("must be an http or https URL, without a login in it")
     return url
 
 
-HttpUrl = Annotated[str, AfterValidator(_http_url)]
+HttpUrl = Annotated[str, AfterValidator(http_url)]
 
 
 class Model(Section):

@@ -1,31 +1,22 @@
-"""Model streams: three wire formats, and never a cut reply that reads as whole."""
+"""Talking to models, in three wire formats, so that a cut reply never reads as whole.
 
-from mur_mcp.models.client import Client
+`client.ModelChain` is the way in. The package owns connections and keys, and writes no file.
+"""
+
+# These go once their importers name the modules.
+from mur_mcp.models.client import ModelClient as Client
+from mur_mcp.models.exchange import silence_bounds
 from mur_mcp.models.keys import check_key, key_files, key_variables
-from mur_mcp.models.messages import (
-    ContextOverflow,
-    Message,
-    ReasoningRefused,
-    Reply,
-    Request,
-    ToolCall,
-    ToolSpec,
-)
-from mur_mcp.models.prices import context_window, describe_rate
+from mur_mcp.models.messages import Message
+from mur_mcp.models.messages import ModelRequest as Request
+from mur_mcp.models.prices import describe_rate
 from mur_mcp.models.providers import endpoint
-from mur_mcp.models.silence import silence_bounds
 
 __all__ = [
     "Client",
-    "ContextOverflow",
     "Message",
-    "ReasoningRefused",
-    "Reply",
     "Request",
-    "ToolCall",
-    "ToolSpec",
     "check_key",
-    "context_window",
     "describe_rate",
     "endpoint",
     "key_files",

@@ -1,38 +1,180 @@
-"""OpenAI-compatible chat completions: Ollama, llama.cpp, vLLM, Gemini, OpenRouter and others."""
+"""OpenAI-compatible chat completions: Ollama, llama.cpp, vLLM, Gemini, OpenRouter and others.
+
+Each server bends the format in its own way, above all in tool calls and in the history that it accepts.
+"""
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from mur_mcp.config.models import Model
-from mur_mcp.models.chat_calls import CallAssembler, ChatCall
-from mur_mcp.models.chat_history import chat_messages
-from mur_mcp.models.draft import Draft, Json, StreamError, bearer
-from mur_mcp.models.messages import Ending, Request
+from mur_mcp.models.draft import CONTEXT_FULL, CallDraft, Draft, Json, StreamError, wire_id
+from mur_mcp.models.messages import Ending, Message, ModelRequest
 from mur_mcp.models.prices import Usage
-from mur_mcp.models.providers import is_family
-from mur_mcp.models.reply_bound import chat_field, reply_bound
+from mur_mcp.models.providers import chat_field, is_family, is_openai, reply_bound
+
+_DECODER = json.JSONDecoder()
+
+
+@dataclass
+class ChatCall(CallDraft):
+    """A call with its arguments as they arrived, and what must go back with it."""
+
+    index: object = None
+    fragments: list[str] = field(default_factory=list)
+    extra_content: Any = None
+
+    @property
+    def has_arguments(self) -> bool:
+        """Whether they are whole. An empty object is also what some servers open a call with."""
+        return _one_object(self.fragments) not in (None, "{}")
+
+
+class CallAssembler:
+    """Decides which call each fragment belongs to. An index or an id may be absent, repeated or changed."""
+
+    def __init__(self) -> None:
+        self._calls: list[ChatCall] = []
+        self._by_index: dict[object, ChatCall] = {}
+        self._latest: ChatCall | None = None
+
+    def take(self, part: Json) -> int:
+        """Returns how many characters the model produced for it."""
+        function, index = part.get("function") or {}, part.get("index")
+        # Mistral's word for no id is "null".
+        given_id = "" if part.get("id") in (None, "null") else str(part["id"])
+        name, arguments = function.get("name") or "", function.get("arguments")
+        fragment = (
+            arguments if isinstance(arguments, str) else "" if arguments is None else json.dumps(arguments)
+        )
+        if not (given_id or name or fragment or part.get("extra_content")):
+            return 0
+        call = self._continued(index, given_id, name, fragment)
+        if call is None:
+            self._calls.append(call := ChatCall(index=index))
+        call.id = call.id or given_id
+        call.name = name if name.startswith(call.name) else call.name + name
+        call.fragments += [fragment] if fragment else []
+        call.extra_content = part.get("extra_content") or call.extra_content
+        self._latest = self._by_index[index] = call
+        return len(name) + len(fragment)
+
+    def _continued(self, index: object, given_id: str, name: str, fragment: str) -> ChatCall | None:
+        same_id = next((call for call in reversed(self._calls) if given_id and call.id == given_id), None)
+        if index is not None and index not in self._by_index:
+            if name or (given_id and not fragment):
+                announced = same_id and same_id.name == name and not same_id.fragments
+                return same_id if announced else None
+            return same_id or (None if given_id or fragment.startswith("{") else self._latest)
+        known = same_id or self._latest if index is None else self._by_index[index]
+        if known is None or not name or not known.name:
+            return known
+        other_id = bool(given_id and known.id and given_id != known.id)
+        if name != known.name:
+            # A name can come in pieces too, before any arguments.
+            return None if other_id or known.fragments else known
+        starts_anew = fragment.lstrip().startswith("{") or (not fragment and (other_id or not given_id))
+        whole = starts_anew and (_one_object(known.fragments) if other_id else known.has_arguments)
+        return None if whole and (fragment or other_id or index is None) else known
+
+    def finished(self) -> list[ChatCall]:
+        """Without the copies that some servers add. Arguments that are no one object stay as they came."""
+        calls: dict[object, ChatCall] = {}
+        for call in self._calls:
+            call.arguments = _one_object(call.fragments) or "".join(call.fragments)
+            identity = call.id or (id(call) if call.index is None else call.index)
+            calls.setdefault((identity, call.name, call.arguments), call)
+        return list(calls.values())
+
+
+def _one_object(fragments: list[str]) -> str | None:
+    """The fragments joined, or the last where each repeats the one before and adds to it."""
+    cumulative = all(later.startswith(earlier) for earlier, later in pairwise(fragments))
+    for text in ("".join(fragments), *(fragments[-1:] if cumulative else ())):
+        try:
+            values = _values(text)
+        except (ValueError, RecursionError):
+            continue
+        objects = {json.dumps(value): value for value in values if value not in (None, {})}
+        if values and len(objects) <= 1 and all(isinstance(value, dict) for value in objects.values()):
+            return next(iter(objects), "{}")
+    return None
+
+
+def _values(text: str) -> list[Any]:
+    """JSON values that follow one another, each decoded twice if it was encoded twice."""
+    values = []
+    while text := text.lstrip():
+        value, end = _DECODER.raw_decode(text)
+        values.append(json.loads(value or "{}") if isinstance(value, str) else value)
+        text = text[end:]
+    return values
+
+
+_MISTRAL = "(mi[sx]|minis|magis|code|dev)s?tral"
+# Google's value for a call that another model made.
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+def chat_messages(model: Model, request: ModelRequest) -> list[Json]:
+    mistral, prefix = is_family(model, _MISTRAL), request.prefix
+    ids = "[A-Za-z0-9]{9}" if mistral else ".{1,40}" if is_openai(model) else "(?s).+"
+    messages = [_message(model, message, prefix, ids) for message in request.messages]
+    said = [message for message in messages if message["role"] == "assistant"]
+    # A model that wants its reasoning back wants it on every turn, even one that had none.
+    if model.provider == "deepseek" or any("reasoning_content" in message for message in said):
+        for message in said:
+            message.setdefault("reasoning_content", " ")
+    if model.provider == "gemini":
+        for message in said:
+            for call in message.get("tool_calls", ())[:1]:
+                call.setdefault("extra_content", _NO_SIGNATURE)
+    if mistral or is_family(model, "gemma"):
+        messages = _alternating(messages)
+    return [{"role": "system", "content": request.system}, *messages]
+
+
+def _message(model: Model, message: Message, prefix: str, ids: str) -> Json:
+    if message.role == "tool":
+        return {"role": "tool", "tool_call_id": wire_id(message.tool_call_id, ids), "content": message.text}
+    private = message.private_for(model) or {}
+    said: Json = {"role": message.role, "content": message.text, **private.get("message", {})}
+    if message.prefix != prefix and is_family(model, "claude|anthropic"):
+        said.pop("reasoning_details", None)
+    calls = [
+        {
+            "id": wire_id(call.id, ids),
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+            **private.get("calls", {}).get(call.id, {}),
+        }
+        for call in message.tool_calls
+    ]
+    return said | {"tool_calls": calls} if calls else said
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    """For templates in which only the assistant's turn may come before the user's."""
+    turns: list[Json] = []
+    for message in messages:
+        before = turns[-1]["role"] if turns and message["role"] == "user" else None
+        if before == "user":
+            turns[-1]["content"] += f"\n\n{message['content']}"
+        else:
+            turns += [{"role": "assistant", "content": "Noted."}, message] if before == "tool" else [message]
+    return turns
 
 
 class ChatDraft(Draft):
     """A request and its reply, as chat messages and deltas."""
 
     ENDINGS: ClassVar[dict[str, Ending]] = {
-        "stop": "end_turn",
-        "stop_sequence": "end_turn",
-        "eos": "end_turn",
-        "eos_token": "end_turn",
-        "end_turn": "end_turn",
-        "tool_calls": "tool_call",
-        "tool_call": "tool_call",
-        "tool_use": "tool_call",
-        "function_call": "tool_call",
-        "length": "max_tokens",
-        "max_tokens": "max_tokens",
-        "model_length": "max_tokens",
-        "model_context_window_exceeded": "max_tokens",
-        "content_filter": "refusal",
-        "refusal": "refusal",
+        **dict.fromkeys(("stop", "stop_sequence", "eos", "eos_token", "end_turn"), "end_turn"),
+        **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call"), "tool_call"),
+        **dict.fromkeys(("length", "max_tokens", *CONTEXT_FULL), "max_tokens"),
+        **dict.fromkeys(("content_filter", "refusal"), "refusal"),
     }
 
     def __init__(self, model: Model, on_text: Callable[[str], None]) -> None:
@@ -43,10 +185,7 @@ class ChatDraft(Draft):
         self._assembler = CallAssembler()
         self._settled: list[ChatCall] = []
 
-    def headers(self, key: str | None) -> dict[str, str]:
-        return bearer(key)
-
-    def body(self, request: Request) -> Json:
+    def body(self, request: ModelRequest) -> Json:
         model = self.model
         body: Json = {"model": model.model, "messages": chat_messages(model, request), "stream": model.stream}
         # Mistral sends its usage unasked, and refuses fields that it does not know.
@@ -89,8 +228,6 @@ class ChatDraft(Draft):
 
     def _take(self, delta: Json) -> None:
         self._take_content(delta.get("content"), self.add_text)
-        if len(delta) == 1 and "content" in delta:
-            return
         if refusal := delta.get("refusal"):
             self.refused = True
             self.add_text(refusal)

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from mur_mcp.config.models import Model
 from mur_mcp.errors import quoted
-from mur_mcp.models.messages import Ending, Message, Request, ToolCall, author_of
+from mur_mcp.models.messages import Ending, Message, ModelRequest, ToolCall, author_of
 from mur_mcp.models.prices import Usage
 
 Json = dict[str, Any]
@@ -21,6 +21,8 @@ Json = dict[str, Any]
 # A model that never stops is cut here, long after any real reply has ended.
 MOST_CHARS = 16 << 20
 _CHARS_PER_TOKEN = 4
+# The finish reasons that say that the context ran out, not the bound on the reply.
+CONTEXT_FULL = ("model_context_window_exceeded", "model_length")
 
 
 class StreamError(Exception):
@@ -61,11 +63,11 @@ class Draft(ABC):
         self.chars = 0
         self._half_character = ""
 
-    @abstractmethod
-    def headers(self, key: str | None) -> dict[str, str]: ...
+    def headers(self, key: str | None) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"} if key else {}
 
     @abstractmethod
-    def body(self, request: Request) -> Json: ...
+    def body(self, request: ModelRequest) -> Json: ...
 
     @abstractmethod
     def feed(self, event: Json) -> None:
@@ -111,7 +113,7 @@ class Draft(ABC):
     def settle_calls(self) -> None:  # noqa: B027
         """A format's chance to put `calls` in order, once the reply has ended properly."""
 
-    def conclude(self, request: Request) -> tuple[Message, Ending, str]:
+    def conclude(self, request: ModelRequest) -> tuple[Message, Ending, str]:
         """Tool calls survive only a reply that ended properly, and only as strict JSON."""
         words = Message(role="assistant", text=self.text)
         ending = self.ENDINGS.get(self.finish_reason or "", "interrupted")
@@ -152,7 +154,3 @@ def _finished(call: CallDraft, taken: set[str]) -> ToolCall:
 def wire_id(call_id: str, accepted: str) -> str:
     """After a fallback, the conversation holds ids that another provider made. All take nine hex digits."""
     return call_id if re.fullmatch(accepted, call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-
-def bearer(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"} if key else {}

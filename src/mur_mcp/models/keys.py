@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import anyio
@@ -13,8 +12,7 @@ from mur_mcp.config.models import AGENT_CLIS, Model
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.models.providers import usual_key_variable
 
-_COMMAND_SECS, _REMEMBERED_SECS = 20, 300
-_remembered: dict[tuple[str, ...], tuple[str, float]] = {}
+_COMMAND_SECS = 20
 
 
 def _reference(model: Model) -> tuple[str, str]:
@@ -35,27 +33,13 @@ def key_files(model: Model) -> list[Path]:
     return [Path(where).expanduser().absolute()] if kind == "file" else []
 
 
-def _keychain_command(where: str) -> list[str]:
+def _command(kind: str, where: str) -> list[str]:
     service, _, account = where.partition("/")
+    if kind == "cmd":
+        return ["/bin/sh", "-c", where]
     if sys.platform == "darwin":
-        return [
-            "security",
-            "find-generic-password",
-            "-w",
-            "-s",
-            service,
-            *(["-a", account] if account else []),
-        ]
-    return ["secret-tool", "lookup", "service", service, *(["username", account] if account else [])]
-
-
-async def _from_command(*argv: str) -> str:
-    key, found_at = _remembered.get(argv, ("", 0))
-    if not key or time.monotonic() - found_at > _REMEMBERED_SECS:
-        with anyio.fail_after(_COMMAND_SECS):
-            done = await anyio.run_process(argv, stdin=subprocess.DEVNULL, cwd="/", start_new_session=True)
-        _remembered[argv] = (key := done.stdout.decode()), time.monotonic()
-    return key
+        return ["security", "find-generic-password", "-w", "-s", service, *["-a", account] * bool(account)]
+    return ["secret-tool", "lookup", "service", service, *["username", account] * bool(account)]
 
 
 async def read_secret(reference: str, what: str) -> str:
@@ -75,9 +59,10 @@ async def read_secret(reference: str, what: str) -> str:
             case "file":
                 secret = Path(where).expanduser().read_text("utf-8-sig")
             case "cmd" | "keychain":
-                secret = await _from_command(
-                    *(["/bin/sh", "-c", where] if kind == "cmd" else _keychain_command(where))
-                )
+                with anyio.fail_after(_COMMAND_SECS):
+                    argv, quiet = _command(kind, where), subprocess.DEVNULL
+                    done = await anyio.run_process(argv, stdin=quiet, cwd="/", start_new_session=True)
+                secret = done.stdout.decode()
             case _:
                 remedy = "write env:NAME, file:PATH, cmd:COMMAND or keychain:NAME"
                 raise missing("its `secret` is not a reference", remedy)
@@ -93,6 +78,5 @@ async def read_secret(reference: str, what: str) -> str:
 async def check_key(model: Model) -> str | None:
     """Returns the key, or None for a model that needs none."""
     kind, where = _reference(model)
-    return (
-        None if kind == "none" else await read_secret(f"{kind}:{where}", f"the key for {quoted(model.model)}")
-    )
+    what = f"the key for {quoted(model.model)}"
+    return None if kind == "none" else await read_secret(f"{kind}:{where}", what)

@@ -45,7 +45,7 @@ class Message(_Frozen):
     # Reasoning and signatures, as JSON. Only the model that wrote them accepts them, and it insists on them.
     private: str = ""
     author: str = ""
-    # The `Request.prefix` that it answered. Claude's signatures are valid only under that one.
+    # The `ModelRequest.prefix` that it answered. Claude's signatures are valid only under that one.
     prefix: str = ""
 
     def private_for(self, model: Model) -> Any:
@@ -56,7 +56,7 @@ def author_of(model: Model) -> str:
     return f"{model.provider}/{model.api or ''}/{model.model}"
 
 
-class Request(NamedTuple):
+class ModelRequest(NamedTuple):
     """All that a model is shown."""
 
     system: str
@@ -71,7 +71,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reply:
+class ModelReply:
     """What a model answered, and how the answer ended."""
 
     # Holds tool calls only when `ending` is tool_call.
@@ -81,16 +81,15 @@ class Reply:
     input_tokens: int
     output_tokens: int
     detail: str = ""
-    # The variable of the silence bound that cut it, if one did.
-    bound: str | None = None
-    bound_seconds: float | None = None
+    # The variable and the seconds of the silence bound that cut it, if one did.
+    silence: tuple[str, float] | None = None
     # What the provider said when it broke the reply off, if it said anything.
     provider_error: str = ""
     # With `max_tokens`: it was the context that ran out, not the bound on the reply.
     context_full: bool = False
 
 
-class Listener(Protocol):
+class ReplyListener(Protocol):
     """Hears of a reply while it arrives."""
 
     def text(self, delta: str) -> None: ...
@@ -98,6 +97,9 @@ class Listener(Protocol):
     def spent(self, usd: float) -> None: ...
 
     def retrying(self, model: Model, why: str) -> None: ...
+
+    def waiting(self, what: str) -> None:
+        """Told of each pause before another attempt, and given "" when the pause is over."""
 
 
 class ContextOverflow(MurError):

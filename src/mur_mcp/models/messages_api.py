@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from mur_mcp.config.models import Model
 from mur_mcp.models.draft import CallDraft, Draft, Json, StreamError, wire_id
-from mur_mcp.models.messages import Ending, Message, Request
-from mur_mcp.models.reply_bound import default_bound, reply_bound
+from mur_mcp.models.messages import Ending, Message, ModelRequest
+from mur_mcp.models.providers import default_bound, reply_bound
 
 _VERSION = "2023-06-01"
 _BLOCK_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "signature_delta": "signature"}
@@ -38,7 +38,7 @@ class MessagesDraft(Draft):
     def headers(self, key: str | None) -> dict[str, str]:
         return {"anthropic-version": _VERSION} | ({"x-api-key": key} if key else {})
 
-    def body(self, request: Request) -> Json:
+    def body(self, request: ModelRequest) -> Json:
         turns: list[Json] = []
         prefix = request.prefix
         for message in request.messages:

@@ -1,9 +1,9 @@
-"""What is known about each provider."""
+"""What is known about each provider: its address, its wire format, and how it bounds a reply."""
 
 import os
 import re
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from mur_mcp.config.home import Home
@@ -31,7 +31,7 @@ _PROVIDERS = {
     **dict.fromkeys(("llamacpp", "llama_cpp", "localai", "mlx"), _Provider("http://127.0.0.1:8080/v1")),
 }
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com")
-_PATHS: dict[Api, str] = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
+API_PATHS: dict[Api, str] = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
 
 
 def at_providers_host(model: Model) -> bool:
@@ -45,17 +45,14 @@ def usual_key_variable(model: Model) -> str | None:
 
 
 def api_of(model: Model) -> Api:
-    named = next((api for api, path in _PATHS.items() if (model.base_url or "").endswith(path)), None)
+    named = next((api for api, path in API_PATHS.items() if (model.base_url or "").endswith(path)), None)
     if chosen := model.api or named:
         return chosen
     if model.provider in ("anthropic", "claude"):
         return "messages"
     # OpenAI's reasoning models take tools only on Responses; its imitators mostly have only chat.
-    return (
-        "responses"
-        if model.provider == "codex" or (model.provider == "openai" and at_providers_host(model))
-        else "chat"
-    )
+    own = model.provider == "codex" or (model.provider == "openai" and at_providers_host(model))
+    return "responses" if own else "chat"
 
 
 def is_ollama(model: Model) -> bool:
@@ -100,7 +97,43 @@ def _base_url(model: Model) -> str:
 
 def endpoint(model: Model) -> str:
     url, api = urlsplit(_base_url(model)), api_of(model)
-    path = url.path.rstrip("/").removesuffix(_PATHS[api])
+    path = url.path.rstrip("/").removesuffix(API_PATHS[api])
     if not path or (api == "messages" and not path.endswith("/v1")):
         path += "/v1"
-    return url._replace(path=path + _PATHS[api]).geturl()
+    return url._replace(path=path + API_PATHS[api]).geturl()
+
+
+BOUND_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# Messages insists on a bound, and thinking counts towards it.
+_GENEROUS, _MODEST = 64_000, 8192
+_NAMED_LIMIT = re.compile(r"max_tokens: \d+ (?:>|\\u003e) (\d+)")
+
+
+def reply_bound(model: Model) -> Any:
+    return model.max_tokens or next(
+        (model.params[name] for name in BOUND_FIELDS if model.params.get(name)), None
+    )
+
+
+def default_bound(model: Model) -> int:
+    return max(1, min(_GENEROUS, model.context_window // 2)) if model.context_window else _GENEROUS
+
+
+def chat_field(model: Model) -> str:
+    """OpenAI's reasoning models refuse the old name, and Mistral the new one."""
+    reasons = model.provider != "openrouter" and re.match(r"gpt-[5-9]|o[1-9]", model.model)
+    new = is_openai(model) or reasons or "max_completion_tokens" in model.params
+    return model.max_tokens_field or ("max_completion_tokens" if new else "max_tokens")
+
+
+def corrected(model: Model, refusal: str) -> Model | None:
+    """The model as a refusal shows it to be, where we had guessed its bound or the field's name."""
+    api = api_of(model)
+    if api == "messages" and not reply_bound(model) and "max_tokens" in refusal:
+        named = _NAMED_LIMIT.search(refusal)
+        return model.model_copy(update={"max_tokens": int(named[1]) if named else _MODEST})
+    unknown = re.search("unsupported|unrecognized|unknown|not permitted", refusal, re.IGNORECASE)
+    if api == "chat" and not model.max_tokens_field and unknown and chat_field(model) in refusal:
+        other = "max_completion_tokens" if chat_field(model) == "max_tokens" else "max_tokens"
+        return model.model_copy(update={"max_tokens_field": other})
+    return None

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from mur_mcp.config.models import Model
-from mur_mcp.models.draft import CallDraft, Draft, Json, StreamError, bearer, wire_id
-from mur_mcp.models.messages import Ending, Message, Request
+from mur_mcp.models.draft import CallDraft, Draft, Json, StreamError, wire_id
+from mur_mcp.models.messages import Ending, Message, ModelRequest
 from mur_mcp.models.prices import Usage
-from mur_mcp.models.reply_bound import reply_bound
+from mur_mcp.models.providers import reply_bound
 
 _CALL_ID = ".{1,64}"
 
@@ -27,10 +27,7 @@ class ResponsesDraft(Draft):
         super().__init__(model, on_text)
         self._items: dict[object, Json] = {}
 
-    def headers(self, key: str | None) -> dict[str, str]:
-        return bearer(key)
-
-    def body(self, request: Request) -> Json:
+    def body(self, request: ModelRequest) -> Json:
         body: Json = {
             "model": self.model.model,
             "instructions": request.system,
@@ -106,9 +103,8 @@ class ResponsesDraft(Draft):
                 self.refused |= bool(part.get("refusal"))
                 self.add_text(None if streamed else part.get("text") or part.get("refusal"))
         self.usage = Usage.from_openai(response.get("usage") or {}, "input", "output")
-        self.finish_reason = (response.get("incomplete_details") or {}).get("reason") or response.get(
-            "status"
-        )
+        incomplete = response.get("incomplete_details") or {}
+        self.finish_reason = incomplete.get("reason") or response.get("status")
         self.closed = True
 
     def private(self) -> object:

@@ -1,7 +1,8 @@
-"""WebAssembly components, run in this process under limits."""
+"""WebAssembly components, run in this process under limits. `runtime.Runtime` is the way in.
 
-from mur_mcp.wasm.call import CallDeadline, Grants, Mount
-from mur_mcp.wasm.interfaces import require_hook_version
+A guest reaches only what its call's GuestGrants hold. We write only a cache of compiled code.
+"""
+
 from mur_mcp.wasm.runtime import Runtime
 
-__all__ = ["CallDeadline", "Grants", "Mount", "Runtime", "require_hook_version"]
+__all__ = ["Runtime"]

@@ -1,18 +1,42 @@
-"""One call into a component: what it is granted, and the state that its thread shares with the event loop."""
+"""One call into a component: its interface (see wit/), its grants, and the state of its thread."""
 
+import re
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from mur_mcp.config.capabilities import ComponentLimits
 from mur_mcp.errors import MurError
 
+Role = Literal["tool", "script", "hook"]
+
+EXPORTS: dict[Role, tuple[str, ...]] = {
+    "tool": ("murmur:tool/run@0.2.0", "murmur:tool/run@0.1.0"),
+    "script": ("murmur:capsule/run@0.1.0",),
+    "hook": ("murmur:hook/lifecycle@0.5.0",),
+}
+IMPORTS = {
+    "murmur:tool-registry/invoke@0.1.0": ("invoke",),
+    "murmur:tool-registry/invoke@0.2.0": ("invoke",),
+    "murmur:task/task@0.1.0": ("request-input",),
+    "murmur:text/chunks@0.1.0": ("emit-chunk", "emit-thinking-chunk"),
+}
+
 _KEPT_OUTPUT = 64 * 1024
 
 
-class Mount(NamedTuple):
+class Export(NamedTuple):
+    """A function to call: the component's file, its name in messages, and the role that it plays."""
+
+    path: Path
+    name: str
+    role: Role
+    function: str = "run"
+
+
+class Preopen(NamedTuple):
     """A folder that a guest sees."""
 
     folder: Path
@@ -21,11 +45,11 @@ class Mount(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grants:
+class GuestGrants:
     """What one call may use."""
 
     limits: ComponentLimits
-    mounts: Sequence[Mount] = ()
+    mounts: Sequence[Preopen] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     # What answers each imported function, by its name.
     imports: Mapping[str, Callable[..., Awaitable[Any]]] = field(default_factory=dict)
@@ -50,13 +74,13 @@ def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:
     return MurError("E-RUN-001", what, f"raise capabilities.limits.{key}")
 
 
-class Call:
+class GuestCall:
     """One call under way, as its thread and the event loop both see it."""
 
     def __init__(
         self,
         name: str,
-        grants: Grants,
+        grants: GuestGrants,
         post: Callable[[object], object],
         new_epoch: Callable[[], None],
         shared: SharedMemory | None,
@@ -121,8 +145,16 @@ class HostRequest(NamedTuple):
 
 
 class _Current(threading.local):
-    call: Call
+    call: GuestCall
 
 
 # wasmtime calls back on the thread that entered it, and each call has a thread to itself.
 current = _Current()
+
+
+def require_hook_version(path: Path) -> None:
+    """Looks for the interface's name in the file, so that a dispatch need not wait for a compile."""
+    found, served = re.findall(rb"murmur:hook/lifecycle@\d+\.\d+\.\d", path.read_bytes()), EXPORTS["hook"][0]
+    if found and served.encode() not in found:
+        what = f"{path} exports {found[0].decode()}, and only {served} is served"
+        raise MurError("E-RUN-001", what, f"rebuild it for {served}")

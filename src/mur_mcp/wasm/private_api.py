@@ -13,7 +13,7 @@ from typing import Any
 import wasmtime
 from wasmtime import _ffi
 
-from mur_mcp.wasm.call import Call, current
+from mur_mcp.wasm.call import GuestCall, current
 
 ffi: Any = _ffi
 
@@ -24,14 +24,7 @@ _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 _libc = ctypes.PyDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 # Unmapping a large memory is slow, so this one lets go of the GIL.
 _unmap = ctypes.CDLL(None).munmap
@@ -40,7 +33,7 @@ _unmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 @dataclass
 class _Memory:
-    call: Call
+    call: GuestCall
     mapping: int
     guard: int
     capacity: int

@@ -1,20 +1,19 @@
 """Calling components from the event loop, which neither a compile nor a guest ever blocks."""
 
 import os
+import sys
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import anyio
 
 from mur_mcp.errors import MurError
 from mur_mcp.event_loop import Inbox, Pending
-from mur_mcp.wasm.call import Call, CallDeadline, Grants, HostRequest, SharedMemory
-from mur_mcp.wasm.interfaces import Role
-from mur_mcp.wasm.workers import Outcome, Workers
+from mur_mcp.wasm.call import CallDeadline, Export, GuestCall, GuestGrants, HostRequest, SharedMemory
 
 if TYPE_CHECKING:
     from mur_mcp.wasm.guest import Compiler, Guest
@@ -22,61 +21,75 @@ if TYPE_CHECKING:
 MOST_GUESTS = 32
 _MOST_COMPILES, _MOST_LOADED, _MOST_STUCK = 2, 32, 16
 _STOP_SECS, _EPOCH_SECS = 1, 0.01
+# A guest may use 512 KiB of stack, and macOS gives a thread no more than that by default.
+_STACK_BYTES = 16 << 20
+_NICENESS = 10
+
+
+class Outcome(NamedTuple):
+    """What a thread's function returned or raised."""
+
+    value: object = None
+    error: Exception | None = None
+
+
+def _in_new_thread(function: Callable[[], object], deliver: Callable[[Outcome], object]) -> None:
+    """The thread is a daemon, because one that is stuck in a system call can never be joined."""
+
+    def run() -> None:
+        if sys.platform == "linux":
+            # Here priority belongs to the thread, so spinning guests give way to the event loop.
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+        try:
+            deliver(Outcome(function()))
+        except Exception as error:
+            deliver(Outcome(error=error))
+
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=run, name="mur-wasm", daemon=True).start()
 
 
 class Runtime:
-    """Loads components, and runs their calls in threads of its own."""
+    """A machine's components: it keeps them compiled, and runs each call in a thread of its own."""
 
     def __init__(self, cache: Path, shared: SharedMemory | None = None) -> None:
         self._cache, self._shared = cache, shared
         self._compiler: Compiler | None = None
         self._starting, self._compiling = threading.Lock(), threading.Semaphore(_MOST_COMPILES)
-        self._workers, self._slots = Workers(), anyio.Semaphore(MOST_GUESTS, fast_acquire=True)
+        self._slots = anyio.Semaphore(MOST_GUESTS, fast_acquire=True)
         self._loaded: dict[tuple[Path, int, int], Pending[Outcome]] = {}
         # The inboxes of calls whose thread did not come back when it was stopped.
         self._stuck: list[Inbox[object]] = []
 
-    async def call(
-        self,
-        path: Path,
-        name: str,
-        role: Role,
-        function: str,
-        arguments: Sequence[Any],
-        grants: Grants,
-        *,
-        nested: bool = False,
-    ) -> Any:
+    async def call(self, export: Export, arguments: Sequence[Any], grants: GuestGrants, nested: bool) -> Any:
         """A `nested` call is made for a guest that waits for it, and uses its place under the cap."""
+        path, name, role, function = export
         guest = await self._load(path, name)
         self._stuck = [inbox for inbox in self._stuck if not inbox.messages]
         if len(self._stuck) >= _MOST_STUCK:
-            raise MurError(
-                "E-RUN-001", f"{_MOST_STUCK} guests are stuck in system calls", "restart the server"
-            )
+            what = f"{_MOST_STUCK} guests are stuck in system calls"
+            raise MurError("E-RUN-001", what, "restart the server")
         async with nullcontext() if nested else self._slots:
             inbox: Inbox[object] = Inbox()
-            call = Call(name, grants, inbox.post, guest.new_epoch, self._shared)
-            self._workers.run(partial(guest.call, call, role, function, arguments), call.post)
+            call = GuestCall(name, grants, inbox.post, guest.new_epoch, self._shared)
+            _in_new_thread(partial(guest.call, call, role, function, arguments), call.post)
             outcome = None
             try:
-                with anyio.move_on_after(grants.limits.deadline_seconds):
+                with anyio.move_on_after(seconds := grants.limits.deadline_seconds):
                     outcome = await _serve(call, inbox)
             finally:
                 if not outcome:
                     await self._stop(call, inbox)
                 grants.on_printed(bytes(call.printed))
         if not outcome:
-            what = (
-                f"{name} hit its limit: deadline_seconds is {grants.limits.deadline_seconds:g}, "
-                "and it had not returned"
-            )
+            what = f"{name} hit its limit: deadline_seconds is {seconds:g}, and it had not returned"
             raise CallDeadline("E-RUN-001", what, "raise capabilities.limits.deadline_seconds")
         if outcome.error:
             raise outcome.error
         return outcome.value
 
-    async def _stop(self, call: Call, inbox: Inbox[object]) -> None:
+    async def _stop(self, call: GuestCall, inbox: Inbox[object]) -> None:
         with anyio.move_on_after(_STOP_SECS, shield=True):
             while True:
                 call.stop()
@@ -93,7 +106,7 @@ class Runtime:
         key = (path, found.st_ctime_ns, found.st_size)
         if not (loading := self._loaded.pop(key, None)):
             loading = Pending()
-            self._workers.run(partial(self._compile, path, name), loading.post)
+            _in_new_thread(partial(self._compile, path, name), loading.post)
         self._loaded[key] = loading
         if len(self._loaded) > _MOST_LOADED:
             del self._loaded[next(iter(self._loaded))]
@@ -113,12 +126,11 @@ class Runtime:
             return Guest(self._compiler, path, name)
 
 
-async def _serve(call: Call, inbox: Inbox[object]) -> Outcome:
+async def _serve(call: GuestCall, inbox: Inbox[object]) -> Outcome:
     """Answers the guest's imports in the caller's own task, so that its deadline and cancel end them too."""
     while isinstance(message := await inbox.get(), HostRequest):
         if message.function not in call.grants.imports:
-            raise MurError(
-                "E-RUN-002", f"{call.name} called {message.function}, which is not served in its role"
-            )
+            what = f"{call.name} called {message.function}, which is not served in its role"
+            raise MurError("E-RUN-002", what)
         call.answer(await call.grants.imports[message.function](*message.arguments))
     return cast(Outcome, message)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -27,7 +28,7 @@ for line in sys.stdin:
     asked = json.loads(line)
     result = {
         "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
-                       "serverInfo": {"name": "tiny", "version": "1"}},
+                       "serverInfo": {"name": "tiny", "version": "1"}, "instructions": "Count in dozens."},
         "tools/list": {"tools": [{"name": "do", "inputSchema": choice}]},
         "tools/call": {"content": [{"type": "text", "text": "did it"}]},
     }.get(asked["method"])
@@ -196,6 +197,56 @@ def test_a_url_needs_its_host_allowed_and_its_header_is_masked(mur, model):
     assert files_holding(mur, SECRET) == []
 
 
+def test_variables_instructions_and_structured_results_reach_their_places(mur, model):
+    words = ["--key=${MY_TOKEN}", "${UNSET:-plain}", "${MY_FOLDER:-x}/a", "${workspaceFolder}", "${OWN}"]
+    structured = "result['structuredContent'] = {'argv': sys.argv[1:], 'whole': len(sys.argv[1])}"
+    model.script(call("tiny__do", code=structured), "done")
+    server = mur.serve(env={"MY_TOKEN": SECRET, "MY_FOLDER": "/usr"})
+    server.job("go", agent=mur.agent(mcp_servers={"tiny": tiny(*words, env={"OWN": "${UNSET:-}own"})}))
+    said, data = model.requests[-1].last.split("\n")
+    argv = ["--key=[secret]", "plain", "/usr/a", ".", "own"]
+    assert (said, json.loads(data)) == ("did it", {"argv": argv, "whole": len(f"--key={SECRET}")})
+    assert "Count in dozens." in model.requests[0].messages[0]["content"]
+
+
+def test_a_forgotten_session_is_started_anew_and_the_call_runs_once(mur, model):
+    sessions, ran = [], []
+
+    class Forgetful(BaseHTTPRequestHandler):
+        """Each session lasts for one call."""
+
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            session = self.headers["Mcp-Session-Id"]
+            if asked["method"] == "initialize":
+                sessions.append(session := f"s{len(sessions)}")
+            self.send_response(404 if session in ran else 200 if "id" in asked else 202)
+            if asked["method"] == "tools/call" and session not in ran:
+                ran.append(session)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Mcp-Session-Id", session)
+            self.end_headers()
+            result = {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {"tools": {}},
+                "serverInfo": {"name": "forgetful", "version": "1"},
+                "tools": [{"name": "do", "inputSchema": {"type": "object"}}],
+                "content": [{"type": "text", "text": f"ran in {session}"}],
+            }
+            if "id" in asked:
+                self.wfile.write(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": result}).encode())
+
+    model.script(Say(calls=[("web__do", {})] * 6), "done")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forgetful) as web:
+        threading.Thread(target=web.serve_forever, args=[0.02], daemon=True).start()
+        servers = {"web": {"url": "http://127.0.0.1:${WEB_PORT}/mcp"}}
+        agent = mur.agent(mcp_servers=servers, capabilities={"network": {"allow": ["127.0.0.1"]}})
+        status = mur.serve(env={"WEB_PORT": str(web.server_port)}).run("go", agent=agent)
+        web.shutdown()
+    assert [text.splitlines()[-1] for text in results(model)] == [f"ran in s{n}" for n in range(6)]
+    assert (len(ran), status.get("warnings")) == (6, None)
+
+
 def test_the_older_sse_transport(server, mur, model):
     model.script(call("web__add", a=1, b=1), lambda asked: asked.last)
     with served("sse") as url:
@@ -224,6 +275,9 @@ def test_a_profile_takes_murs_list_and_asks_first(server, mur, model):
         ({"a": {"url": "ftp://example.invalid"}}, "http or https"),
         ({"a": {"command": "absent-program"}}, "E-RUN-006"),
         ({"a": tiny(env={"KEY": "${UNSET}"})}, "KEY for MCP server 'a' is unavailable"),
+        ({"a": tiny("${UNSET}")}, "'UNSET' is not set"),
+        ({"a": tiny("--key=${input:api-key}")}, "only VS Code can ask for ${input:api-key}"),
+        ({"a": {"url": "${UNSET:-ftp://example.invalid}"}}, "http or https"),
     ],
 )
 def test_what_is_wrong_is_said_at_dispatch(server, mur, model, servers, expected):

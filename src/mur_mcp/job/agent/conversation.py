@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mur_mcp.models import Message, ToolCall
+from mur_mcp.files import write_whole
+from mur_mcp.models.messages import Message, ToolCall
 
 _INTERRUPTED = "The job was interrupted before this call finished. It may have run in part, or not at all."
 _CONTINUE = "Continue from where you stopped."
@@ -17,13 +18,11 @@ class Conversation:
     """Only ever added to, until it is compacted: providers sign and cache what came before."""
 
     def __init__(self, path: Path, task: str, message: str | None) -> None:
-        self._path = path
+        self._path, self.task = path, task
         # What follows the last newline was cut by a crash.
         saved = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        self.messages: list[Message] = []
-        self.replace(
-            [Message.model_validate_json(line) for line in saved] or [Message(role="user", text=task)]
-        )
+        self.messages = list(map(Message.model_validate_json, saved)) or [Message(role="user", text=task)]
+        self.replace(self.messages)
         for call in self._unanswered():
             self.add(Message(role="tool", text=_INTERRUPTED, tool_call_id=call.id, is_error=True))
         if message or self.messages[-1].role == "assistant":
@@ -38,9 +37,7 @@ class Conversation:
         self.add(Message(role="user", text=text))
 
     def replace(self, messages: Sequence[Message]) -> None:
-        draft = self._path.with_suffix(".new")
-        draft.write_bytes(b"".join(map(_line, messages)))
-        draft.replace(self._path)
+        write_whole(self._path, b"".join(map(_line, messages)))
         self.messages = list(messages)
 
     def forget_reasoning(self) -> None:

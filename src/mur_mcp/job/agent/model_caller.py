@@ -1,19 +1,66 @@
-"""Calls to the model: within the budget, on the record, and compacting a conversation that no longer fits."""
+"""Calls to the model: within the budget, and compacting a conversation that no longer fits."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 
-import anyio
-
-from mur_mcp import models as llm
 from mur_mcp.config.models import Model
-from mur_mcp.job.agent.context import ContextGauge, as_text
 from mur_mcp.job.agent.conversation import Conversation
-from mur_mcp.job.agent.prefix import Prefix
-from mur_mcp.job.agent.recorder import Recorder
-from mur_mcp.job.seam import Warned
-from mur_mcp.job.session import Session
-from mur_mcp.models import ContextOverflow, Message, ReasoningRefused, Reply, Request
+from mur_mcp.job.agent.recorder import AgentRecorder
+from mur_mcp.models.client import ModelChain
+from mur_mcp.models.messages import ContextOverflow, Message, ModelReply, ModelRequest, ReasoningRefused
+from mur_mcp.models.prices import context_window
 from mur_mcp.models.providers import is_ollama
+
+_CHARS_PER_TOKEN = 4
+# Ollama cuts a prompt to no less than half of its smallest default context, of 2,048.
+_LEAST_CUT_TOKENS = 1000
+# A tokenizer gives nearly every word a token or more.
+_TOKENS_PER_WORD = 0.9
+_WORD = re.compile(r"\w+")
+
+
+def as_text(message: Message) -> str:
+    calls = "".join(
+        f"\ncalls {call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in message.tool_calls
+    )
+    return f"{message.role}: {message.text}{calls}"
+
+
+def _least_tokens(request: ModelRequest) -> int:
+    texts = (request.system, *map(as_text, request.messages))
+    return round(sum(len(_WORD.findall(text)) for text in texts) * _TOKENS_PER_WORD)
+
+
+class ContextGauge:
+    """Follows one conversation by the token counts of its replies."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._counted_messages = 0
+        # How many more tokens than its words the conversation is known to have.
+        self._surplus = 0
+
+    def count(self, request: ModelRequest, reply: ModelReply) -> None:
+        self.tokens = reply.input_tokens + reply.output_tokens
+        self._counted_messages = len(request.messages) + 1
+
+    def estimate(self, messages: Sequence[Message]) -> int:
+        """The last count, and what has been added since. 0 before there is a count."""
+        added = sum(len(message.text) for message in messages[self._counted_messages :])
+        return self.tokens and self.tokens + added // _CHARS_PER_TOKEN
+
+    def was_cut(self, request: ModelRequest, reply: ModelReply) -> bool:
+        """Whether the server counted fewer tokens than the request must have had."""
+        surplus = reply.input_tokens - _least_tokens(request)
+        # Some templates show the tools only after a user's message.
+        tools = sum(len(tool.model_dump_json()) for tool in request.tools) // 3
+        if reply.input_tokens >= _LEAST_CUT_TOKENS and surplus < max(0, self._surplus - tools):
+            return True
+        self._surplus = max(self._surplus, surplus)
+        return False
+
 
 _SHRINK_ATTEMPTS = 5
 # Ollama makes room for a reply by forgetting the prompt, so a share of its context is kept free.
@@ -33,28 +80,31 @@ def clip(text: str, size: int) -> str:
     )
 
 
+@dataclass
 class ModelCaller:
     """Gets one conversation its next reply."""
 
-    def __init__(self, session: Session, prefix: Prefix, task: str, conversation: Conversation) -> None:
-        assert session.capsule.manifest.inference
-        self._inference = session.capsule.manifest.inference
-        self._session, self._prefix, self._task, self._conversation = session, prefix, task, conversation
-        self._gauge = ContextGauge()
-        # The tokens that Ollama has room for, once it has said so or cut a request.
-        self._ollama_room: int | None = None
+    chain: ModelChain
+    # Returns once the budget allows a call.
+    permit: Callable[[], Awaitable[object]]
+    record: AgentRecorder
+    prefix: ModelRequest
+    conversation: Conversation
+    _gauge: ContextGauge = field(default_factory=ContextGauge)
+    # The tokens that Ollama has room for, once it has said so.
+    _ollama_room: int | None = None
 
-    async def next_reply(self) -> Reply:
+    async def next_reply(self) -> ModelReply:
         if self._nearly_full():
             await self._compact()
         for _ in range(_SHRINK_ATTEMPTS - 1):
-            only_the_task = [message.text for message in self._conversation.messages] == [self._task]
+            only_the_task = [each.text for each in self.conversation.messages] == [self.conversation.task]
             try:
                 reply = await self._ask()
                 if only_the_task or not reply.context_full:
                     return reply
             except ReasoningRefused:
-                self._conversation.forget_reasoning()
+                self.conversation.forget_reasoning()
                 continue
             except ContextOverflow:
                 if only_the_task:
@@ -62,83 +112,69 @@ class ModelCaller:
             await self._compact()
         return await self._ask()
 
-    async def _ask(self) -> Reply:
-        request = Request(self._prefix.system, self._conversation.messages, self._prefix.tools)
-        reply = await self._complete(request, Recorder(self._session), self._gauge)
-        self._gauge.count(request, reply)
-        return reply
+    async def _ask(self) -> ModelReply:
+        request = self.prefix._replace(messages=self.conversation.messages)
+        return await self._complete(request, self._gauge, shown=True)
 
     def _nearly_full(self) -> bool:
-        tokens = self._gauge.estimate(self._conversation.messages)
+        tokens = self._gauge.estimate(self.conversation.messages)
         if self._ollama_room and tokens >= self._ollama_room * _OLLAMA_SHARE:
             what = f"the conversation was compacted to fit Ollama's context of {self._ollama_room} tokens"
-            self._session.host.emit(Warned(f"{what} — {_MORE_CONTEXT}"))
+            self.record.warn(f"{what} — {_MORE_CONTEXT}")
             return True
-        window = llm.context_window(self._session.capsule.models[0]) if tokens else None
-        return bool(window and tokens >= window * self._inference.compaction.threshold)
+        window = context_window(self.chain.models[0]) if tokens else None
+        return bool(window and tokens >= window * self.chain.inference.compaction.threshold)
 
-    async def _complete(self, request: Request, recorder: Recorder, gauge: ContextGauge) -> Reply:
-        session, inference = self._session, self._inference
-        await session.host.permit_model_call()
-        try:
-            reply = await session.machine.llm.complete(
-                session.capsule.models,
-                request,
-                recorder,
-                first_delta=inference.first_delta_timeout_secs,
-                idle=inference.idle_timeout_secs,
-                on_wait=recorder.waiting,
-            )
-        except anyio.get_cancelled_exc_class():
-            recorder.cut_short()
-            raise
-        session.totals.input_tokens += reply.input_tokens
-        session.totals.output_tokens += reply.output_tokens
+    async def _complete(self, request: ModelRequest, gauge: ContextGauge, *, shown: bool) -> ModelReply:
+        await self.permit()
+        with self.record.listening(shown=shown):
+            reply = await self.chain.complete(request, self.record)
+        self.record.totals.input_tokens += reply.input_tokens
+        self.record.totals.output_tokens += reply.output_tokens
         if is_ollama(reply.model):
-            self._ollama_room = self._ollama_room or await session.machine.llm.ollama_context(reply.model)
+            self._ollama_room = self._ollama_room or await self.chain.ollama_context(reply.model)
             if gauge.was_cut(request, reply):
                 raise self._cut_by_ollama(reply.model, reply.input_tokens)
+        gauge.count(request, reply)
         return reply
 
     def _cut_by_ollama(self, model: Model, tokens_read: int) -> ContextOverflow:
         """The reply answers a request that the model never saw whole, so nothing of it is kept."""
-        self._session.output.clear()
-        self._session.trace.write("context_truncated", model=model.model, input_tokens=tokens_read)
+        self.record.output.clear()
+        self.record.trace.write("context_truncated", model=model.model, input_tokens=tokens_read)
         what = f"Ollama cut a request to fit the context of {model.model}"
-        self._session.host.emit(Warned(f"{what}, so its reply was dropped — {_MORE_CONTEXT}"))
+        self.record.warn(f"{what}, so its reply was dropped — {_MORE_CONTEXT}")
         return ContextOverflow("E-LLM-003", f"{what}: it read only {tokens_read} tokens", _MORE_CONTEXT)
 
     async def _compact(self) -> None:
-        session, messages, tokens = self._session, self._conversation.messages, self._gauge.tokens
-        effects = await session.fire(
+        messages, tokens = self.conversation.messages, self._gauge.tokens
+        effects = await self.record.fire(
             "compaction",
-            messages=messages,
+            messages=[{"role": message.role, "content": message.text} for message in messages],
             session_tokens=tokens,
-            threshold=self._inference.compaction.threshold,
-            model=session.capsule.models[0].model,
-            system_prompt=self._prefix.system,
+            threshold=self.chain.inference.compaction.threshold,
+            model=self.chain.models[0].model,
+            system_prompt=self.prefix.system,
         )
-        self._conversation.replace(effects.replace_context or [await self._digest(messages)])
-        session.trace.write("compaction", tokens_before=tokens, messages_before=len(messages))
+        self.conversation.replace(effects.replace_context or [await self._digest(messages)])
+        self.record.trace.write("compaction", tokens_before=tokens, messages_before=len(messages))
         self._gauge = ContextGauge()
 
     async def _digest(self, messages: Sequence[Message]) -> Message:
         """The task word for word, the model's notes on the work, and the last step."""
-        record = "\n\n".join(map(as_text, messages)).removeprefix(f"user: {self._task}")
+        record = "\n\n".join(map(as_text, messages)).removeprefix(f"user: {self.conversation.task}")
         size, notes = min(len(record) // 2, 2 * (self._ollama_room or len(record))), ""
         for _ in range(_SHRINK_ATTEMPTS):
-            request = Request(_SUMMARIZE, [Message(role="user", text=clip(record, size))], ())
+            request = ModelRequest(_SUMMARIZE, [Message(role="user", text=clip(record, size))], ())
             try:
-                reply = await self._complete(request, Recorder(self._session, shown=False), ContextGauge())
+                reply = await self._complete(request, ContextGauge(), shown=False)
             except ContextOverflow:
                 size //= 2
             else:
-                notes = reply.message.text + (
-                    "" if reply.ending == "end_turn" else "\n[these notes were cut short]"
-                )
+                notes = reply.message.text + "\n[these notes were cut short]" * (reply.ending != "end_turn")
                 break
         text = (
-            f"{self._task}\n\n[The conversation so far was compacted to fit. "
+            f"{self.conversation.task}\n\n[The conversation so far was compacted to fit. "
             f"Notes on it:]\n{clip(notes, max(size // 2, 1000))}"
             f"\n\n[It ended with:]\n{record[len(record) - min(size // 4, 8000) :]}"
         )

@@ -1,6 +1,5 @@
 """A script capsule: its task is in task.md, and its result in out/result.txt."""
 
-import fcntl
 import os
 import stat
 import time
@@ -13,13 +12,13 @@ from typing import Any
 import anyio
 
 from mur_mcp.errors import MurError, Refusal, quoted
-from mur_mcp.job.artifacts.calling import call_component, work_mount
-from mur_mcp.job.artifacts.tools import invoke
+from mur_mcp.files import try_lock
+from mur_mcp.job.artifacts.tools import Artifacts, work_mount
 from mur_mcp.job.seam import Settlement
-from mur_mcp.job.session import Session
+from mur_mcp.job.session import Approvals, Session, Totals
 from mur_mcp.records.folder import elapsed_ms
 from mur_mcp.records.logs import OutputLog
-from mur_mcp.wasm import Grants, Mount
+from mur_mcp.wasm.call import Export, GuestGrants, Preopen
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TURN_SECS = 0.01
@@ -32,14 +31,11 @@ async def run_script(session: Session, task: str, message: str | None = None) ->
     own = not (session.spec.cwd or session.nested)
     # In a folder that is not the job's own, the result must not land among the caller's files.
     out = work.folder / "out" if own and work.writable else session.folder.tmp / f"out-{os.urandom(4).hex()}"
-    mounts = [work] if out.parent == work.folder else [work, Mount(out, "out", True)]
-    imports: dict[str, Any] = {
-        "invoke": partial(_invoke, session),
-        "request-input": session.request_input,
-    }
-    grants = Grants(
-        capsule.manifest.capabilities.limits, mounts, sandbox.granted_variables(), imports, printed.extend
-    )
+    mounts = [work] if out.parent == work.folder else [work, Preopen(out, "out", True)]
+    artifacts, limits = Artifacts.of(session), capsule.manifest.capabilities.limits
+    invoke = partial(_invoke, artifacts, session.approvals, session.totals)
+    imports: dict[str, Any] = {"invoke": invoke, "request-input": session.request_input}
+    grants = GuestGrants(limits, mounts, sandbox.granted_variables(), imports, printed.extend)
     async with _task_file(work.folder, task, own), AsyncExitStack() as stack:
         with suppress(FileExistsError):
             out.mkdir()
@@ -47,7 +43,7 @@ async def run_script(session: Session, task: str, message: str | None = None) ->
         with suppress(FileNotFoundError):
             os.unlink("result.txt", dir_fd=results)
         try:
-            await call_component(session, capsule.component, capsule.name, "script", "run", [], grants)
+            await artifacts.call(Export(capsule.component, capsule.name, "script"), [], grants)
         finally:
             session.folder.append_log(f"script-{capsule.name}", bytes(printed))
             with anyio.CancelScope(shield=True):
@@ -62,7 +58,7 @@ async def _task_file(folder: Path, task: str, own: bool) -> AsyncIterator[None]:
     descriptor = os.open(folder, _FOLDER)
     async with AsyncExitStack() as stack:
         stack.callback(os.close, descriptor)
-        while not _locked(descriptor):
+        while not try_lock(descriptor):
             await anyio.sleep(_TURN_SECS)
         if own:
             _remove_task(descriptor)
@@ -72,18 +68,9 @@ async def _task_file(folder: Path, task: str, own: bool) -> AsyncIterator[None]:
                     stack.callback(_remove_task, descriptor)
                 file.write(task.encode(errors="replace"))
         except FileExistsError:
-            raise MurError(
-                "E-ARG-004", f"{folder} has a task.md, where a script's task must go", "move that file"
-            ) from None
+            what = f"{folder} has a task.md, where a script's task must go"
+            raise MurError("E-ARG-004", what, "move that file") from None
         yield
-
-
-def _locked(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _remove_task(folder: int) -> None:
@@ -106,29 +93,20 @@ def _copy_result(folder: int, output: OutputLog) -> bool:
     return regular
 
 
-async def _invoke(session: Session, name: str, given: dict[str, Any]) -> dict[str, Any] | str:
+async def _invoke(artifacts: Artifacts, approvals: Approvals, totals: Totals, name: str, given: Any) -> Any:
     """tool-registry/invoke. A string is its error."""
-    started, declared = time.monotonic(), [each for each in session.capsule.artifacts if each.role == "tool"]
-    tool = next((each for each in declared if name in (each.name, each.entry.name)), None)
-    answer: dict[str, Any] | str
+    started, capsule, status = time.monotonic(), artifacts.capsule, "ok"
+    tool = next((each for each in capsule.artifacts_of("tool") if name in (each.name, each.entry.name)), None)
     try:
         if not tool:
-            raise Refusal(
-                f"tool {quoted(name)} is not declared",
-                f"add it to `artifacts` in {session.capsule.file.name}",
-            )
-        await session.approvals.authorize(tool.name, {"data": given["data"]})
-        answer = {"attachments": []} | (await invoke(session, tool, given["data"])).fields
+            raise Refusal(f"tool {quoted(name)} is not declared", "add it to `artifacts` in murmur.yaml")
+        await approvals.authorize(tool.name, {"data": given["data"]})
+        answer: Any = {"attachments": []} | (await artifacts.invoke(tool, given["data"])).fields
+        said = answer["data"] or ""
     except MurError as error:
-        answer = str(error)
-        session.folder.log(answer)
-    session.totals.tool_calls += 1
-    sizes = {
-        "input_bytes": len(given["data"] or ""),
-        "output_bytes": len(answer if isinstance(answer, str) else answer["data"] or ""),
-    }
-    status = "error" if isinstance(answer, str) else "ok"
-    session.trace.write(
-        "tool_call", turn=0, tool_name=name[:200], **sizes, duration_ms=elapsed_ms(started), status=status
-    )
+        answer, said, status = str(error), str(error), "error"
+        artifacts.folder.log(answer)
+    totals.tool_calls += 1
+    facts = {"input_bytes": len(given["data"] or ""), "output_bytes": len(said), "status": status}
+    artifacts.trace.write("tool_call", turn=0, tool_name=name[:200], **facts, duration_ms=elapsed_ms(started))
     return answer

@@ -1,22 +1,28 @@
-"""Tool artifacts, components or native programs, for an agent, for a script or by themselves."""
+"""Calling a capsule's artifacts: any component, and its tools, which may also be native programs."""
 
 import json
 import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from mur_mcp.config.capsule import Artifact
+from mur_mcp.config.capsule import Artifact, Capsule
 from mur_mcp.errors import MurError
-from mur_mcp.job.artifacts.calling import call_component, work_mount
 from mur_mcp.job.seam import Settlement
 from mur_mcp.job.session import Session
+from mur_mcp.process.process import Exit
+from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms
 from mur_mcp.records.logs import CAP_BYTES, OutputLog
-from mur_mcp.sandbox import Exit, Sandbox
-from mur_mcp.wasm import Grants
+from mur_mcp.sandbox.sandbox import Sandbox
+from mur_mcp.wasm.call import CallDeadline, Export, GuestGrants, Preopen
+from mur_mcp.wasm.runtime import Runtime
 
-if TYPE_CHECKING:
-    from mur_mcp.job.tool import Tool
+
+def work_mount(sandbox: Sandbox) -> Preopen:
+    return Preopen(sandbox.cwd, ".", sandbox.whole_folder_is_writable())
 
 
 @dataclass(frozen=True)
@@ -40,30 +46,52 @@ class ToolResult:
         return "\n".join([str(fields.get("data") or fields.get("summary") or ""), *notes])
 
 
-async def invoke(session: Session, tool: Artifact, data: str | None) -> ToolResult:
-    own = tool.entry.capabilities
-    sandbox = session.sandbox.narrowed(own) if own else session.sandbox
-    if tool.manifest.native:
-        return await _invoke_native(session, sandbox, tool, data)
-    limits = session.capsule.manifest.capabilities.limits
-    if own:
-        limits = limits.model_copy(
-            update={k: min(getattr(limits, k), getattr(own.limits, k)) for k in own.limits.model_fields_set}
-        )
-    imports = {"request-input": session.request_input}
-    printed = partial(session.folder.append_log, f"tool-{tool.name}")
-    grants = Grants(limits, [work_mount(sandbox)], sandbox.granted_variables(), imports, printed)
-    result = await call_component(session, tool.payload, tool.name, "tool", "run", [{"data": data}], grants)
-    if not isinstance(result, dict):
-        raise MurError("E-RUN-001", f"{tool.name} did not return a tool-result")
-    return ToolResult(result)
+@dataclass(frozen=True)
+class Artifacts:
+    """Calls one capsule's components and tools, and puts each call on the job's record."""
+
+    capsule: Capsule
+    sandbox: Sandbox
+    runtime: Runtime
+    folder: JobFolder
+    trace: Trace
+    request_input: Callable[[str], Awaitable[str]]
+
+    @classmethod
+    def of(cls, session: Session) -> "Artifacts":
+        runtime, ask = session.machine.wasm, session.request_input
+        return cls(session.capsule, session.sandbox, runtime, session.folder, session.trace, ask)
+
+    async def call(self, export: Export, arguments: Sequence[Any], grants: GuestGrants) -> Any:
+        started, nested = time.monotonic(), self.capsule.kind == "script" and export.role == "tool"
+        try:
+            return await self.runtime.call(export, arguments, grants, nested=nested)
+        except CallDeadline:
+            timing = {"deadline_seconds": grants.limits.deadline_seconds, "elapsed_ms": elapsed_ms(started)}
+            facts = {"component": export.name, "role": export.role, "call": export.function}
+            self.trace.write("call_deadline", **facts, **timing)
+            raise
+
+    async def invoke(self, tool: Artifact, data: str | None) -> ToolResult:
+        own, limits = tool.entry.capabilities, self.capsule.manifest.capabilities.limits
+        sandbox = self.sandbox.narrowed(own) if own else self.sandbox
+        if tool.manifest.native:
+            return await _invoke_native(sandbox, tool, data, self.folder.logs)
+        if own:
+            least = {k: min(getattr(limits, k), getattr(own.limits, k)) for k in own.limits.model_fields_set}
+            limits = limits.model_copy(update=least)
+        imports = {"request-input": self.request_input}
+        printed = partial(self.folder.append_log, f"tool-{tool.name}")
+        grants = GuestGrants(limits, [work_mount(sandbox)], sandbox.granted_variables(), imports, printed)
+        result = await self.call(Export(tool.payload, tool.name, "tool"), [{"data": data}], grants)
+        if not isinstance(result, dict):
+            raise MurError("E-RUN-001", f"{tool.name} did not return a tool-result")
+        return ToolResult(result)
 
 
-async def _invoke_native(session: Session, sandbox: Sandbox, tool: Artifact, data: str | None) -> ToolResult:
-    request, stem = (
-        json.dumps({"data": data, "log_path": None}).encode(),
-        session.folder.logs / f"tool-{os.urandom(6).hex()}",
-    )
+async def _invoke_native(sandbox: Sandbox, tool: Artifact, data: str | None, logs: Path) -> ToolResult:
+    request = json.dumps({"data": data, "log_path": None}).encode()
+    stem = logs / f"tool-{os.urandom(6).hex()}"
     with OutputLog(stem.with_suffix(".log")) as stdout, OutputLog(stem.with_suffix(".err.log")) as stderr:
         process = await sandbox.spawn([str(tool.payload)], stdin=request, split_stderr=True)
         ended = await process.pump(stdout.write, stderr.write)
@@ -76,50 +104,17 @@ async def _invoke_native(session: Session, sandbox: Sandbox, tool: Artifact, dat
         )
     except (ValueError, KeyError, TypeError, RecursionError):
         status, summary, data = "error" if ended.code else "passed", None, printed
-    fields: dict[str, Any] = {
-        "status": status,
-        "summary": summary,
-        "data": data,
-        "truncated": stdout.total > CAP_BYTES,
-        "metadata": [],
-    }
-    return ToolResult(fields, ended)
+    fields: dict[str, Any] = {"status": status, "summary": summary, "data": data, "metadata": []}
+    return ToolResult({**fields, "truncated": stdout.total > CAP_BYTES}, ended)
 
 
 async def run_tool(session: Session, task: str, message: str | None = None) -> Settlement:
     tool = session.capsule.artifacts[0]
     await session.approvals.authorize(tool.name, {"data": task})
-    result = await invoke(session, tool, task)
+    result = await Artifacts.of(session).invoke(tool, task)
     session.output.write_text(result.text)
-    ending = (
-        Settlement.done()
-        if result.passed
-        else Settlement("failed", f"✗ failed: {tool.name} reported {result.fields.get('status')}")
-    )
-    if ended := result.exit:
-        return replace(
-            ending, exit_code=ended.code, resource_limit=ended.resource_limit, advice=ended.limit_line
-        )
+    failure = Settlement("failed", f"✗ failed: {tool.name} reported {result.fields.get('status')}")
+    ending = Settlement.done() if result.passed else failure
+    if ran := result.exit:
+        return replace(ending, exit_code=ran.code, resource_limit=ran.resource_limit, advice=ran.limit_line)
     return ending
-
-
-def artifact_tools(session: Session) -> list["Tool"]:
-    from mur_mcp.job.tool import REPLY_BYTES, Tool, ToolFailure
-    from mur_mcp.models import ToolSpec
-
-    async def run(tool: Artifact, arguments: dict[str, Any]) -> str:
-        result = await invoke(session, tool, json.dumps(arguments, ensure_ascii=False))
-        if len(text := result.text) > REPLY_BYTES:
-            with OutputLog(session.folder.logs / f"tool-{os.urandom(6).hex()}.log") as whole:
-                whole.write_text(text)
-                text = whole.clipped(REPLY_BYTES)
-        text += f"\n{result.exit.limit_line}" if result.exit and result.exit.limit_line else ""
-        if not result.passed:
-            raise ToolFailure(f"{tool.name} reported {result.fields.get('status')}: {text}")
-        return text
-
-    def spec(tool: Artifact) -> ToolSpec:
-        schema = {"type": "object", "properties": {}} | tool.manifest.input_schema
-        return ToolSpec(name=tool.name, description=tool.manifest.description, input_schema=schema)
-
-    return [Tool(spec(tool), partial(run, tool)) for tool in session.capsule.artifacts if tool.role == "tool"]

@@ -2,30 +2,35 @@
 
 import os
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
+from pydantic import BaseModel
 
 from mur_mcp.config.capabilities import SHELLS
+from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, nearest
-from mur_mcp.job.agent.masking import Mask, MaskedLog
-from mur_mcp.job.commands import advice_on, run_traced, shell_argv, split_words
+from mur_mcp.job.agent.masking import MaskedLog
+from mur_mcp.job.agent.recorder import AgentRecorder
+from mur_mcp.job.agent.toolbox import REPLY_BYTES, STOP_TOOL, Tool, ToolFailure, typed_tool
+from mur_mcp.job.commands import shell_argv, split_words
+from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Acted
-from mur_mcp.job.session import Session
-from mur_mcp.job.tool import REPLY_BYTES, Arguments, Tool, ToolFailure, typed_tool
+from mur_mcp.process.process import Exit
 from mur_mcp.records.folder import elapsed_ms
 from mur_mcp.records.logs import OutputLog
 from mur_mcp.records.text import fenced
-from mur_mcp.sandbox import Exit
 
 
-class _Command(Arguments):
+class _CommandLine(BaseModel):
     command: str
 
 
-class _WorkId(Arguments):
+class _WorkId(BaseModel):
     work_id: str
 
 
@@ -39,26 +44,31 @@ class _Work:
     outcome: str | MurError = ""
 
 
+@dataclass
 class ShellTools:
     """An agent's commands, and those of them that still run."""
 
-    def __init__(self, session: Session, tasks: TaskGroup, mask: Mask) -> None:
-        self._session, self._tasks, self._mask = session, tasks, mask
-        self.background: dict[str, _Work] = {}
-        self._notes: list[str] = []
-        self._noted = anyio.Event()
+    capsule: Capsule
+    advice_on: Callable[[Exit, OutputLog], str | None]
+    run_command: Callable[..., Awaitable[Exit]]
+    logs: Path
+    clock: Clock
+    record: AgentRecorder
+    tasks: TaskGroup
+    _background: dict[str, _Work] = field(default_factory=dict)
+    _notes: list[str] = field(default_factory=list)
+    _noted: anyio.Event = field(default_factory=anyio.Event)
 
     def tools(self) -> list[Tool]:
         tools = []
-        for binary in self._session.capsule.manifest.capabilities.shell.allow:
-            description = (
+        for binary in self.capsule.manifest.capabilities.shell.allow:
+            about = (
                 f"Run a {binary} command line." if binary in SHELLS else f"Run {binary}; give its arguments."
             )
-            tools.append(typed_tool(binary, description, _Command, partial(self._call, binary)))
+            tools.append(typed_tool(binary, about, _CommandLine, partial(self._call, binary)))
+        if any(self.capsule.policy(tool.spec.name) != "deny" for tool in tools):
+            tools.append(typed_tool(STOP_TOOL, "End a background command.", _WorkId, self._stop))
         return tools
-
-    def stop_tool(self) -> Tool:
-        return typed_tool("stop_background", "End a background command.", _WorkId, self._stop)
 
     def take_notes(self) -> list[str]:
         """Completion messages that the model has not seen."""
@@ -67,44 +77,42 @@ class ShellTools:
 
     async def wait_for_note(self) -> bool:
         """False if nothing more will come."""
-        if self.background:
+        if self._background:
             await self._noted.wait()
         return bool(self._notes)
 
-    async def _call(self, binary: str, call: _Command) -> str:
-        session, work = self._session, _Work(binary, call.command)
+    async def _call(self, binary: str, call: _CommandLine) -> str:
+        work = _Work(binary, call.command)
         if binary in SHELLS:
             argv = shell_argv(binary, call.command)
         else:
             words = split_words(call.command)
             argv = words if words[:1] == [binary] else [binary, *words]
-        self._tasks.start_soon(self._run, work, argv)
-        grace, clock = session.capsule.manifest.lifecycle.shell_grace_secs, session.machine.clock
+        self.tasks.start_soon(self._run, work, argv)
+        grace, clock = self.capsule.manifest.lifecycle.shell_grace_secs, self.clock
         with clock.until(clock.now() + grace):
             await work.ended.wait()
         if isinstance(work.outcome, MurError):
             raise work.outcome
         if work.ended.is_set():
             return work.outcome
-        self.background[work.id] = work
+        self._background[work.id] = work
         self._trace("shell_detached", work, grace_ms=round(grace * 1000))
         return (
-            f"$ {work.line}\nStill running after {grace:g}s, "
-            f"so it goes on in the background.\nwork_id: {work.id}\n"
-            f"output: {session.folder.logs / work.id}.log\nYou will "
-            "be told when it ends. End your turn to wait "
-            "for it, or call stop_background if you no longer need it."
+            f"$ {work.line}\nStill running after {grace:g}s, so it goes on in the background.\n"
+            f"work_id: {work.id}\noutput: {self.logs / work.id}.log\nYou will be told when it ends. "
+            "End your turn to wait for it, or call stop_background if you no longer need it."
         )
 
     async def _run(self, work: _Work, argv: list[str]) -> None:
-        started, logs = time.monotonic(), self._session.folder.logs
+        started, logs = time.monotonic(), self.logs
         with (
-            MaskedLog(logs / f"{work.id}.log", self._mask) as stdout,
-            MaskedLog(logs / f"{work.id}.err.log", self._mask) as stderr,
+            MaskedLog(logs / f"{work.id}.log", self.record.mask) as stdout,
+            MaskedLog(logs / f"{work.id}.err.log", self.record.mask) as stderr,
             work.scope,
         ):
             try:
-                ended = await run_traced(self._session, argv, work.line, stdout, stderr)
+                ended = await self.run_command(argv, work.line, stdout, stderr)
             except MurError as error:
                 work.outcome = error
                 self._note(work, f"work_id: {work.id}\nstatus: error\n{error}")
@@ -117,45 +125,35 @@ class ShellTools:
                 self._finish(work, ended, stdout, stderr, elapsed_ms(started))
         work.ended.set()
 
-    def _finish(
-        self, work: _Work, ended: Exit, stdout: OutputLog, stderr: OutputLog, duration_ms: int
-    ) -> None:
-        advice = advice_on(self._session, ended, stderr if stderr.total else stdout)
+    def _finish(self, work: _Work, ended: Exit, stdout: OutputLog, stderr: OutputLog, ms: int) -> None:
+        advice = self.advice_on(ended, stderr if stderr.total else stdout)
         advice = f"\n{advice}" if advice else ""
-        if work.id not in self.background:
+        if work.id not in self._background:
             errors = stderr.clipped(max(REPLY_BYTES // 2, REPLY_BYTES - stdout.total))
             shown = stdout.clipped(max(REPLY_BYTES // 2, REPLY_BYTES - stderr.total))
             streams = f"Stdout:\n{fenced(shown)}\nStderr:\n{fenced(errors)}"
             work.outcome = f"$ {work.line}\nExit code: {ended.code}\n{streams}{advice}"
             return
-        facts = {
-            "status": "error" if ended.code else "ok",
-            "exit_code": ended.code,
-            "duration_ms": duration_ms,
-        }
+        facts = {"status": "error" if ended.code else "ok", "exit_code": ended.code, "duration_ms": ms}
         self._trace("shell_completed", work, **facts, output_path=stdout.path, output_bytes=stdout.total)
         lines = [f"{key}: {value}" for key, value in {"work_id": work.id, **facts}.items()]
-        lines += [
-            f"output: {stdout.path} ({stdout.total} bytes)",
-            f"stderr: {stderr.path} ({stderr.total} bytes)",
-        ]
+        for name, log in (("output", stdout), ("stderr", stderr)):
+            lines.append(f"{name}: {log.path} ({log.total} bytes)")
         self._note(work, "\n".join(lines) + advice)
 
     def _note(self, work: _Work, text: str) -> None:
-        if self.background.pop(work.id, None):
+        if self._background.pop(work.id, None):
             self._notes.append(f"A background command has ended.\n{text}")
             self._noted.set()
-            self._session.host.emit(Acted(frozenset(), advanced=True))
+            self.record.emit(Acted(frozenset(), advanced=True))
 
     async def _stop(self, call: _WorkId) -> str:
-        work = self.background.pop(call.work_id, None)
+        work = self._background.pop(call.work_id, None)
         if work is None:
-            raise ToolFailure(f"no such command is running; {nearest(call.work_id, self.background)}")
+            raise ToolFailure(f"no such command is running; {nearest(call.work_id, self._background)}")
         work.scope.cancel()
         await work.ended.wait()
         return f"Ended {work.id}."
 
-    def _trace(self, event: str, work: _Work, **fields: object) -> None:
-        self._session.trace.write(
-            event, work_id=work.id, binary=work.binary, command=work.line[:4096], **fields
-        )
+    def _trace(self, event: str, work: _Work, **more: object) -> None:
+        self.record.trace.write(event, work_id=work.id, binary=work.binary, command=work.line[:4096], **more)
