@@ -2,17 +2,11 @@
 
 import json
 import re
-import tomllib
-from contextlib import suppress
-from typing import Any
 
-from mur_mcp.agent_clis import events
-from mur_mcp.agent_clis.events import Emit, Ended, JsonLines, Verdict
-from mur_mcp.agent_clis.protocol import Files, Launch, Setup, found
-from mur_mcp.config.agent_clis import CODEX
+from mur_mcp.agent_clis.base import AgentCli, CliLaunch, Files, Setup, found
+from mur_mcp.agent_clis.reports import CliEnding, Json, JsonLines, Reporter, Transcript, Verdict
+from mur_mcp.config.agent_clis import CODEX, read_settings
 from mur_mcp.models.prices import Usage
-
-Json = dict[str, Any]
 
 _VERDICTS: dict[str, Verdict] = {
     "max_output_tokens": "max_tokens",
@@ -22,7 +16,7 @@ _VERDICTS: dict[str, Verdict] = {
 _COUNTS = ("input_tokens", "output_tokens", "cached_input_tokens")
 
 
-class Codex:
+class Codex(AgentCli):
     """Its state folder is CODEX_HOME."""
 
     sign_in = (
@@ -39,7 +33,7 @@ class Codex:
     def users_session(self, session: str) -> Files:
         return found(CODEX.path(), _session_file(session))
 
-    def setup(self, launch: Launch) -> Setup:
+    def setup(self, launch: CliLaunch) -> Setup:
         env, files = {"CODEX_HOME": str(launch.state.path)}, found(CODEX.path(), "*.toml .env")
         # Its own sandbox cannot start inside ours, so it is on only where ours is not.
         if launch.model.transport == "acp":
@@ -50,13 +44,11 @@ class Codex:
         settings = ["allow_login_shell=false", 'approval_policy="never"', "features.plugins=false"]
         args += [word for setting in (*settings, _without_mcp_servers()) for word in ("-c", setting)]
         args += ["-m", launch.model.model] if launch.model.model else []
-        return Setup(env, [*args, *(["resume", launch.resume] if launch.resume else []), "-"], files)
+        args += ["resume", launch.resume] if launch.resume else []
+        return Setup(env, [*args, "-"], files, stdin=launch.first_words)
 
-    def stdin(self, launch: Launch, prompt: str) -> str:
-        return "\n\n".join(filter(None, (None if launch.resume else launch.system, prompt)))
-
-    def transcript(self, launch: Launch, emit: Emit) -> "_Transcript":
-        return _Transcript(launch, emit)
+    def transcript(self, launch: CliLaunch, report: Reporter) -> Transcript:
+        return _CodexTranscript(launch, report)
 
 
 def _session_file(session: str) -> str:
@@ -65,17 +57,15 @@ def _session_file(session: str) -> str:
 
 def _without_mcp_servers() -> str:
     """Settings are merged, so each of the user's servers must be turned off by name."""
-    names = []
-    with suppress(OSError, ValueError):
-        names = list(tomllib.loads((CODEX.path() / "config.toml").read_text()).get("mcp_servers", ()))
+    names = (read_settings(CODEX.path() / "config.toml") or {}).get("mcp_servers", ())
     entries = (f"{json.dumps(name, ensure_ascii=False)}={{enabled=false}}" for name in names)
     return f"mcp_servers={{{','.join(entries)}}}"
 
 
-class _Transcript:
-    def __init__(self, launch: Launch, emit: Emit) -> None:
+class _CodexTranscript(Transcript):
+    def __init__(self, launch: CliLaunch, report: Reporter) -> None:
         self._state, self._model, self._session = launch.state, launch.model.model, launch.resume
-        self._ended: Ended | None = None
+        self._ended: CliEnding | None = None
         self._last_error = ""
         # Its events do not mark replies, so one is taken to begin with whatever follows a finished call.
         self._between_replies = True
@@ -83,27 +73,27 @@ class _Transcript:
         self._records, self._file, self._offset = JsonLines(self._recorded), "", 0
         self._totals = [0] * len(_COUNTS)
         # Totals run through the whole session, and the earlier runs' share is paid for.
-        self._emit: Emit = lambda _: None
+        self._report, self._counting = report, False
         self.catch_up()
-        self._emit = emit
+        self._counting = True
 
     def take(self, event: Json) -> None:
         self.catch_up()
         match event["type"]:
             case "thread.started":
                 self._session = event["thread_id"]
-                self._emit(events.Opened(event["thread_id"]))
+                self._report.opened(event["thread_id"])
             case "item.started" | "item.completed" if event["item"]["type"] not in ("error", "todo_list"):
                 self._item(event["item"], finished=event["type"] == "item.completed")
             case "turn.completed":
-                self._ended = Ended("done")
+                self._ended = CliEnding("done")
                 self._count(event.get("usage", {}))
             case "turn.failed":
                 self._ended = _failure(event["error"]["message"])
             case "error":
                 self._last_error = event["message"]
                 if self._last_error.startswith("Reconnecting"):
-                    self._emit(events.Retrying(self._last_error))
+                    self._report.retrying(self._last_error)
 
     def catch_up(self) -> None:
         if not self._file and self._session and re.fullmatch(r"[\w-]+", self._session):
@@ -112,23 +102,23 @@ class _Transcript:
             self._offset += len(data)
             self._records.feed(data)
 
-    def ending(self, stderr: str) -> Ended | None:
+    def ending(self, stderr: str) -> CliEnding | None:
         if re.search("thread/resume.*(no rollout found|empty)", stderr):
-            return Ended("no_session")
+            return CliEnding("no_session")
         return self._ended or (_failure(self._last_error) if self._last_error else None)
 
     def _item(self, item: Json, *, finished: bool) -> None:
         known = item.get("id") in self._calls
         if self._between_replies and not known:
             self._between_replies = False
-            self._emit(events.Stepped())
+            self._report.stepped()
         if item["type"] == "agent_message":
-            self._emit(events.Said(item["text"]))
+            self._report.said(item["text"])
         elif item["type"] != "reasoning":
             if not known:
                 self._calls.add(item["id"])
                 details = {key: item[key] for key in item.keys() & {"command", "changes", "tool", "query"}}
-                self._emit(events.Called(item["type"], details))
+                self._report.called(item["type"], details)
             self._between_replies = finished
 
     def _recorded(self, record: Json) -> None:
@@ -139,11 +129,11 @@ class _Transcript:
 
     def _count(self, totals: Json) -> None:
         more = [max(0, totals.get(name, 0) - seen) for name, seen in zip(_COUNTS, self._totals, strict=True)]
-        if any(more):
-            self._totals = [seen + count for seen, count in zip(self._totals, more, strict=True)]
-            self._emit(events.Used(self._model, Usage(more[0], more[1], cache_read=more[2])))
+        self._totals = [seen + count for seen, count in zip(self._totals, more, strict=True)]
+        if any(more) and self._counting:
+            self._report.used(self._model, Usage(more[0], more[1], cache_read=more[2]))
 
 
-def _failure(message: str) -> Ended:
+def _failure(message: str) -> CliEnding:
     verdicts = (verdict for pattern, verdict in _VERDICTS.items() if re.search(pattern, message))
-    return Ended(next(verdicts, "failed"), message)
+    return CliEnding(next(verdicts, "failed"), message)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from mur_mcp.agent_clis.protocol import Files, Launch, Setup, found
+from mur_mcp.agent_clis.base import AgentCli, CliLaunch, Files, Setup, found
 from mur_mcp.config.agent_clis import GEMINI, read_settings
 from mur_mcp.config.yaml_file import merged
 
@@ -12,7 +12,7 @@ _SETTINGS = "settings.json .env google_accounts.json gemini-credentials.json ins
 _ASK_ALWAYS = b'[[rule]]\ntoolName = "*"\nargsPattern = "."\ndecision = "ask_user"\npriority = 0\n'
 
 
-class Gemini:
+class Gemini(AgentCli):
     """Its state folder is GEMINI_CLI_HOME, in which it keeps `.gemini`."""
 
     sign_in = (
@@ -25,7 +25,7 @@ class Gemini:
     def logins(self) -> Files:
         return found(GEMINI.path(), "oauth_creds.json", ".gemini")
 
-    def setup(self, launch: Launch) -> Setup:
+    def setup(self, launch: CliLaunch) -> Setup:
         env = {
             "GEMINI_CLI_HOME": str(launch.state.path),
             "GEMINI_CLI_TRUST_WORKSPACE": "true",

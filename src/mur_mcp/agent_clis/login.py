@@ -1,16 +1,20 @@
-"""A job's copy of the user's login. A refresh token works once, so new tokens must reach both sides."""
+"""Lends a job the user's settings and login. A refresh token works once, so new tokens reach both sides."""
 
 import json
-import os
 import re
-import tempfile
 import time
 from base64 import urlsafe_b64decode
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mur_mcp.agent_clis.state_folder import StateFolder
+import anyio
+
+from mur_mcp.agent_clis.base import AgentCli, StateFolder
+from mur_mcp.config.agent_clis import read_settings
+from mur_mcp.errors import MurError
+from mur_mcp.files import try_lock, write_whole
 
 # Only these come back from a job. A login file can also name a program or a URL to load settings from.
 _TOKEN_FIELDS = frozenset(
@@ -19,19 +23,67 @@ _TOKEN_FIELDS = frozenset(
     | {"access", "refresh", "expires"}
 )
 # In milliseconds since 1970. Codex has none, but its access token is a JWT.
-_EXPIRY = re.compile(rb'"(?:expiresAt|expiry_date|expires)":\s*(\d{1,18})')
-_JWT_CLAIMS = re.compile(rb'"access_token":\s*"[\w-]+\.([\w-]+)\.')
+_EXPIRY = re.compile(r'"(?:expiresAt|expiry_date|expires)": (\d{1,18})')
+_JWT_CLAIMS = re.compile(r'"access_token": "[\w-]+\.([\w-]+)\.')
 # The CLIs refresh a token about this long before it expires.
 _EARLY_SECS = 300
+_EXCHANGE_SECS = 0.25
+_LONGEST_TURN_SECS = 60
 
 
-def needs_refresh(login: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        content = login.read_bytes()
-        times = [int(milliseconds) / 1000 for milliseconds in _EXPIRY.findall(content)]
-        times += [json.loads(urlsafe_b64decode(part + b"=="))["exp"] for part in _JWT_CLAIMS.findall(content)]
-        return any(expiry < time.time() + _EARLY_SECS for expiry in times)
-    return False
+@asynccontextmanager
+async def furnished(
+    state: StateFolder,
+    cli: AgentCli,
+    files: Mapping[str, Path | bytes],
+    refresh_lock: Path,
+    has_answered: Callable[[], bool],
+) -> AsyncIterator[None]:
+    """Settings and logins hold keys, so they lie in the job's folder only while its CLI runs."""
+    originals = cli.logins()
+
+    async def keep_in_step() -> None:
+        turn_ends = anyio.current_time() + _LONGEST_TURN_SECS
+        while logins:
+            await anyio.sleep(_EXCHANGE_SECS)
+            for login in logins:
+                login.exchange()
+            if has_answered() or anyio.current_time() > turn_ends:
+                turn.close()
+
+    with refresh_lock.open("a") as turn, ExitStack() as afterwards:
+        # Jobs that find the login expired start one at a time.
+        while any(map(_needs_refresh, originals.values())) and not try_lock(turn.fileno()):
+            await anyio.sleep(_EXCHANGE_SECS)
+        for name in (*files, *originals):
+            afterwards.callback(state.remove, name)
+        try:
+            state.create()
+            for name, path in cli.shared().items():
+                state.link(name, path.resolve())
+            for name, source in files.items():
+                state.write(name, source if isinstance(source, bytes) else source.read_bytes())
+            logins = [LoginCopy(path, state, name) for name, path in originals.items()]
+        except (NotADirectoryError, IsADirectoryError, PermissionError) as error:
+            what = f"{state.path} cannot be furnished: {error.strerror}: {error.filename}"
+            raise MurError("E-RUN-007", what, "correct that file, or start a new job") from None
+        for login in logins:
+            afterwards.callback(login.exchange)
+        async with anyio.create_task_group() as background:
+            background.start_soon(keep_in_step)
+            yield
+            background.cancel_scope.cancel()
+
+
+def _needs_refresh(login: Path) -> bool:
+    # Claude keeps the logins of the user's MCP servers in the same file, and no job refreshes those.
+    content = json.dumps((read_settings(login) or {}) | {"mcpOAuth": None})
+    times = [int(milliseconds) / 1000 for milliseconds in _EXPIRY.findall(content)]
+    with suppress(ValueError, KeyError, TypeError):
+        times += [
+            float(json.loads(urlsafe_b64decode(f"{part}=="))["exp"]) for part in _JWT_CLAIMS.findall(content)
+        ]
+    return any(expiry < time.time() + _EARLY_SECS for expiry in times)
 
 
 class LoginCopy:
@@ -50,15 +102,10 @@ class LoginCopy:
             if jobs and jobs != self._given:
                 merged = _refreshed(login, json.loads(self._given), json.loads(jobs))
                 if merged != login:
-                    self._save(users := json.dumps(merged, indent=2).encode())
+                    write_whole(self._original, users := json.dumps(merged, indent=2).encode())
             if users != self._given:
                 self._given = users
                 self._state.write(self._name, users)
-
-    def _save(self, content: bytes) -> None:
-        with tempfile.NamedTemporaryFile(dir=self._original.parent, delete=False) as draft:
-            draft.write(content)
-        os.replace(draft.name, self._original)
 
 
 def _refreshed(users: Any, given: Any, jobs: Any, field: str = "") -> Any:

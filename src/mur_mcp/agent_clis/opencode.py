@@ -3,7 +3,7 @@
 import json
 import secrets
 
-from mur_mcp.agent_clis.protocol import Files, Launch, Setup, found
+from mur_mcp.agent_clis.base import AgentCli, CliLaunch, Files, Setup, found
 from mur_mcp.config.agent_clis import OPENCODE_CONFIG, OPENCODE_DATA, read_settings
 
 # Its permissions, for each kind of ACP tool call.
@@ -16,7 +16,7 @@ _PERMISSIONS = {
 }
 
 
-class Opencode:
+class Opencode(AgentCli):
     """Its state folder holds XDG_CONFIG_HOME and XDG_DATA_HOME."""
 
     sign_in = "run `opencode auth login`, or set the provider's key and list it in capabilities.env.allow"
@@ -29,7 +29,7 @@ class Opencode:
     def logins(self) -> Files:
         return found(OPENCODE_DATA.path(), "auth.json", "data/opencode")
 
-    def setup(self, launch: Launch) -> Setup:
+    def setup(self, launch: CliLaunch) -> Setup:
         files = found(OPENCODE_CONFIG.path(), "opencode.json* config.json", "config/opencode")
         asked = [name for kind in launch.restricted for name in _PERMISSIONS.get(kind, ())]
         settings = {

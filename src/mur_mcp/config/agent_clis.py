@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shutil
+import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +31,7 @@ class CliModel(Model):
 
 
 @dataclass(frozen=True)
-class Place:
+class UserFolder:
     """A folder of the user's, which a variable may move."""
 
     variable: str
@@ -41,29 +43,29 @@ class Place:
         return Path(os.environ.get(self.variable) or Path.home() / self.default, self.inside)
 
 
-CLAUDE = Place("CLAUDE_CONFIG_DIR", ".claude")
-CLAUDE_ACCOUNT = Place("CLAUDE_CONFIG_DIR", "")
-CODEX = Place("CODEX_HOME", ".codex")
-GEMINI = Place("GEMINI_CLI_HOME", "", ".gemini")
-OPENCODE_CONFIG = Place("XDG_CONFIG_HOME", ".config", "opencode")
-OPENCODE_DATA = Place("XDG_DATA_HOME", ".local/share", "opencode")
+CLAUDE = UserFolder("CLAUDE_CONFIG_DIR", ".claude")
+CLAUDE_ACCOUNT = UserFolder("CLAUDE_CONFIG_DIR", "")
+CODEX = UserFolder("CODEX_HOME", ".codex")
+GEMINI = UserFolder("GEMINI_CLI_HOME", "", ".gemini")
+OPENCODE_CONFIG = UserFolder("XDG_CONFIG_HOME", ".config", "opencode")
+OPENCODE_DATA = UserFolder("XDG_DATA_HOME", ".local/share", "opencode")
 
-# For each bundled CLI capsule, the JSON files that may show an API key, and the words that do.
-_KEY_SIGNS = {
-    "claude": {
-        (CLAUDE, "settings.json"): {"ANTHROPIC_API_KEY", "apiKeyHelper"},
-        (CLAUDE_ACCOUNT, ".claude.json"): {"primaryApiKey"},
-    },
-    "codex": {(CODEX, "auth.json"): {"OPENAI_API_KEY"}},
-    "gemini": {(GEMINI, "settings.json"): {"gemini-api-key", "vertex-ai"}},
-    "opencode": {
-        (OPENCODE_DATA, "auth.json"): {"api"},
-        (OPENCODE_CONFIG, "opencode.json"): {"apiKey"},
-        (OPENCODE_CONFIG, "opencode.jsonc"): {"apiKey"},
-    },
-}
-NAMES = tuple(_KEY_SIGNS)
+NAMES = ("claude", "codex", "gemini", "opencode")
 _NATIVE = ("codex", "claude")
+
+# The files that say how each CLI signs in, and the words in them that show a subscription or a meter.
+_SIGN_IN_FILES = {
+    "claude": {CLAUDE: "settings.json .credentials.json", CLAUDE_ACCOUNT: ".claude.json"},
+    "codex": {CODEX: "auth.json .env config.toml"},
+    "gemini": {GEMINI: "settings.json"},
+    "opencode": {OPENCODE_DATA: "auth.json", OPENCODE_CONFIG: "opencode.json* config.json"},
+}
+_SUBSCRIBED = {"claudeAiOauth", "CLAUDE_CODE_OAUTH_TOKEN", "refresh_token", "oauth-personal", "oauth"}
+_METERED = re.compile(
+    r"\w+_API_KEY|ANTHROPIC_AUTH_TOKEN|CLAUDE_CODE_USE_(BEDROCK|FOUNDRY|VERTEX|MANTLE)|apiKeyHelper|primaryApiKey"
+    r"|env_key|experimental_bearer_token|api|apiKey"
+)
+_NOT_ITS_OWN = {"projects", "mcp", "mcpServers", "mcp_servers", "mcpOAuth"}
 
 
 def offered(name: str, overrides: Mapping[str, Mapping[str, Any] | None]) -> bool:
@@ -95,7 +97,7 @@ def cli_model(inference: Inference, variables: tuple[str, ...]) -> CliModel:
     return CliModel(
         provider=login,
         model=inference.model or "",
-        billing="usage_billed" if _has_key(login, variables) else "subscription",
+        billing="subscription" if _has_subscription(login, variables) else "usage_billed",
         transport="acp" if over_acp else "process",
         command=os.path.expanduser(command),
         args=inference.args,
@@ -104,26 +106,34 @@ def cli_model(inference: Inference, variables: tuple[str, ...]) -> CliModel:
     )
 
 
-def _has_key(name: str, variables: tuple[str, ...]) -> bool:
-    if any(variable.endswith("_API_KEY") and os.environ.get(variable) for variable in variables):
-        return True
-    signs = _KEY_SIGNS.get(name, {})
-    return any(
-        words & _words_in(read_settings(place.path() / file)) for (place, file), words in signs.items()
-    )
+def _has_subscription(name: str, variables: tuple[str, ...]) -> bool:
+    """Whether the CLI is known to run on one. Any other set-up may be metered, so `cost_usd` binds it."""
+    given = {variable: os.environ.get(variable) for variable in variables}
+    words = _words_in(given)
+    for folder, patterns in _SIGN_IN_FILES.get(name, {}).items():
+        for file in (file for pattern in patterns.split() for file in folder.path().glob(pattern)):
+            words |= _words_in(read_settings(file))
+    return bool(words & _SUBSCRIBED) and not any(map(_METERED.fullmatch, words))
 
 
 def _words_in(value: object) -> set[str]:
     """The names that have a value anywhere in some settings, and the values that are text."""
-    if isinstance(value, dict):
-        return {word for name, inner in value.items() if inner for word in (name, *_words_in(inner))}
-    return {value} if isinstance(value, str) else set()
+    if not isinstance(value, dict):
+        return {value} if isinstance(value, str) else set()
+    inner = {name: each for name, each in value.items() if each and name not in _NOT_ITS_OWN}
+    return {word for name, each in inner.items() for word in (name, *_words_in(each))}
 
 
 def read_settings(file: Path) -> dict[str, Any] | None:
-    """A CLI's JSON file, which may have comments and trailing commas. None if it cannot be read."""
+    """A CLI's .env, TOML or JSON file; JSON may have comments and trailing commas. None if unreadable."""
     with suppress(OSError, ValueError, TypeError):
         text = file.read_text("utf-8-sig")
+        if file.name == ".env":
+            from dotenv import dotenv_values
+
+            return dotenv_values(stream=StringIO(text), interpolate=False)
+        if file.suffix == ".toml":
+            return tomllib.loads(text)
         for extra in (r"//[^\n]*|/\*.*?\*/", r",(?=\s*[]}])"):
             text = re.sub(rf'("(?:\\.|[^"\\])*")|{extra}', r"\1", text, flags=re.DOTALL)
         return {**json.loads(text)}

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -74,7 +73,6 @@ class Pattern(NamedTuple):
         return host == self.host
 
 
-@lru_cache(maxsize=1024)
 def pattern(entry: str) -> Pattern:
     """Raises ValueError if it is malformed."""
     with suppress(ValueError):

@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from mur_mcp.config.agent_clis import cli_model
+from mur_mcp.config.manifest import Inference
 from tests.support.mur import Gate, until
 
 ONE = [{"description": "go"}]
@@ -14,6 +16,8 @@ SAID = {
     "message": {"content": [{"type": "text", "text": "working"}]},
 }
 DONE = {"type": "result", "subtype": "success", "result": "the answer"}
+SUBSCRIBED = {"claudeAiOauth": {"accessToken": "the-access-token", "expiresAt": 2**42}}
+CHATGPT = {"OPENAI_API_KEY": None, "tokens": {"access_token": "a", "refresh_token": "r"}}
 CODEX_SAID = [
     {"type": "thread.started", "thread_id": "s1"},
     {"type": "item.completed", "item": {"type": "agent_message", "text": "working"}},
@@ -124,10 +128,42 @@ def test_an_unknown_command_is_not_taken_for_claude_in_silence(mur):
 @pytest.mark.parametrize(("listed", "seen"), [([], ""), (["ANTHROPIC_API_KEY"], "made-up")])
 def test_it_gets_the_key_that_its_capsule_lists_and_is_then_billable(mur, listed, seen):
     shows, env = 'printf %s "$ANTHROPIC_API_KEY" > key', {"ANTHROPIC_API_KEY": "made-up"}
+    users_file(mur, ".claude/.credentials.json", SUBSCRIBED)
     server = stand_in(mur, "claude", [SAID, DONE], shows, env, env={"allow": listed})
     server.job("go", agent="agent", cwd=mur.project)
     assert (mur.project / "key").read_text() == seen
     assert ("billable" in str(server.handle["warnings"])) == bool(listed)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("claude", "settings.json", {"env": {"ANTHROPIC_AUTH_TOKEN": "t"}}),
+        ("claude", "settings.json", {"env": {"CLAUDE_CODE_USE_BEDROCK": "1"}}),
+        ("claude", "settings.json", {"env": {"CLAUDE_CODE_USE_FOUNDRY": "1"}}),
+        ("claude", ".credentials.json", {"mcpOAuth": {"server": {"accessToken": "t"}}}),
+        ("codex", ".env", "# Mine\r\nexport OPENAI_API_KEY='k'\r\n"),
+        ("codex", "config.toml", '[model_providers.other]\nenv_key = "OTHER_TOKEN"'),
+        ("codex", "auth.json", {}),
+    ],
+)
+def test_it_is_billed_unless_a_subscription_is_known(mur, monkeypatch, name, file, content):
+    monkeypatch.setenv("HOME", str(mur.folder / "user"))
+    inference = Inference(transport="process", command=name)
+    users_file(mur, ".claude/.credentials.json", SUBSCRIBED)
+    users_file(mur, ".claude.json", {"mcpServers": {"other": {"env": {"OTHER_API_KEY": "k"}}}})
+    users_file(mur, ".codex/auth.json", CHATGPT)
+    assert cli_model(inference, ()).billed_as == "subscription"
+    users_file(mur, f".{name}/{file}", content)
+    assert cli_model(inference, ()).billed_as == "usage_billed"
+
+
+def test_an_expired_mcp_login_does_not_make_jobs_start_one_at_a_time(mur):
+    users_file(mur, ".claude/.credentials.json", SUBSCRIBED | {"mcpOAuth": {"server": {"expiresAt": 1}}})
+    together = "mktemp up.XXXX; for n in $(seq 400); do [ $(ls up.* | wc -l) = 2 ] && break; sleep 0.05; done"
+    server = stand_in(mur, "claude", [DONE], f"{together}; ls up.* >> seen")
+    assert server.run("a", "b", agent="agent", cwd=mur.project)["counts"] == {"done": 2}
+    assert len((mur.project / "seen").read_text().split()) == 4
 
 
 @pytest.mark.needs("files")

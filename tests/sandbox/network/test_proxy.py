@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from mur_mcp.sandbox.network import proxy as proxying
-from mur_mcp.sandbox.network import serving
+from mur_mcp.sandbox.network import streams
 from mur_mcp.sandbox.network.edge import relay
 from mur_mcp.sandbox.network.streams import TcpStream
 from tests.support.mur import free_port, until
@@ -208,7 +208,7 @@ def test_connections_are_bounded_for_each_job_and_for_all(proxy, site, monkeypat
             return status(read_head(client)) == 503
 
     full, other = proxy("127.0.0.1"), proxy("127.0.0.1")
-    monkeypatch.setattr(serving.resource, "getrlimit", lambda _: (8 * 130, 8 * 130))
+    monkeypatch.setattr(streams.resource, "getrlimit", lambda _: (8 * 130, 8 * 130))
     with ExitStack() as held:
         for _ in range(128):
             held.enter_context(dial(full.port))

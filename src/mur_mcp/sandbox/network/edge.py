@@ -11,8 +11,7 @@ from anyio.lowlevel import current_token
 from mur_mcp.process.listening import connects_from
 from mur_mcp.sandbox.backend import Confinement
 from mur_mcp.sandbox.network.proxy import serve_proxy
-from mur_mcp.sandbox.network.serving import serve
-from mur_mcp.sandbox.network.streams import TcpStream, both_ways, connect, copy
+from mur_mcp.sandbox.network.streams import TcpStream, both_ways, connect, copy, serve
 
 # Runs a service in the background until the job ends.
 Background = Callable[[Callable[[], Awaitable[object]]], None]

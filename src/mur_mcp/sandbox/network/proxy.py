@@ -17,10 +17,17 @@ from anyio.abc import ByteStream
 
 from mur_mcp.config import hosts
 from mur_mcp.sandbox.network.messages import Reader, head, is_chunked, own_answer, passed_on
-from mur_mcp.sandbox.network.routes import Denied, Resolver, Router, Target, system_resolver
-from mur_mcp.sandbox.network.serving import MOST_CONNECTIONS, serve
-from mur_mcp.sandbox.network.streams import BROKEN, TcpStream, both_ways, connect, copy, offer
-from mur_mcp.sandbox.network.upstream import Upstream
+from mur_mcp.sandbox.network.routes import Denied, Resolver, Router, Target, Upstream, system_resolver
+from mur_mcp.sandbox.network.streams import (
+    BROKEN,
+    MOST_CONNECTIONS,
+    TcpStream,
+    both_ways,
+    connect,
+    copy,
+    offer,
+    serve,
+)
 
 HEAD_SECS = 60
 CONNECT_SECS = 60
