@@ -10,5 +10,6 @@ npm install --silent --ignore-scripts --save-exact --prefix "$tools" \
 export PATH=$tools/node_modules/.bin:$PATH NODE_PATH=$tools/node_modules
 biome check ${FIX:+--write} --error-on-warnings --config-path tests/page/lint.json \
   src/mur_mcp/page/static tests/page/host.js
+.venv/bin/python -m tests.page.declarations > tests/page/shapes.d.ts
 tsc --checkJs --project tests/page
 exec .venv/bin/pytest -m page "${@:-tests/page}"

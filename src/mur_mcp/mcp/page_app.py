@@ -6,11 +6,9 @@ has the model's authority and no more.
 
 from typing import Any
 
-from mcp.server.apps import APP_MIME_TYPE, EXTENSION_ID, client_supports_apps
-from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
-from mcp.server.extension import Extension
+from mcp.server.apps import APP_MIME_TYPE
 from mcp.server.lowlevel.helper_types import ReadResourceContents
-from mcp.types import CallToolRequestParams, CallToolResult
+from mcp.types import CallToolResult
 
 from mur_mcp.errors import MurError
 from mur_mcp.mcp.call import failure
@@ -41,29 +39,3 @@ async def call(supervisor: Supervisor, arguments: dict[str, Any]) -> CallToolRes
         return CallToolResult(content=[], structured_content=await serve_request(supervisor, arguments))
     except MurError as error:
         return failure(error)
-
-
-class PageApp(Extension):
-    """Gives hosts that show apps the page, and the one tool through which it reads and acts."""
-
-    identifier = EXTENSION_ID
-
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-
-    def document(self) -> ReadResourceContents:
-        return document()
-
-    async def offer_tool(self, ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
-        """Middleware. Any other client would show the tool to its model."""
-        result = await call_next(ctx)
-        if ctx.method == "tools/list" and isinstance(result, dict) and client_supports_apps(ctx):
-            return result | {"tools": [*result["tools"], TOOL]}
-        return result
-
-    async def intercept_tool_call(
-        self, params: CallToolRequestParams, ctx: ServerRequestContext[Any, Any], call_next: CallNext
-    ) -> HandlerResult:
-        if params.name != TOOL["name"] or not client_supports_apps(ctx):
-            return await call_next(ctx)
-        return await call(self._supervisor, params.arguments or {})

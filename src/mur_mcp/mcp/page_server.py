@@ -7,10 +7,9 @@ from typing import NoReturn
 
 import uvicorn
 
-from mur_mcp.errors import MurError
 from mur_mcp.mcp.app import MurServer
 from mur_mcp.mcp.lifetime import serve
-from mur_mcp.mcp.standing import HttpServer
+from mur_mcp.mcp.standing import HttpServer, listen
 from mur_mcp.page.launcher import write_launcher
 from mur_mcp.page.web import WebPage
 
@@ -19,11 +18,7 @@ _HOSTS = ("127.0.0.1:*", "localhost:*")
 
 def serve_page(port: int, announce: Callable[[str, Path], None]) -> NoReturn:
     """`announce` is given the page's address, and the file that leads a browser there."""
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        what = f"cannot listen on 127.0.0.1:{port}: {error.strerror}"
-        raise MurError("E-NET-001", what, "pass another --port, or none") from None
+    listener = listen("127.0.0.1", port)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def transport(server: MurServer) -> None:

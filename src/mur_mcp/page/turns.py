@@ -5,35 +5,41 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
+from typing import Any
 
-from mur_mcp.page.logs import open_log, stamp_of
-from mur_mcp.page.requests import Json, ShowTurns
+from mur_mcp.page.shapes import AgentStep, Count, StepsAnswer, Unchanged, Words
 from mur_mcp.records.text import inert, on_screen, one_line
-from mur_mcp.runs.store import Store, job_folder
+from mur_mcp.runs.logs import Log
+from mur_mcp.runs.store import job_folder
+from mur_mcp.runs.supervisor import Supervisor
+
+Json = dict[str, Any]
 
 _STEPS_PER_PAGE = 100
 _SHOWN_CHARS = 6000
-_CONVERSATION = "conversation.jsonl"
 
 
-def source(store: Store, request: ShowTurns, *, whole: bool) -> Path:
-    """An agent CLI keeps its conversation to itself."""
-    run = store.run(request.run)
-    folder = job_folder(run.folder, store.job(run, request.job).job)
-    conversation = folder.result.with_name(_CONVERSATION)
-    return conversation if whole and conversation.exists() else folder.trace
-
-
-def read_steps(path: Path, request: ShowTurns) -> Json:
-    if (stamp := stamp_of(path)) == request.unless:
+async def read_steps(
+    supervisor: Supervisor, run: str, job: int, start: Count | None = None, unless: Words = ""
+) -> StepsAnswer | Unchanged:
+    """The steps from `start` on, or the last ones."""
+    record = supervisor.store.run(run)
+    log, read = Log(supervisor.store, record, job, "trace"), _of_trace
+    conversation = job_folder(record.folder, job).result.with_name("conversation.jsonl")
+    # The conversation holds what `trace.capture` keeps from a model. An agent CLI has none.
+    if supervisor.via == "cli" and conversation.exists():
+        log.path, read = conversation, _of_conversation
+    if (stamp := log.stamp()) == unless:
         return {"unchanged": True}
-    with open_log(path) as file:
-        read = _of_conversation if path.name == _CONVERSATION else _of_trace
-        steps = (step | {"index": index} for index, step in enumerate(read(_records(file))))
-        if request.start is not None:
-            steps = (step for step in islice(steps, request.start, request.start + _STEPS_PER_PAGE))
-        return {"steps": list(deque(steps, _STEPS_PER_PAGE)), "size": _STEPS_PER_PAGE, "stamp": stamp}
+
+    def page() -> list[AgentStep]:
+        with log.open() as file:
+            steps = islice(
+                enumerate(read(_records(file))), start, None if start is None else start + _STEPS_PER_PAGE
+            )
+            return [{**step, "index": index} for index, step in deque(steps, _STEPS_PER_PAGE)]
+
+    return {"steps": await supervisor.machine.in_thread(page), "size": _STEPS_PER_PAGE, "stamp": stamp}
 
 
 def _records(lines: Iterable[bytes]) -> Iterator[Json]:
@@ -43,10 +49,10 @@ def _records(lines: Iterable[bytes]) -> Iterator[Json]:
             yield json.loads(line)
 
 
-def _of_conversation(messages: Iterable[Json]) -> Iterator[Json]:
-    waiting: dict[str, Json] = {}
+def _of_conversation(records: Iterable[Json]) -> Iterator[AgentStep]:
+    waiting: dict[str, AgentStep] = {}
     turn = 0
-    for message in messages:
+    for message in records:
         text = _clipped(message.get("text", ""))
         if message["role"] == "tool":
             if call := waiting.pop(message.get("tool_call_id", ""), None):
@@ -59,23 +65,23 @@ def _of_conversation(messages: Iterable[Json]) -> Iterator[Json]:
     yield from waiting.values()
 
 
-def _of_trace(events: Iterable[Json]) -> Iterator[Json]:
-    for event in events:
+def _of_trace(records: Iterable[Json]) -> Iterator[AgentStep]:
+    for event in records:
         match event["event_type"]:
             case "inference":
                 tokens = f"{event.get('input_tokens', 0):,} tokens in, {event.get('output_tokens', 0):,} out"
                 yield {"kind": "turn", "title": f"Turn {event.get('turn', 0) + 1}", "gist": tokens}
             case "tool_call":
                 state = {"ok": "done", "error": "failed"}.get(event.get("status", ""))
-                outcome = {"state": state, "text": _clipped(event.get("output", ""))}
-                yield _call(event["tool_name"], event.get("input", "")) | outcome
+                call = _call(event["tool_name"], event.get("input", ""))
+                yield call | {"state": state, "text": _clipped(event.get("output", ""))}
             case "inference_retry":
                 yield {"kind": "told", "title": "Retried", "text": _clipped(event.get("reason", ""))}
             case "compaction":
                 yield {"kind": "told", "title": "Conversation compacted"}
 
 
-def _call(tool: str, arguments: object) -> Json:
+def _call(tool: str, arguments: object) -> AgentStep:
     named = arguments if isinstance(arguments, dict) else {"input": arguments} if arguments else {}
     shown = {
         inert(name): _clipped(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -1,191 +1,160 @@
 """Runs and jobs as the page shows them. No answer grows with the number of a run's jobs."""
 
 import time
-from collections import defaultdict
-from pathlib import Path
 
-from mur_mcp.page import requests
-from mur_mcp.page.requests import Json
+from mur_mcp.page import shapes
+from mur_mcp.page.shapes import Count, Words
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import read_tail
 from mur_mcp.records.text import inert, one_line
-from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, browsing, job_folder
+from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, job_folder
 from mur_mcp.runs.supervisor import Supervisor
 
 _RUNS_PER_PAGE = 30
-_JOBS_PER_PAGE = 100
+JOBS_PER_PAGE = 100
 _QUESTIONS_SHOWN = 5
-_COMPARED_AT_FIRST = 4
 _TITLED_JOBS = 6
 _LINE_CHARS = 160
 
 
-class Views:
-    """The answers that come from the store."""
+async def list_runs(
+    supervisor: Supervisor, before: Count | None = None, find: Words = ""
+) -> shapes.RunsAnswer:
+    """The runs that have not ended, and a page of the others."""
+    store = supervisor.store
+    with store.snapshot():
+        found = store.recent_runs(_RUNS_PER_PAGE + 1, before, find)
+        listed, pinned = found[:_RUNS_PER_PAGE], [] if find or before else store.unended_runs()
+        runs = [_run_row(supervisor, run) for run in {run.key: run for run in (*pinned, *listed)}.values()]
+    return {**circumstances(supervisor), "runs": runs, "older": listed[-1].key if found != listed else None}
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._store = supervisor, supervisor.store
 
-    def runs(self, request: requests.ListRuns) -> Json:
-        store = self._store
-        with store.db.snapshot():
-            ids = browsing.run_ids(store.db, request.find, request.before, _RUNS_PER_PAGE + 1)
-            listed = [store.run(run_id) for run_id in ids[:_RUNS_PER_PAGE]]
-            pinned = [] if request.find or request.before else store.unended_runs()
-            runs = [self._run(run) for run in {run.key: run for run in (*pinned, *listed)}.values()]
-        return self._context() | {"runs": runs, "older": listed[-1].key if len(ids) > len(listed) else None}
-
-    def run(self, request: requests.ShowRun) -> Json:
-        store = self._store
-        with store.db.snapshot():
-            run = store.run(request.run)
-            chosen = browsing.JobFilter(store.db, run.key, request.state, request.find)
-            total = chosen.count()
-            pages = max(1, -(-total // _JOBS_PER_PAGE))
-            page = min(request.page, pages - 1)
-            numbers = chosen.numbers(page * _JOBS_PER_PAGE, _JOBS_PER_PAGE, by_round=bool(run.fleet))
-            jobs = {job.job: job for job in store.jobs_numbered(run.key, numbers)}
-            return self._context() | {
-                "run": self._whole_run(run),
-                "jobs": self._rows(run, [jobs[number] for number in numbers]),
-                "paging": {"page": page, "pages": pages, "size": _JOBS_PER_PAGE, "total": total},
-            }
-
-    def job(self, request: requests.ShowJob) -> Json:
-        store = self._store
-        with store.db.snapshot():
-            run = store.run(request.run)
-            job = store.job(run, request.job)
-            folder = job_folder(run.folder, job.job)
-            details = {
-                "task": inert(job.task),
-                "cwd": _text(job.cwd),
-                "error": _text(job.error),
-                "advice": _text(job.advice),
-                "branch": _text(job.branch),
-                "terminal": bool(job.terminal),
-                "turns": job.iterations,
-                "leaders": [{"name": name, "job": store.job(run, name).job} for name in job.after[:50]],
-                "question": _question(job) if run.live and job.question else None,
-                "hasDiff": not run.fleet and folder.diff.exists(),
-                "isAgent": job.iterations > 0 or folder.result.with_name("conversation.jsonl").exists(),
-                "endsAt": _wall(store.deadlines(run.key).get(job.job)) if run.live else None,
-            }
-            row = self._rows(run, [job])[0]
-            return self._context() | {"run": self._whole_run(run), "job": row | details}
-
-    def channel(self, request: requests.ShowChannel) -> Json:
-        events = self._store.channel(self._store.run(request.run).key, request.last + 1)
-        shown = [
-            {"at": event.at, "kind": event.kind, "sender": inert(event.sender), "text": inert(event.text)}
-            for event in events[len(events) > request.last :]
-        ]
-        return {"events": shown, "more": len(events) > request.last}
-
-    def candidates(self, request: requests.Compare) -> tuple[Json, list[Path]]:
-        """The isolated jobs to compare, and their diffs."""
-        store = self._store
-        run = store.run(request.run)
-        isolated = store.jobs_numbered(run.key, browsing.jobs_with_changes(store.db, run.key, _JOBS_PER_PAGE))
-        jobs = [store.job(run, number) for number in request.jobs] or isolated[:_COMPARED_AT_FIRST]
-        view = {
-            "run": self._whole_run(run),
-            "jobs": self._rows(run, jobs),
-            "choices": [{"job": job.job, "name": _text(job.name)} for job in isolated],
-            "most": requests.MOST_COMPARED,
-        }
-        return self._context() | view, [job_folder(run.folder, job.job).diff for job in jobs]
-
-    def _context(self) -> Json:
-        supervisor, problem = self._supervisor, self._store.db.problem
-        may_approve = supervisor.via == "cli" or supervisor.settings_or_defaults().parallel_jobs.allow_yes
-        return {"now": time.time(), "mayApprove": may_approve, "storeProblem": problem and str(problem)}
-
-    def _run(self, run: RunRecord) -> Json:
-        store, summary = self._store, self._supervisor.summary(run)
-        request, first = store.request(run), store.jobs(run.key, _TITLED_JOBS)
-        askers = browsing.JobFilter(store.db, run.key, "blocked").numbers(0, _QUESTIONS_SHOWN * run.live)
-        dead = summary["liveness"] == "dead"
+async def show_run(
+    supervisor: Supervisor, run: str, state: Words = "", find: Words = "", page: Count = 0
+) -> shapes.RunAnswer:
+    """A run, with a page of its jobs."""
+    store = supervisor.store
+    with store.snapshot():
+        record = store.run(run)
+        chosen = store.job_numbers(record, state, find)
+        pages = max(1, -(-len(chosen) // JOBS_PER_PAGE))
+        page = min(page, pages - 1)
+        numbers = chosen[page * JOBS_PER_PAGE :][:JOBS_PER_PAGE]
+        jobs = {job.job: job for job in store.jobs_numbered(record.key, numbers)}
         return {
-            "id": run.id,
-            "title": one_line(request.goal or run.fleet or _title(first), _LINE_CHARS),
-            "state": "dead" if dead and summary["state"] != "abandoned" else summary["state"],
-            "liveness": summary["liveness"],
-            "counts": summary["counts"],
-            "startedAt": run.started_at,
-            "endedAt": run.owner.beat_wall if dead else run.ended_at,
-            "cwd": _text(request.cwd or next((job.cwd for job in first), None)),
-            "fleet": run.fleet,
-            "round": run.round,
-            "cost": run.cost_usd,
-            "isolation": request.isolation,
-            "pid": run.owner.pid,
-            "questions": [_question(job) for job in store.jobs_numbered(run.key, askers)],
+            **circumstances(supervisor),
+            "run": run_details(supervisor, record),
+            "jobs": job_rows(supervisor, record, [jobs[number] for number in numbers]),
+            "page": page,
+            "pages": pages,
+            "first": page * JOBS_PER_PAGE,
+            "total": len(chosen),
         }
 
-    def _whole_run(self, run: RunRecord) -> Json:
-        ends = self._store.deadlines(run.key).values() if run.live and run.fleet else ()
-        return self._run(run) | {
-            "settlement": _text(run.settlement),
-            "activity": _text(run.activity) if run.live else None,
-            "result": _text(run.result),
-            "warnings": [inert(warning) for warning in run.warnings],
-            "costCap": run.cost_cap,
-            "endsAt": _wall(max(ends, default=None)),
-            "branch": _text(run.branch),
-            "diffstat": _text(run.diffstat),
-            "hasDiff": JobFolder(run.folder).diff.exists(),
+
+async def show_job(supervisor: Supervisor, run: str, job: int) -> shapes.JobAnswer:
+    store = supervisor.store
+    with store.snapshot():
+        record = store.run(run)
+        shown, folder = store.job(record, job), job_folder(record.folder, job)
+        details: shapes.JobDetails = {
+            **job_rows(supervisor, record, [shown])[0],
+            "task": inert(shown.task),
+            "cwd": _text(shown.cwd),
+            "terminal": bool(shown.terminal),
+            "turns": shown.iterations,
+            "leaders": [job_name(store.job(record, name)) for name in shown.after[:50]],
+            "question": _question(shown) if record.live and shown.question else None,
+            "has_diff": not record.fleet and folder.diff.exists(),
+            "is_agent": shown.iterations > 0 or folder.result.with_name("conversation.jsonl").exists(),
         }
-
-    def _rows(self, run: RunRecord, jobs: list[JobRecord]) -> list[Json]:
-        earlier: dict[int, list[AttemptRecord]] = defaultdict(list)
-        for job in jobs:
-            if job.attempt > 1:
-                earlier[job.job] = self._store.earlier_attempts(run.key, job.job)
-        gone_since = run.owner.beat_wall if run.liveness() == "dead" else None
-        return [
-            {
-                "job": job.job,
-                "name": _text(job.name),
-                "agent": job.agent,
-                "summary": one_line(job.task, _LINE_CHARS),
-                "after": job.after[:20],
-                "service": _text(job.ready),
-                "cost": job.cost_usd,
-                "diffstat": _text(job.diffstat),
-                "remark": _remark(run, job),
-                "attempts": [_attempt(each, gone_since) for each in (*earlier[job.job], job)],
-            }
-            for job in jobs
-        ]
+        return {**circumstances(supervisor), "run": run_details(supervisor, record), "job": details}
 
 
-def _attempt(attempt: AttemptRecord, gone_since: float | None) -> Json:
-    state, ended_at = attempt.state, attempt.ended_at
-    if state in UNFINISHED and gone_since:
-        state, ended_at = "dead", max(gone_since, attempt.started_at or 0)
-    elif state == "running" and attempt.ready_at:
-        state = "ready"
-    elif attempt.stop_reason == "skipped":
-        state = "skipped"
+async def show_channel(supervisor: Supervisor, run: str, last: Count) -> shapes.ChannelAnswer:
+    events = supervisor.store.channel(supervisor.store.run(run).key, last + 1)
+    more = len(events) > last
+    lines: list[shapes.ChannelLine] = [
+        {"at": event.at, "kind": event.kind, "sender": inert(event.sender), "text": inert(event.text)}
+        for event in events[more:]
+    ]
+    return {"events": lines, "more": more}
+
+
+def circumstances(supervisor: Supervisor) -> shapes.Circumstances:
+    problem = supervisor.store.problem
+    may_approve = supervisor.via == "cli" or supervisor.settings_or_defaults().parallel_jobs.allow_yes
     return {
-        "attempt": attempt.attempt,
-        "state": state,
-        "startedAt": attempt.started_at,
-        "readyAt": attempt.ready_at,
-        "endedAt": ended_at,
-        "exitCode": attempt.exit_code,
-        "settlement": _text(attempt.settlement),
-        "facts": _inert_throughout(attempt.facts),
+        "now": time.time(),
+        "may_approve": may_approve,
+        "store_problem": str(problem) if problem else None,
     }
 
 
-def _inert_throughout(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _inert_throughout(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_inert_throughout(each) for each in value]
-    return inert(value) if isinstance(value, str) else value
+def _run_row(supervisor: Supervisor, run: RunRecord) -> shapes.RunRow:
+    store, summary = supervisor.store, supervisor.summary(run)
+    request, dead = store.request(run), summary["liveness"] == "dead"
+    askers = store.job_numbers(run, "blocked")[:_QUESTIONS_SHOWN] if run.live else []
+    return {
+        **summary,
+        "title": one_line(
+            request.goal or run.fleet or _title(store.jobs(run.key, _TITLED_JOBS)), _LINE_CHARS
+        ),
+        "shown_as": "dead" if dead and summary["state"] != "abandoned" else summary["state"],
+        "started_at": run.started_at,
+        "ended_at": run.owner.beat_wall if dead else run.ended_at,
+        "isolation": request.isolation,
+        "pid": run.owner.pid,
+        "questions": [_question(job) for job in store.jobs_numbered(run.key, askers)],
+    }
+
+
+def run_details(supervisor: Supervisor, run: RunRecord) -> shapes.RunDetails:
+    ends = supervisor.store.deadlines(run.key).values() if run.live and run.fleet else ()
+    return {
+        **_run_row(supervisor, run),
+        "activity": _text(run.activity) if run.live else None,
+        "result": _text(run.result),
+        "warnings": [inert(warning) for warning in run.warnings],
+        "cost_cap": run.cost_cap,
+        "ends_at": _wall(max(ends, default=None)),
+        "branch": _text(run.branch),
+        "diffstat": _text(run.diffstat),
+        "has_diff": JobFolder(run.folder).diff.exists(),
+    }
+
+
+def job_rows(supervisor: Supervisor, run: RunRecord, jobs: list[JobRecord]) -> list[shapes.JobRow]:
+    views, dead = supervisor.views(), run.liveness() == "dead"
+
+    def attempt_row(job: JobRecord, attempt: AttemptRecord) -> shapes.AttemptRow:
+        status, lost = views.job(run, job, attempt), dead and attempt.state in UNFINISHED
+        state = "ready" if attempt.state == "running" and attempt.ready_at else attempt.state
+        return {
+            **status,
+            "attempt": attempt.attempt,
+            "shown_as": "dead" if lost else "skipped" if attempt.stop_reason == "skipped" else state,
+            "started_at": attempt.started_at,
+            "ready_at": attempt.ready_at,
+            "ended_at": (attempt.started_at or 0) + status.get("seconds", 0) if lost else attempt.ended_at,
+        }
+
+    def row(job: JobRecord) -> shapes.JobRow:
+        earlier = supervisor.store.earlier_attempts(run.key, job.job) if job.attempt > 1 else []
+        return {
+            **job_name(job),
+            "summary": one_line(job.task, _LINE_CHARS),
+            "after": list(job.after[:20]),
+            "service": _text(job.ready),
+            "remark": _remark(run, job),
+            "attempts": [attempt_row(job, attempt) for attempt in (*earlier, job)],
+        }
+
+    return [row(job) for job in jobs]
+
+
+def job_name(job: JobRecord) -> shapes.JobName:
+    return {"job": job.job, "name": _text(job.name)}
 
 
 def _remark(run: RunRecord, job: JobRecord) -> str:
@@ -206,14 +175,9 @@ def _title(jobs: list[JobRecord]) -> str:
     return jobs[0].task if jobs else ""
 
 
-def _question(job: JobRecord) -> Json:
-    return {
-        "id": job.question_id,
-        "job": job.job,
-        "name": _text(job.name),
-        "kind": job.question_kind,
-        "text": _text(job.question),
-    }
+def _question(job: JobRecord) -> shapes.OpenQuestion:
+    text = inert(job.question or "")
+    return {**job_name(job), "id": job.question_id or "", "kind": job.question_kind or "", "text": text}
 
 
 def _text(text: str | None) -> str | None:

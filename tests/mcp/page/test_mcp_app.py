@@ -29,7 +29,7 @@ def test_a_host_of_apps_gets_the_page_and_its_tool(mur, mode):
     assert "<link" not in document.text
     assert '<script type="module">' in document.text
     run_id = server.run("true")["run_id"]
-    assert [run["id"] for run in ask(server, "runs").structured_content["runs"]] == [run_id]
+    assert [run["run_id"] for run in ask(server, "runs").structured_content["runs"]] == [run_id]
 
 
 @ERAS
@@ -43,7 +43,7 @@ def test_the_app_approves_only_where_the_model_may(mur, model):
     server = mur.serve(extensions=SHOWS_APPS)
     run = waits_for_approval(mur, server, model, "file")
     shown = ask(server, "run", run=run).structured_content
-    assert not shown["mayApprove"]
+    assert not shown["may_approve"]
     answer = {"run": run, "job": 0, "question": shown["run"]["questions"][0]["id"], "approved": True}
     assert server.error("mur_page", op="answer", **answer).startswith("not authorized:")
     assert server.error("mur_page", op="resume", run=run, message="approve").startswith("not authorized:")

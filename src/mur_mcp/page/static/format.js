@@ -1,7 +1,5 @@
 // Numbers and names as a person reads them.
 
-/** @import { Attempt, JobRow, RunRow } from "./shapes.d.ts" */
-
 /** @param {number} seconds */
 export function duration(seconds) {
   const whole = Math.round(Math.max(0, seconds));
@@ -60,11 +58,11 @@ export function latest(job) {
 }
 
 /**
- * @param {Attempt | RunRow} timed
+ * @param {AttemptRow | RunRow} timed
  * @param {number} now
  */
-export function timeTaken({ startedAt, endedAt }, now) {
-  return startedAt ? duration((endedAt ?? now) - startedAt) : "";
+export function timeTaken({ started_at, ended_at }, now) {
+  return started_at ? duration((ended_at ?? now) - started_at) : "";
 }
 
 /** @param {RunRow} run */
@@ -72,15 +70,12 @@ export function isLive(run) {
   return run.liveness === "alive" || run.liveness === "stalled";
 }
 
-/** @param {Attempt} attempt */
+/** @param {AttemptRow} attempt */
 export function isUnfinished(attempt) {
-  return ["queued", "running", "ready", "blocked"].includes(attempt.state);
+  return ["queued", "running", "ready", "blocked"].includes(attempt.shown_as);
 }
 
-/**
- * @param {string} run
- * @param {number} [job]
- */
-export function addressOf(run, job) {
-  return `#/runs/${encodeURIComponent(run)}${job === undefined ? "" : `/jobs/${job}`}`;
+/** @param {string} state */
+export function stateWord(state) {
+  return { blocked: "waiting for you", dead: "server gone" }[state] ?? state;
 }

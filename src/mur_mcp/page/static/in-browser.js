@@ -1,7 +1,8 @@
 // Starts the page in a browser's tab.
 
-import { Failure } from "./connection.js";
-import { Page } from "./page.js";
+import { rememberWith, show } from "./address.js";
+import { runPage } from "./page.js";
+import { Failure, sendWith } from "./server.js";
 
 const TOKEN = "mur-mcp token";
 const PATIENCE_MS = 10_000;
@@ -14,11 +15,7 @@ function currentAddress() {
   return location.hash;
 }
 
-/**
- * @param {object} request
- * @param {boolean} patient
- */
-async function send(request, patient) {
+sendWith(async (request, patient) => {
   let response;
   let answer;
   try {
@@ -37,14 +34,7 @@ async function send(request, patient) {
   }
   if (!response.ok) throw new Failure("refused", answer.error);
   return answer;
-}
-
-const page = new Page(
-  {
-    send,
-    remember: (address, replace) => history[replace ? "replaceState" : "pushState"](null, "", address),
-    pause: { live: 500, idle: 1000 },
-  },
-  currentAddress(),
-);
-window.addEventListener("popstate", () => page.show(currentAddress()));
+});
+rememberWith((to, replace) => history[replace ? "replaceState" : "pushState"](null, "", to));
+window.addEventListener("popstate", () => show(currentAddress()));
+void runPage(currentAddress(), { live: 500, idle: 1000 });

@@ -1,8 +1,9 @@
 // Starts the page in the frame of an MCP Apps host, to which it speaks JSON-RPC by postMessage.
 
-import { Failure } from "./connection.js";
-import { addressOf } from "./format.js";
-import { Page } from "./page.js";
+import { addressOf, rememberWith, show } from "./address.js";
+import { notify } from "./notices.js";
+import { runPage } from "./page.js";
+import { Failure, sendWith } from "./server.js";
 
 /**
  * @typedef {{theme?: string, containerDimensions?: {maxHeight?: number}, viewState?: {address?: string}}} HostContext
@@ -18,8 +19,7 @@ const METHOD_NOT_FOUND = -32601;
 const awaited = new Map();
 let lastId = 0;
 let mostHeight = MOST_HEIGHT;
-/** @type {Page | null} */
-let page = null;
+const teardown = new AbortController();
 let hasMoved = false;
 
 /** @param {object} message */
@@ -47,15 +47,11 @@ function ask(method, params, patient) {
   });
 }
 
-/**
- * @param {object} request
- * @param {boolean} patient
- */
-async function send(request, patient) {
+sendWith(async (request, patient) => {
   const result = /** @type {ToolResult} */ (await ask("tools/call", { name: "mur_page", arguments: request }, patient));
   if (result.isError) throw new Failure("refused", result.content?.[0]?.text ?? "The host refused it.");
   return result.structuredContent;
-}
+});
 
 function reportHeight() {
   const height = Math.min(mostHeight, Math.max(LEAST_HEIGHT, document.body.offsetHeight));
@@ -73,8 +69,8 @@ function adopt({ theme, containerDimensions }) {
  * @param {ToolResult} result
  */
 function showResult({ isError, content, structuredContent }) {
-  if (isError) page?.connection.notify({ said: content?.[0]?.text ?? "The call failed.", warnings: [] }, true);
-  else if (structuredContent?.run_id && !hasMoved) page?.show(addressOf(structuredContent.run_id));
+  if (isError) notify("failed", content?.[0]?.text ?? "The call failed.");
+  else if (structuredContent?.run_id && !hasMoved) show(addressOf(structuredContent.run_id));
 }
 
 window.addEventListener("message", ({ source, data }) => {
@@ -85,7 +81,7 @@ window.addEventListener("message", ({ source, data }) => {
   else if (method === "ui/notifications/host-context-changed") adopt(params);
   else if (method === "ping" || method === "ui/resource-teardown") post({ id, result: {} });
   else if (id !== undefined) post({ id, error: { code: METHOD_NOT_FOUND, message: `${method} is not served` } });
-  if (method === "ui/resource-teardown") page?.close();
+  if (method === "ui/resource-teardown") teardown.abort();
 });
 
 document.documentElement.dataset.inHost = "";
@@ -93,17 +89,16 @@ const hello = { protocolVersion: "2026-01-26", appInfo: { name: "mur-mcp", versi
 const { hostContext = {}, hostCapabilities = {} } = /** @type {Greeting} */ (await ask("ui/initialize", hello, true));
 const saved = hostContext.viewState?.address;
 
-/** @param {string} address */
-function remember(address) {
+rememberWith((address) => {
   hasMoved = true;
   if (hostCapabilities.viewState && !hostCapabilities.viewState.readOnly) {
     // Without it, a reload only comes back to the run.
     ask("ui/set-view-state", { state: { address } }, false).catch(() => {});
   }
-}
+});
 
 adopt(hostContext);
 hasMoved = Boolean(saved);
 post({ method: "ui/notifications/initialized" });
-page = new Page({ send, remember, pause: { live: 1000, idle: 10_000 } }, saved ?? "#/");
+void runPage(saved ?? "#/", { live: 1000, idle: 10_000 }, teardown.signal);
 new ResizeObserver(reportHeight).observe(document.body);

@@ -2,8 +2,6 @@
 
 import { h } from "./dom.js";
 
-/** @import { LogLine } from "./shapes.d.ts" */
-
 /** @type {[RegExp, string][]} */
 const DIFF_LINES = [
   [/^diff --git /, "file"],

@@ -1,12 +1,13 @@
 // A log of any size. It holds a few windows of lines, and fetches others as they scroll into view.
 
+import { go, numberParam, param, withParams } from "./address.js";
 import { h } from "./dom.js";
 import { bytes } from "./format.js";
 import { logLine } from "./log-lines.js";
 import { searchBox } from "./parts.js";
+import { read } from "./server.js";
+import { refresh } from "./signals.js";
 
-/** @import { Answers, LogName, LogWindow } from "./shapes.d.ts" */
-/** @import { Connection } from "./connection.js" */
 /** @import { Described } from "./dom.js" */
 
 const MOST_WINDOWS = 4;
@@ -14,12 +15,12 @@ const NEAR_PX = 600;
 const AT_END_PX = 8;
 
 /** Follows, scrolls and searches one log. The address holds the search (`find`) and the chosen offset (`at`). */
-export class LogPane {
+class LogPane {
   /** @type {LogWindow[]} Next to each other, in order. */
   #windows = [];
   /** @type {LogWindow | null} The latest, which knows the file's size. */
   #heard = null;
-  /** @type {Answers["search"] & {find: string, stamp?: string}} */
+  /** @type {SearchAnswer & {find: string, stamp?: string}} */
   #found = { find: "", offsets: [], total: 0 };
   /** @type {number | undefined} */
   #at;
@@ -33,19 +34,15 @@ export class LogPane {
   /** @type {{look: string, rows: WeakMap<object, Described>}} */
   #drawn = { look: "", rows: new WeakMap() };
 
-  /**
-   * @param {Connection} connection
-   * @param {LogName} name
-   */
-  constructor(connection, name) {
-    this.connection = connection;
+  /** @param {Pick<Requests["log"], "run" | "job" | "what" | "attempt">} name */
+  constructor(name) {
     this.name = name;
     this.following = name.what !== "diff";
   }
 
   async refresh() {
     const searched = await this.#search();
-    const at = this.connection.number("at");
+    const at = numberParam("at");
     const [first, last] = [this.#windows[0], this.#windows.at(-1)];
     const moved = at !== this.#at;
     this.#at = at;
@@ -60,7 +57,6 @@ export class LogPane {
   }
 
   draw() {
-    const { connection } = this;
     const [heard, isDiff] = [this.#heard, this.name.what === "diff"];
     const toggle = () => this.#follow(!this.following);
     const onkeydown = (/** @type {KeyboardEvent} */ event) => {
@@ -74,7 +70,7 @@ export class LogPane {
       h(
         "div.toolbar",
         {},
-        searchBox(connection, `Search the ${this.name.what}`, onkeydown),
+        searchBox(`Search the ${this.name.what}`, onkeydown),
         this.#found.find && this.#matches(),
         h("span.sub.size", {}, size),
         h("button", { onclick: () => this.#goTo(0) }, "Top"),
@@ -124,36 +120,36 @@ export class LogPane {
 
   /** Resolves to whether it searched. A log that grows is searched again only on a step. */
   async #search() {
-    const find = this.connection.text("find");
+    const find = param("find");
     if (find === this.#found.find && !this.#searchAgain) return false;
     this.#searchAgain = false;
-    const found = find ? await this.connection.read("search", { ...this.name, find }) : { offsets: [], total: 0 };
+    const found = find ? await read("search", { ...this.name, find }) : { offsets: [], total: 0 };
     this.#found = { ...found, find, stamp: this.#heard?.stamp };
-    return find === this.connection.text("find");
+    return find === param("find");
   }
 
   /** @param {number} direction */
   #step(direction) {
     const { offsets, stamp } = this.#found;
-    const at = this.connection.number("at") ?? -1;
+    const at = numberParam("at") ?? -1;
     const next = direction > 0 ? offsets.find((offset) => offset > at) : offsets.findLast((offset) => offset < at);
     this.#searchAgain = stamp !== this.#heard?.stamp;
     const offset = next ?? offsets.at(direction > 0 ? 0 : -1);
-    if (offset === undefined) this.connection.page.refresh();
+    if (offset === undefined) refresh();
     else this.#goTo(offset);
   }
 
   /** @param {number} offset */
   #goTo(offset) {
     this.#at = undefined;
-    this.connection.go(this.connection.address({ at: offset }), true);
+    go(withParams({ at: offset }), true);
   }
 
   /** @param {boolean} following */
   #follow(following) {
     this.following = following;
     if (following && this.#heard) this.#heard = { ...this.#heard, stamp: "" };
-    this.connection.go(this.connection.address(following ? { at: null } : {}), true);
+    go(withParams(following ? { at: null } : {}), true);
   }
 
   /**
@@ -162,7 +158,7 @@ export class LogPane {
    */
   async #load(where, arrange) {
     const wasFollowing = this.following;
-    const window = await this.connection.read("log", { ...this.name, ...where });
+    const window = await read("log", { ...this.name, ...where });
     // The person may have scrolled away meanwhile.
     if ("unchanged" in window || wasFollowing !== this.following) return;
     this.#heard = window;
@@ -203,7 +199,7 @@ export class LogPane {
     this.#scrolledTo = top;
     const atEnd = this.#below() < AT_END_PX;
     if (this.following && !atEnd) this.#follow(false);
-    else if (this.#nearTop() || (this.#below() < NEAR_PX && last.end < last.size)) this.connection.page.refresh();
+    else if (this.#nearTop() || (this.#below() < NEAR_PX && last.end < last.size)) refresh();
   }
 
   /** @param {HTMLElement} element */
@@ -225,4 +221,10 @@ export class LogPane {
     this.#mustReveal = false;
     this.#anchor = null;
   }
+}
+
+/** @param {Pick<Requests["log"], "run" | "job" | "what" | "attempt">} name */
+export function logPanel(name) {
+  const pane = new LogPane(name);
+  return () => pane.refresh().then(() => () => pane.draw());
 }

@@ -1,182 +1,133 @@
 // The frame around the views: it chooses one by the address, keeps it current, and says when it cannot.
 
-import { CompareView } from "./compare-view.js";
-import { Connection, Failure } from "./connection.js";
+import { closeDialog, dialog } from "./actions.js";
+import { address, go, show } from "./address.js";
+import { compareView } from "./compare-view.js";
 import { h, render } from "./dom.js";
 import { clock } from "./format.js";
-import { JobView } from "./job-view.js";
+import { jobView } from "./job-view.js";
 import { keyHelp, obeyKeys } from "./keys.js";
+import { notices } from "./notices.js";
 import { banner, blank } from "./parts.js";
-import { RunView } from "./run-view.js";
-import { RunsView } from "./runs-view.js";
-
-/** @import { Surroundings } from "./shapes.d.ts" */
-/** @import { Shown, View } from "./connection.js" */
-
-const HIDDEN_SLOWDOWN = 5;
+import { runView } from "./run-view.js";
+import { runsView } from "./runs-view.js";
+import { Failure } from "./server.js";
+import { refresh, signals } from "./signals.js";
 
 /**
- * @param {Connection} connection
- * @returns {View}
+ * @typedef {() => Promise<Shown>} View Asks the server, and says how to draw its answer.
+ * @typedef {object} Shown
+ * @property {string} title
+ * @property {Circumstances & {run?: RunRow}} answer
+ * @property {boolean} live Whether it is likely to change.
+ * @property {[string, string][]} trail The name and address of each view above this one.
+ * @property {() => import("./dom.js").Child} body
  */
-function viewFor(connection) {
-  const [, run, job, compare] = /^#\/runs\/([\w.-]+)(?:\/jobs\/(-?\d{1,9})|\/(compare))?$/.exec(connection.path) ?? [];
-  if (job) return new JobView(connection, run, Number(job));
-  if (compare) return new CompareView(connection, run);
-  return run ? new RunView(connection, run) : new RunsView(connection);
+
+const HIDDEN_SLOWDOWN = 5;
+const FAILURES = { lost: "Connection lost", locked: "This page is locked", refused: "This cannot be shown" };
+
+const root = /** @type {HTMLElement} */ (document.getElementById("page"));
+/** @type {{path: string, view: View, shown?: Shown, arriving: boolean}} */
+let current = { path: "#/", view: runsView, arriving: false };
+/** @type {Failure | null} */
+let failure = null;
+let heardAt = 0;
+
+/** @param {string} path */
+function viewFor(path) {
+  const [, run, job, compare] = /^#\/runs\/([\w.-]+)(?:\/jobs\/(-?\d{1,9})|\/(compare))?$/.exec(path) ?? [];
+  if (job) return jobView(run, Number(job));
+  if (compare) return compareView(run);
+  return run ? runView(run) : runsView;
 }
 
-/** The whole page. */
-export class Page {
-  #root = /** @type {HTMLElement} */ (document.getElementById("page"));
-  /** @type {View} */
-  #view;
-  /** @type {Failure | null} */
-  #failure = null;
-  #heardAt = 0;
-  #live = true;
-  #arriving = false;
-  #wake = () => {};
-  #stale = false;
-  #closed = false;
+function header() {
+  const kind = failure?.kind;
+  const link = kind === "lost" ? "Offline" : kind === "locked" ? "Locked" : heardAt ? "Live" : "Connecting";
+  const above = current.shown?.trail ?? (current.path === "#/" ? [] : [["Runs", "#/"]]);
+  const trail = above.map(([name, href]) => h("a", { href }, name));
+  return h(
+    "header.top",
+    {},
+    h("a.brand", { href: "#/" }, "mur-mcp"),
+    h("nav.trail", { "aria-label": "Views above this one" }, trail),
+    h("span.link", { "data-link": link }, link),
+  );
+}
 
-  /**
-   * @param {Surroundings} surroundings
-   * @param {string} address
-   */
-  constructor(surroundings, address) {
-    this.connection = new Connection(surroundings, this);
-    this.#view = viewFor(this.connection);
-    this.show(address);
-    this.#arriving = false;
-    document.addEventListener("click", (event) => this.#followLink(event));
-    document.addEventListener("visibilitychange", () => this.refresh());
-    obeyKeys();
-    void this.#keepCurrent();
+/** @param {Circumstances} answer */
+function trouble({ store_problem }) {
+  if (!failure) return store_problem && banner("stopped", "This may be out of date", store_problem);
+  const { kind, message } = failure;
+  if (kind === "refused") return banner("failed", FAILURES[kind], message);
+  const asOf = `This is how things stood at ${clock(heardAt)}.`;
+  return banner("dead", FAILURES[kind], `${message} ${asOf}`, kind === "lost" && " Trying again…");
+}
+
+function draw() {
+  if (address.path !== current.path) {
+    current = { path: address.path, view: viewFor(address.path), arriving: heardAt > 0 };
+    if (failure?.kind === "refused") failure = null;
+    closeDialog();
   }
-
-  /** @param {string} address */
-  show(address) {
-    const [path, ...query] = address.split("?");
-    const { connection } = this;
-    connection.params = new URLSearchParams(query.join("?"));
-    if (path !== connection.path) {
-      Object.assign(connection, { path, dialog: null });
-      this.#view = viewFor(connection);
-      this.#arriving = true;
-      if (this.#failure?.kind === "refused") this.#failure = null;
-    }
-    this.refresh();
+  const { path, shown } = current;
+  const nothing = failure ? blank(FAILURES[failure.kind], failure.message) : h("p.none", {}, "Loading…");
+  document.title = shown ? `${shown.title} · mur-mcp` : "mur-mcp";
+  render(root, [
+    header(),
+    h("div.troubles", { role: "alert" }, shown && trouble(shown.answer)),
+    h("main", { key: path, class: failure && failure.kind !== "refused" && "cut-off" }, shown?.body() ?? nothing),
+    keyHelp(),
+    notices(),
+    dialog(),
+  ]);
+  if (shown && current.arriving) {
+    current.arriving = false;
+    // A host's frame must not take the keys from its conversation.
+    if (document.hasFocus()) root.querySelector("h1")?.focus();
   }
+}
 
-  refresh() {
-    this.#stale = true;
-    this.#wake();
-    this.redraw();
+async function look() {
+  const asked = current;
+  try {
+    asked.shown = await asked.view();
+    [failure, heardAt] = [null, Date.now() / 1000];
+  } catch (error) {
+    if (asked === current) failure = error instanceof Failure ? error : new Failure("refused", `${error}`);
   }
+  draw();
+}
 
-  close() {
-    this.#closed = true;
+/** @param {MouseEvent} event */
+function followLink(event) {
+  const to = event.target instanceof Element && event.target.closest("a")?.getAttribute("href");
+  if (to && to[0] === "#" && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    go(to);
   }
+}
 
-  redraw() {
-    const shown = this.#view.draw();
-    const cutOff = this.#failure && this.#failure.kind !== "refused";
-    this.#live = shown?.live ?? true;
-    document.title = shown ? `${shown.title} · mur-mcp` : "mur-mcp";
-    render(this.#root, [
-      this.#header(shown),
-      h("div.troubles", { role: "alert" }, this.#trouble(shown)),
-      h("main", { key: this.connection.path, class: cutOff && "cut-off" }, shown?.body ?? this.#nothing()),
-      keyHelp(),
-      h("div.notices", { role: "status" }, this.#notices()),
-      this.connection.dialog?.(),
-    ]);
-    if (shown && this.#arriving) {
-      this.#arriving = false;
-      // A host's frame must not take the keys from its conversation.
-      if (document.hasFocus()) this.#root.querySelector("h1")?.focus();
-    }
-  }
-
-  async #keepCurrent() {
-    while (!this.#closed) {
-      const view = this.#view;
-      this.#stale = false;
-      try {
-        await view.refresh();
-        this.#failure = null;
-        this.#heardAt = Date.now() / 1000;
-      } catch (error) {
-        if (view === this.#view) this.#failure = error instanceof Failure ? error : new Failure("refused", `${error}`);
-      }
-      this.redraw();
-      if (this.#stale) continue;
-      const { pause } = this.connection.surroundings;
-      await new Promise((resolve) => {
-        this.#wake = () => resolve(null);
-        setTimeout(resolve, (this.#live ? pause.live : pause.idle) * (document.hidden ? HIDDEN_SLOWDOWN : 1));
-      });
-    }
-  }
-
-  /** @param {MouseEvent} event */
-  #followLink(event) {
-    const address = event.target instanceof Element && event.target.closest("a")?.getAttribute("href");
-    if (address && address[0] === "#" && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
-      event.preventDefault();
-      this.connection.go(address);
-    }
-  }
-
-  /** @param {Shown | null} shown */
-  #header(shown) {
-    const kind = this.#failure?.kind;
-    const link = kind === "lost" ? "Offline" : kind === "locked" ? "Locked" : this.#heardAt ? "Live" : "Connecting";
-    const trail = shown?.trail ?? (this.connection.path === "#/" ? [] : [["Runs", "#/"]]);
-    return h(
-      "header.top",
-      {},
-      h("a.brand", { href: "#/" }, "mur-mcp"),
-      h(
-        "nav.trail",
-        { "aria-label": "Views above this one" },
-        trail.map(([name, href]) => h("a", { href }, name)),
-      ),
-      h("span.link", { "data-link": link }, link),
-    );
-  }
-
-  /** @param {Shown | null} shown */
-  #trouble(shown) {
-    const failure = this.#failure;
-    if (!shown) return null;
-    if (!failure) return shown.storeProblem && banner("stopped", "This may be out of date", shown.storeProblem);
-    const asOf = `This is how things stood at ${clock(this.#heardAt)}.`;
-    if (failure.kind === "lost") return banner("dead", "Connection lost", `${failure.message} ${asOf} Trying again…`);
-    if (failure.kind === "locked") return banner("dead", "This page is locked", `${failure.message} ${asOf}`);
-    return banner("failed", "This cannot be shown", failure.message);
-  }
-
-  #nothing() {
-    const failure = this.#failure;
-    if (!failure) return h("p.loading", {}, "Loading…");
-    const titles = { lost: "Connection lost", locked: "This page is locked", refused: "This cannot be shown" };
-    return blank(titles[failure.kind], failure.message);
-  }
-
-  #notices() {
-    return this.connection.notices.map(({ key, isError, said, warnings }) =>
-      h(
-        "div.notice",
-        { key, "data-state": isError ? "failed" : warnings.length ? "stopped" : "done" },
-        h(
-          "div",
-          {},
-          [said, ...warnings].map((line) => h("p", {}, line)),
-        ),
-        h("button.quiet", { "aria-label": "Dismiss", onclick: () => this.connection.dismiss(key) }, "×"),
-      ),
-    );
+/**
+ * @param {string} first The address to show.
+ * @param {{live: number, idle: number}} pause Between two looks, in milliseconds.
+ * @param {AbortSignal} [closed]
+ */
+export async function runPage(first, pause, closed) {
+  signals.addEventListener("redraw", draw);
+  signals.addEventListener("refresh", draw);
+  document.addEventListener("click", followLink);
+  document.addEventListener("visibilitychange", refresh);
+  obeyKeys();
+  show(first);
+  while (!closed?.aborted) {
+    const { promise: due, resolve } = Promise.withResolvers();
+    signals.addEventListener("refresh", resolve);
+    await look();
+    const wait = current.shown?.live === false ? pause.idle : pause.live;
+    setTimeout(resolve, wait * (document.hidden ? HIDDEN_SLOWDOWN : 1));
+    await due;
+    signals.removeEventListener("refresh", resolve);
   }
 }

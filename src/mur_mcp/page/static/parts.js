@@ -1,20 +1,14 @@
 // Pieces that several views use.
 
+import { addressOf, go, param, withParams } from "./address.js";
 import { h } from "./dom.js";
-import { ago, counted, dollars, timeTaken } from "./format.js";
+import { stateWord } from "./format.js";
 
-/** @import { Run, RunRow } from "./shapes.d.ts" */
 /** @import { Child } from "./dom.js" */
-/** @import { Connection } from "./connection.js" */
 
-/** @type {Record<string, string>} */
-const WORDS = { blocked: "waiting for you", dead: "server gone" };
+/** @typedef {() => Promise<() => Child>} Panel A tab of a view: asks the server, and says how to draw its answer. */
+
 const STATES = ["blocked", "failed", "stopped", "abandoned", "running", "queued", "done"];
-
-/** @param {string} state */
-export function stateWord(state) {
-  return WORDS[state] ?? state;
-}
 
 /** @param {string} state */
 export function icon(state) {
@@ -82,27 +76,15 @@ export function progress(run) {
   return h("span.progress", { "aria-hidden": "true" }, parts);
 }
 
-/** @param {RunRow} run */
-export function jobCount(run) {
-  return Object.values(run.counts).reduce((sum, count) => sum + count, 0);
-}
+/** @type {(run: string) => [string, string][]} */
+export const trailTo = (run) => [
+  ["Runs", "#/"],
+  [run, addressOf(run)],
+];
 
-/**
- * @param {Run} run
- * @param {number} now
- * @returns {[string, Child][]}
- */
-export function runFacts(run, now) {
-  return [
-    ["Run", h("code", {}, run.id)],
-    ["Started", h("span", { title: new Date(run.startedAt * 1000).toLocaleString() }, ago(run.startedAt, now))],
-    ["Time", timeTaken(run, now)],
-    ["Fleet", run.fleet && `${run.fleet}, ${counted(run.round ?? 0, "round")}`],
-    ["Cost", run.cost !== null && dollars(run.cost)],
-    ["Folder", run.cwd && h("code", {}, run.cwd)],
-    ["Isolation", run.isolation !== "none" && run.isolation],
-    ["Branch", run.branch && h("code", {}, run.branch)],
-  ];
+/** @param {Child[]} links */
+export function pageLinks(...links) {
+  return h("nav.pages", { "aria-label": "Pages" }, links);
 }
 
 /** @param {RunRow} run */
@@ -126,42 +108,32 @@ export function settlement(state, card, ...more) {
 }
 
 /**
- * @param {Connection} connection
  * @param {string} current
- * @param {([string, string] | false)[]} choices The parameter and the name of each.
+ * @param {Record<string, string | false>} choices The name of each, by its parameter.
  */
-export function tabs(connection, current, choices) {
-  const links = choices.map(
-    (choice) =>
-      choice &&
-      h(
-        "a",
-        {
-          href: connection.address({ tab: choice[0], at: null, find: null }),
-          "aria-current": choice[0] === current && "page",
-        },
-        choice[1],
-      ),
-  );
+export function tabs(current, choices) {
+  const links = Object.entries(choices).map(([tab, name]) => {
+    const href = withParams({ tab, at: null, find: null });
+    return name && h("a", { href, "aria-current": tab === current && "page" }, name);
+  });
   return h("nav.tabs", { "aria-label": "Parts of this view" }, links);
 }
 
 /**
  * Its words go into the address as `find`.
- * @param {Connection} connection
  * @param {string} label
  * @param {(event: KeyboardEvent) => void} [onkeydown]
  */
-export function searchBox(connection, label, onkeydown) {
+export function searchBox(label, onkeydown) {
   return h("input", {
     type: "search",
     placeholder: label,
     "aria-label": label,
     maxlength: 200,
-    value: connection.text("find"),
+    value: param("find"),
     onkeydown,
     oninput: (/** @type {{target: HTMLInputElement}} */ { target }) =>
-      connection.go(connection.address({ find: target.value, page: null, before: null, at: null }), true),
+      go(withParams({ find: target.value, page: null, before: null, at: null }), true),
   });
 }
 

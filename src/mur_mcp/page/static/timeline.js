@@ -1,10 +1,9 @@
 // Jobs as rows of bars on one axis of time.
 
+import { addressOf } from "./address.js";
 import { h } from "./dom.js";
-import { addressOf, bytes, counted, dollars, duration, jobName, latest, timeTaken } from "./format.js";
+import { bytes, counted, dollars, duration, jobName, latest, timeTaken } from "./format.js";
 import { icon } from "./parts.js";
-
-/** @import { JobRow, Run } from "./shapes.d.ts" */
 
 // A pause longer than this and than all the work, as before a rerun, is drawn short.
 const LONG_PAUSE_SECS = 5;
@@ -22,7 +21,7 @@ class Axis {
   constructor(jobs, now) {
     const spans = jobs
       .flatMap((job) => job.attempts)
-      .flatMap(({ startedAt, endedAt }) => (startedAt ? [{ from: startedAt, to: endedAt ?? now }] : []))
+      .flatMap(({ started_at, ended_at }) => (started_at ? [{ from: started_at, to: ended_at ?? now }] : []))
       .sort((one, other) => one.from - other.from);
     this.start = spans[0]?.from ?? now;
     this.end = this.start;
@@ -58,13 +57,15 @@ class Axis {
  */
 function track(job, axis, now) {
   const bars = job.attempts.map((attempt) => {
-    const { startedAt, readyAt, state } = attempt;
-    const end = attempt.endedAt ?? now;
+    const { started_at, ready_at, shown_as: state } = attempt;
+    const end = attempt.ended_at ?? now;
     const title = `Attempt ${attempt.attempt}: ${state}, ${timeTaken(attempt, now)}`;
-    if (!startedAt) return null;
+    if (!started_at) return null;
     return [
-      h("span.bar", { "data-state": state, title, style: axis.box(startedAt, readyAt ?? end) }),
-      readyAt ? h("span.bar.serving", { "data-state": state, title: "Serving", style: axis.box(readyAt, end) }) : null,
+      h("span.bar", { "data-state": state, title, style: axis.box(started_at, ready_at ?? end) }),
+      ready_at
+        ? h("span.bar.serving", { "data-state": state, title: "Serving", style: axis.box(ready_at, end) })
+        : null,
     ];
   });
   const pauses = axis.pauses.map(({ from, to }) =>
@@ -75,16 +76,18 @@ function track(job, axis, now) {
 
 /**
  * A fleet's jobs are named "2.step" or "2:purpose", after their round.
- * @param {Run} run
+ * @param {RunRow} run
  * @param {JobRow} job
  */
 function inRound(run, job) {
   const [, round, purpose] = (run.fleet && /^(\d+)[.:](.*)/.exec(job.name ?? "")) || [];
-  return round ? { round, name: job.job < 0 ? purpose : `${job.agent} · ${purpose}` } : { round: "", name: job.name };
+  return round
+    ? { round, name: job.job < 0 ? purpose : `${latest(job).agent} · ${purpose}` }
+    : { round: "", name: job.name };
 }
 
 /**
- * @param {Run} run
+ * @param {RunRow} run
  * @param {JobRow} job
  * @param {Axis} axis
  * @param {number} now
@@ -94,16 +97,16 @@ function row(run, job, axis, now) {
   const { name } = inRound(run, job);
   const leaders = job.after.map((leader) => (run.fleet ? leader.replace(/^\d+\./, "") : leader));
   const tags = [
-    job.service && (attempt.state === "ready" ? "service, ready" : "service"),
+    job.service && (attempt.shown_as === "ready" ? "service, ready" : "service"),
     leaders.length > 0 && `after ${leaders.join(", ")}`,
     job.attempts.length > 1 && counted(job.attempts.length, "attempt"),
-    attempt.facts.flaky && "flaky",
+    attempt.flaky && "flaky",
   ];
-  const memory = attempt.facts.peak_memory_bytes;
+  const memory = attempt.peak_memory_bytes;
   return h(
     "a.row.job",
-    { href: addressOf(run.id, job.job), "data-row": true },
-    icon(attempt.state),
+    { href: addressOf(run.run_id, job.job), "data-row": true },
+    icon(attempt.shown_as),
     h(
       "span.what",
       {},
@@ -115,27 +118,27 @@ function row(run, job, axis, now) {
       ),
       h(
         "span.sub",
-        { class: attempt.state === "failed" && "trouble" },
+        { class: attempt.shown_as === "failed" && "trouble" },
         !name && `${jobName(job)} · `,
-        job.remark || (!run.fleet && job.diffstat) || (name ? job.summary : job.agent),
+        job.remark || (!run.fleet && attempt.diffstat) || (name ? job.summary : attempt.agent),
       ),
     ),
     track(job, axis, now),
     h("span.figure.time", {}, timeTaken(attempt, now)),
     h("span.figure.memory", {}, memory ? bytes(memory) : ""),
-    h("span.figure.cost", {}, job.cost ? dollars(job.cost) : ""),
+    h("span.figure.cost", {}, attempt.cost_usd ? dollars(attempt.cost_usd) : ""),
   );
 }
 
 /**
- * @param {Run} run
+ * @param {RunRow} run
  * @param {JobRow[]} jobs
  * @param {number} now
  */
 export function timeline(run, jobs, now) {
   const axis = new Axis(jobs, now);
   const since = (/** @type {number} */ time) =>
-    time - run.startedAt < 1 && time === axis.start ? "0s" : duration(time - run.startedAt);
+    time - run.started_at < 1 && time === axis.start ? "0s" : duration(time - run.started_at);
   const head = h(
     "li.row.job.head",
     { "aria-hidden": "true" },
@@ -154,5 +157,5 @@ export function timeline(run, jobs, now) {
       h("li", { key: job.job }, row(run, job, axis, now)),
     ];
   });
-  return h("ul.rows.timeline", { class: run.cost !== null && "billed", "aria-label": "Jobs" }, head, rows);
+  return h("ul.rows.timeline", { class: run.cost_usd !== undefined && "billed", "aria-label": "Jobs" }, head, rows);
 }
