@@ -32,9 +32,8 @@ _REMEDIES = {
 
 async def run_agent_cli(session: Session, task: str, message: str | None) -> Settlement:
     capsule, sandbox, totals = session.capsule, session.sandbox, session.totals
-    model, inference = capsule.models[0], capsule.manifest.inference
+    model = capsule.models[0]
     assert isinstance(model, CliModel)
-    assert inference
     progress = Progress(model, session.output, totals, session.approvals)
     stops = AgentStops(capsule, session.spec.resume_with)
     name = session.output.path.parent.name if session.nested else model.provider
@@ -61,14 +60,13 @@ async def run_agent_cli(session: Session, task: str, message: str | None) -> Set
     try:
         if model.billed_as == "usage_billed":  # loads the price list, which is slow
             await session.machine.in_thread(prices.is_priced, model)
-        has_skills = any(artifact.role == "skill" for artifact in capsule.artifacts)
         launch = CliLaunch(
             model,
             state,
-            system=capsule_prompt(capsule) if has_skills else capsule.system_prompt,
+            system=capsule_prompt(capsule) if capsule.artifacts_of("skill") else capsule.system_prompt,
             prompt="\n\n".join(filter(None, (task, message))),
             resume=None,
-            max_turns=inference.max_turns,
+            max_turns=capsule.inference.max_turns,
             budget_usd=await session.host.permit_model_call() if capsule.billable else None,
             confined=sandbox.containment != "advisory",
             restricted=restricted_kinds(capsule),
