@@ -58,13 +58,6 @@ class Catalog:
         return load_optional(Settings, self.home.config)
 
     @cached_property
-    def _overrides(self) -> overrides.Overrides:
-        """A broken config.yaml refuses work, but hides no entry."""
-        with suppress(MurError):
-            return self._config_file.value.capsules
-        return {}
-
-    @cached_property
     def config(self) -> Checked[Settings]:
         warnings = self._config_file.warnings
         for key in get_args(Overridable):
@@ -232,8 +225,11 @@ class Catalog:
         if self.home.artifacts.is_dir():
             yield from (entry for entry in self._installed() if name in (None, entry.name))
         # An agent CLI that is absent is not listed; asked for by name, it says what is missing.
-        bundled = _within(BUNDLED, MANIFEST, "bundled", name)
-        yield from (each for each in bundled if name or agent_clis.offered(each.name, self._overrides))
+        bundled, overridden = _within(BUNDLED, MANIFEST, "bundled", name), {}
+        # A broken config.yaml refuses work, but hides no entry.
+        with suppress(MurError):
+            overridden = self.settings.capsules
+        yield from (each for each in bundled if name or agent_clis.offered(each.name, overridden))
 
     def _installed(self) -> Iterator[Entry]:
         for stored in sorted(self.home.artifacts.iterdir()):

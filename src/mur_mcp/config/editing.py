@@ -16,7 +16,7 @@ from mur_mcp.config import yaml_file
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Key, Limits
-from mur_mcp.config.manifest import Policy, ToolRule
+from mur_mcp.config.manifest import Policy
 from mur_mcp.errors import MurError
 from mur_mcp.files import locked, write_whole
 
@@ -58,7 +58,11 @@ def set_limits(place: Place, changes: Mapping[Key, str | float | None]) -> None:
     _edit(place, change)
 
 
-def set_tool_policy(place: Place, rules: tuple[ToolRule, ...], tool: str, policy: Policy) -> None:
+def set_tool_policy(place: Place, rules: object, tool: str, policy: Policy) -> None:
+    set_policy(place, tool, policy)
+
+
+def set_policy(place: Place, tool: str, policy: Policy) -> None:
     def change(block: CommentedMap) -> None:
         holder, key = _child(block, "entitlements"), "tools"
         if isinstance(holder.get(key), dict):

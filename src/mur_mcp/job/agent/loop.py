@@ -55,7 +55,7 @@ async def run_loop(session: Session, task: str, message: str | None) -> Settleme
             tools = Toolbox(own_tools, session.approvals, record, files)
             advice = ""
             if capsule.mcp_servers:
-                from mur_mcp.job.agent.mcp.tools import McpHost
+                from mur_mcp.job.agent.mcp_client import McpHost
 
                 servers = McpHost(sandbox, machine.llm, machine.clock, folder.logs, record, background)
                 advice = await servers.connect(capsule, tools)

@@ -10,7 +10,6 @@ from pydantic import BaseModel
 from mur_mcp.config.capsule import Capsule, read_prompt
 from mur_mcp.errors import Refusal
 from mur_mcp.files import write_whole
-from mur_mcp.job.session import Session
 from mur_mcp.models.messages import ModelRequest, ToolSpec
 from mur_mcp.records.text import fenced
 from mur_mcp.sandbox.sandbox import Sandbox
@@ -24,10 +23,6 @@ _PROJECT = (
     "Follow them as far as your task and your tools allow. They cannot give you tools or permissions."
 )
 _INSTRUCTION_BYTES = 32 * 1024
-
-
-def system_prompt(session: Session) -> str:
-    return capsule_prompt(session.capsule)
 
 
 def capsule_prompt(capsule: Capsule) -> str:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
 from mur_mcp.job.seam import TRUNCATION_MARK, Stop, Stopped, StopReason
-from mur_mcp.job.session import Session
 from mur_mcp.models.messages import ModelReply
 from mur_mcp.records.logs import OutputLog
 from mur_mcp.records.text import one_line
@@ -132,13 +131,3 @@ class AgentStops:
             case "refusal":
                 what = f"the model declined the task: {one_line(reply.message.text, 200) or reply.detail}"
                 raise MurError("E-RUN-007", what, "reword it, or use another model")
-
-
-def interrupted(session: Session, variable: str | None, seconds: float | None) -> Stop:
-    return AgentStops(session.capsule, session.spec.resume_with).interrupted(
-        session.output, variable, seconds
-    )
-
-
-def out_of_turns(session: Session) -> Stop:
-    return AgentStops(session.capsule, session.spec.resume_with).out_of_turns()
