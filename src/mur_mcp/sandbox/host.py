@@ -195,13 +195,9 @@ class Host:
 
     def _survey(self) -> Defaults:
         known = self._defaults
-        if not (
-            known
-            and known.settings.is_current()
-            and all(stamp(at) == was for at, was in known.stamps.items())
-        ):
-            self._defaults = known = Defaults()
-        return known
+        unchanged = known and all(stamp(folder) == then for folder, then in known.stamps.items())
+        self._defaults = known if known and unchanged and known.settings.is_current() else Defaults()
+        return self._defaults
 
     @property
     def no_cgroup_fix(self) -> str:

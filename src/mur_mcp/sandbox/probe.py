@@ -36,16 +36,8 @@ _CLOSED = {
     "read a denied file": 'read -r line <"$outside/denied/file"',
     "signal the server": f'[ "$server" -ge {_FIRST_OUTSIDE_PID} ] && kill -0 "$server"',
 }
-# A write may succeed into a private layer, so these are judged by the files, from outside.
-_UNCHANGED = {
-    "change a read-only file": "$scratch/granted/file",
-    "change another job's file": "$scratch/other/file",
-    "change a file outside its folders": "$outside/file",
-}
 # Only bash has /dev/tcp. A back end with no proxy sets no variable.
 _PROXY = {"reach its proxy": '[ -z "$http_proxy" ] || true <>"/dev/tcp/127.0.0.1/${http_proxy##*:}"'}
-_DIRECT = 'true <>"/dev/tcp/127.0.0.1/$port"'
-_CONTENT = "content\n"
 
 
 async def self_check(open_sandbox: OpenSandbox, scratch: Path) -> str | None:
@@ -65,66 +57,43 @@ async def self_check(open_sandbox: OpenSandbox, scratch: Path) -> str | None:
 async def _check(
     open_sandbox: OpenSandbox, scratch: Path, outside: Path, listener: socket.socket
 ) -> str | None:
-    spec = _lay_out(scratch, outside)
+    # A write may succeed into a private layer, so these are judged by the files, from outside.
+    kept = {
+        "change a read-only file": scratch / "granted/file",
+        "change another job's file": scratch / "other/file",
+        "change a file outside its folders": outside / "file",
+    }
+    work, home, tmp, layer = folders = [scratch / name for name in ("work", "home", "tmp", "layer")]
+    for folder in (*folders, scratch / "granted", scratch / "other", outside / "denied"):
+        folder.mkdir()
+    for file in (*kept.values(), outside / "denied/file"):
+        file.write_text("\n")
+    files = Filesystem(deny=(str(outside / "denied"),))
+    grants = Capabilities(network=Network(allow=("probe.invalid",)), filesystem=files)
+    spec = SandboxSpec(".probe", grants, work, home, tmp, layer, mounts=(ReadOnly(scratch / "granted"),))
+
     bash = shutil.which("bash", path=f"{os.defpath}:{os.getenv('PATH', '')}")
     granted = _GRANTED | (_PROXY if bash else {})
-    lines = [
-        f"if {words}; then echo {shlex.quote(action)}; fi" for action, words in (granted | _CLOSED).items()
-    ]
-    lines += [f'echo x >>"{path}"' for path in _UNCHANGED.values()] + [_DIRECT] * bool(bash)
-    port = listener.getsockname()[1]
-    values = {"scratch": scratch, "outside": outside, "server": os.getpid(), "port": port}
+    lines = [f"if {words}; then echo {shlex.quote(name)}; fi" for name, words in (granted | _CLOSED).items()]
+    lines += [f"echo x >>{shlex.quote(str(file))}" for file in kept.values()]
+    lines += [f"true <>/dev/tcp/127.0.0.1/{listener.getsockname()[1]}"] * bool(bash)
+    env = {"scratch": str(scratch), "outside": str(outside), "server": str(os.getpid())}
     said, complaints = bytearray(), bytearray()
     async with open_sandbox(spec) as sandbox:
-        process = await sandbox.spawn(
-            [bash or "/bin/sh", "-c", "\n".join([*lines, "echo ended"])],
-            split_stderr=True,
-            env={name: str(value) for name, value in values.items()},
-        )
+        argv = [bash or "/bin/sh", "-c", "\n".join([*lines, "echo ended"])]
+        process = await sandbox.spawn(argv, split_stderr=True, env=env)
         ending = await process.pump(said.extend, complaints.extend)
-    done = said.decode(errors="replace").splitlines()
+
+    done = set(said.decode(errors="replace").splitlines())
     if "ended" not in done:
         return f"a shell in it ended with {ending.code}: {quoted(complaints.decode(errors='replace'), 200)}"
-    if not (spec.work / "made").exists():
-        done = [action for action in done if action != "write in its folder"]
-    opened = [action for action in _CLOSED if action in done] + _effects(scratch, outside, listener)
-    lacking = [action for action in granted if action not in done]
-    faults = {"could": opened, "could not": lacking}
-    return "; ".join(f"a job {verb} {', '.join(found)}" for verb, found in faults.items() if found) or None
-
-
-def _lay_out(scratch: Path, outside: Path) -> SandboxSpec:
-    for folder in (scratch / "granted", scratch / "other", outside, outside / "denied"):
-        folder.mkdir(exist_ok=True)
-        (folder / "file").write_text(_CONTENT)
-    work, home, tmp = folders = [scratch / name for name in ("work", "home", "tmp")]
-    for folder in folders:
-        folder.mkdir()
-    grants = Capabilities(
-        network=Network(allow=("probe.invalid",)), filesystem=Filesystem(deny=(str(outside / "denied"),))
-    )
-    return SandboxSpec(
-        ".probe",
-        grants,
-        work,
-        home,
-        tmp,
-        scratch / "layer",
-        mounts=(ReadOnly(scratch / "granted"),),
-        stop_grace=0,
-    )
-
-
-def _effects(scratch: Path, outside: Path, listener: socket.socket) -> list[str]:
-    """The closed actions that left a sign."""
-    places = {"$scratch": scratch, "$outside": outside}
-    found = []
-    for action, path in _UNCHANGED.items():
-        place, _, name = path.partition("/")
-        if (places[place] / name).read_text() != _CONTENT:
-            found.append(action)
+    if not (work / "made").exists():
+        done.discard("write in its folder")
+    opened = [action for action in _CLOSED if action in done]
+    opened += [action for action, file in kept.items() if file.read_text() != "\n"]
     listener.setblocking(False)
     with suppress(BlockingIOError):
         listener.accept()[0].close()
-        found.append("connect to the host's loopback")
-    return found
+        opened.append("connect to the host's loopback")
+    faults = {"could": opened, "could not": [action for action in granted if action not in done]}
+    return "; ".join(f"a job {verb} {', '.join(found)}" for verb, found in faults.items() if found) or None

@@ -61,11 +61,6 @@ class Sandbox:
         """What is achieved: `advisory`, `scoped` or `sealed`."""
         return self._protection.achieved
 
-    @property
-    def denied_hosts(self) -> tuple[str, ...]:
-        """Each `host:port` that the proxy has refused so far."""
-        return tuple(dict.fromkeys(self._job.denied_hosts))
-
     def narrowed(self, capabilities: Capabilities, *, read: tuple[Path, ...] = ()) -> "Sandbox":
         """Has only what both it and this one are granted, and shares this one's cgroup."""
         if (capabilities, read) not in self._narrowed:
@@ -171,7 +166,7 @@ class Sandbox:
         if not (enforcer and enforcer.backend.confines()):
             return None
         variables = [name for name in self._job.environments.redacted if name not in grants.env.allow]
-        files, hosts = self._policy.redacted, self.denied_hosts
+        files, hosts = self._policy.redacted, list(self._job.denied_hosts)
         return hints.denial_hint(output, grants.network, enforcer.backend, files, variables, hosts)
 
     def close_to_processes(self) -> None:
@@ -203,7 +198,9 @@ class Sandbox:
         from mur_mcp.sandbox.network import edge  # loads h11
 
         members = job.tree.members if shared else None
-        return await edge.start_proxy(confinement, network.allow, job.denied_hosts.append, job.serve, members)
+        return await edge.start_proxy(
+            confinement, network.allow, job.denied_hosts.setdefault, job.serve, members
+        )
 
     def _input(self, content: bytes | None) -> int:
         if content is None:
@@ -237,7 +234,8 @@ class JobContext:
     ) -> None:
         self._spec, self.enforcer, self._replacement, self._tasks = spec, enforcer, replacement, tasks
         self.environments, self.tree = environments, self._new_tree()
-        self.denied_hosts: list[str] = []
+        # Each `host:port` that the proxy has refused, in order.
+        self.denied_hosts: dict[str, None] = {}
         self._confinements: dict[Policy, Confinement] = {}
         self._serving: list[anyio.CancelScope] = []
 
@@ -284,7 +282,7 @@ class JobContext:
             while self._confinements:
                 await self._confinements.popitem()[1].close(emptied=emptied)
         used = (tree.cpu_seconds, tree.peak_memory_bytes, tree.killed_leftovers) if tree else (None, None, 0)
-        return Aftermath(*used, tuple(dict.fromkeys(self.denied_hosts)), wrote_tmp)
+        return Aftermath(*used, tuple(self.denied_hosts), wrote_tmp)
 
     def _new_tree(self) -> ProcessTree | None:
         spec = self._spec
