@@ -32,7 +32,7 @@ async def admit_models(capsule: Capsule) -> list[str]:
     from mur_mcp import models as llm
 
     if capsule.mcp_servers:
-        from mur_mcp.job.agent.mcp.admission import admit_servers
+        from mur_mcp.job.agent.mcp_admission import admit_servers
 
         await admit_servers(capsule)
     network, inference = capsule.manifest.capabilities.network, capsule.manifest.inference
