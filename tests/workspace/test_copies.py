@@ -10,7 +10,7 @@ from tests.support.projects import commit_all, done, git, large, repository, ser
 
 
 def spares(mur):
-    return list(mur.home.glob("mcp/copies/*/spares/*"))
+    return list(mur.home.glob("mcp/projects/*/spares/*"))
 
 
 def test_a_job_sees_the_project_as_it_is(either_server, back_end, mur):
@@ -89,7 +89,7 @@ def test_spare_copies_stay_within_their_bound_and_go_with_their_project(mur):
     assert done(server, "wc -c < data", project, "copy")["output"] == "1000000\n"
     mur.configure(host=mur._settings["host"] | {"spare_copies_max_bytes": 1})
     mur.cli("gc", "--keep", "0")
-    assert [path for path in (mur.home / "mcp/copies").iterdir() if path.is_dir()] == []
+    assert [path for path in (mur.home / "mcp/projects").iterdir() if path.is_dir()] == []
 
 
 def test_a_linked_worktree_and_a_subfolder_have_a_git_of_their_own(either_server, mur):

@@ -1,31 +1,7 @@
-"""The files that a job works on: copies, their changes, and bringing those back."""
+"""A job's files: where it works, what it changed, and bringing that to the user's folder.
 
-from mur_mcp.workspace.applying import Applied
-from mur_mcp.workspace.job_files import open_job_file
-from mur_mcp.workspace.lifecycle import (
-    apply_workspace,
-    collect_copies,
-    open_workspace,
-    plan_workspace,
-    require_isolable,
-    save_workspace,
-)
-from mur_mcp.workspace.planted import watch_folder
-from mur_mcp.workspace.worktree import Changes, Placement, Snapshot, Worktree, WorktreePlan
-
-__all__ = [
-    "Applied",
-    "Changes",
-    "Placement",
-    "Snapshot",
-    "Worktree",
-    "WorktreePlan",
-    "apply_workspace",
-    "collect_copies",
-    "open_job_file",
-    "open_workspace",
-    "plan_workspace",
-    "require_isolable",
-    "save_workspace",
-    "watch_folder",
-]
+A `Workspace` (workspace.py) prepares, records and releases them. A `Snapshot` is a folder at one moment, a
+`ChangeSet` is two of them, and their contents lie once in the project's content store. `KeptChanges`
+(kept.py) reads a record afterwards. Only users_folder.py writes into a user's project, and only branch.py
+into their git.
+"""

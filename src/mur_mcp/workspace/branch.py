@@ -1,17 +1,19 @@
-"""Putting a workspace's changes on a branch of the user's repository, and of each changed submodule."""
+"""The branch of `isolation: worktree`: a change set, exported to the user's repository and its submodules."""
 
 import itertools
 import os
+import tempfile
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from mur_mcp.config.home import Home
 from mur_mcp.errors import warning
-from mur_mcp.workspace.changes import Change, ChangeSet
-from mur_mcp.workspace.checkouts import commit_index, stage
-from mur_mcp.workspace.files import Blobs, is_folder
-from mur_mcp.workspace.git import Git, Repository
-from mur_mcp.workspace.manifest import Checkout, Manifest, within
-from mur_mcp.workspace.worktree import Worktree
+from mur_mcp.workspace.changes import Change, ChangeSet, Record
+from mur_mcp.workspace.git import Checkout, Git, Repository
+from mur_mcp.workspace.snapshot import is_folder, parents, within
+from mur_mcp.workspace.store import Contents
 
 
 @dataclass(frozen=True)
@@ -44,82 +46,134 @@ class Branch:
         self.repository.git("update-ref", "--no-deref", f"refs/heads/{self.name}", commit, expected)
 
 
-class Committer:
-    """Commits only the changed paths, on top of what the snapshot recorded, so nothing else can differ."""
+def checkout_around(path: str, checkouts: Container[str]) -> str:
+    return next((folder for folder in parents(path) if folder in checkouts), "")
 
-    def __init__(self, worktree: Worktree, manifest: Manifest, changes: ChangeSet, blobs: Blobs) -> None:
-        self._worktree, self._manifest, self._changes, self._blobs = worktree, manifest, changes, blobs
+
+def with_branch_start(checkout: Checkout, home: Home, contents: Contents, *, commit: bool) -> Checkout:
+    """Adds its submodules and, for a branch, a commit of HEAD with the user's uncommitted changes."""
+    repository = checkout.repository
+    has_modules = (repository.top / ".gitmodules").exists()
+    if not repository.exists or not (commit or has_modules):
+        return checkout
+    with checkout.git_on(repository.top, contents.folder, users_index=True) as git:
+        staged = git.fields("ls-files", "--stage", "-z") if has_modules else ()
+        submodules = tuple(line.partition("\t")[2] for line in staged if line.startswith("160000"))
+        checkout = replace(checkout, submodules=submodules)
+        if not commit:
+            return checkout
+        head = repository.git.commit_of("HEAD")
+        start = commit_files(git, head, "Uncommitted changes when the run began", home)
+        if start == head:
+            return replace(checkout, commit=start)
+        # No ref holds it yet, so `git gc --prune=now` would take it.
+        with tempfile.TemporaryFile(dir=contents.folder) as pack:
+            revisions = f"{start}\n^{head}\n" if head else f"{start}\n"
+            options = ("--quiet", "--revs", "--stdout", "--window=0", "--missing=allow-any")
+            git.run("pack-objects", *options, stdin=revisions.encode(), stdout=pack)
+            pack.seek(0)
+            return replace(checkout, commit=start, pack=contents.add(pack))
+
+
+def commit_files(git: Git, parent: str | None, message: str, home: Home) -> str:
+    """Goes by the index, so that what a sparse checkout leaves out is not taken as deleted."""
+    fields = git.fields("diff-files", "-z", "--name-status", "--ignore-submodules=dirty")
+    changed = dict(zip(fields[1::2], fields[::2], strict=True))
+    written = [path for path, status in changed.items() if status != "D"]
+    written += [
+        path for path in git.fields("ls-files", "-z", "--others", "--exclude-standard") if path[-1] != "/"
+    ]
+    store = f"{home.root}/" if home.root.is_relative_to(git.folder) else "\0"
+    removed = [path for path, status in changed.items() if status == "D"]
+    _stage(git, removed, [path for path in written if _may_be_committed(f"{git.folder}/{path}", store)])
+    return _commit_index(git, parent, message)
+
+
+def _may_be_committed(path: str, store: str) -> bool:
+    readable = os.access(path, os.R_OK) or os.path.islink(path) or not os.path.exists(path)
+    return readable and not path.startswith(store)
+
+
+def _stage(git: Git, removed: list[str], written: list[str]) -> None:
+    """As `git add` would, but without its look inside submodules, which runs under their config."""
+    if removed:
+        git.fields("update-index", "--force-remove", "-z", "--stdin", given=removed)
+    if written:
+        git.fields("update-index", "--add", "--remove", "--replace", "-z", "--stdin", given=written)
+
+
+def _commit_index(git: Git, parent: str | None, message: str) -> str:
+    """A commit of the index, or `parent` if it holds the same."""
+    tree = git("write-tree", "--missing-ok")
+    if parent and tree == git("rev-parse", f"{parent}^{{tree}}"):
+        return parent
+    return git("commit-tree", tree, "-m", message, *(("-p", parent) if parent else ()))
+
+
+class Exporter:
+    """Commits only the changed paths of the copy at `root`, so nothing else can differ from the base."""
+
+    def __init__(self, record: Record, root: Path, contents: Contents) -> None:
+        self._record, self._root, self._contents = record, root, contents
         self.warnings: list[str] = []
 
-    def commit(self) -> str | None:
+    def export(self) -> str | None:
         """Returns the project's branch, if there is one."""
-        manifest, by_checkout = self._manifest, defaultdict[str, dict[str, Change]](dict)
-        for path, change in self._changes.sources().items():
-            by_checkout[manifest.checkout_of(path)][path] = change
+        record, checkouts = self._record, self._record.base.checkouts
+        whole = self._by_checkout(record.changes)
+        # The user may have committed on the branch since, and what this attempt left alone stays theirs.
+        new = self._by_checkout(replace(record.changes, before=record.exported)) if record.exported else whole
         pointers: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        name = self._changes.summary.branch
+        name = record.summary.branch
         # The innermost first, since its parent records its commit.
-        for holder in sorted(manifest.checkouts, reverse=True):
-            files = self._worktree.root / holder
-            if not (by_checkout[holder] or pointers[holder]) or not _is_reached_directly(str(files)):
+        for holder in sorted(checkouts, reverse=True):
+            files = str(self._root / holder)
+            # The job may have removed a submodule, or put a link in its place.
+            is_there = os.path.isdir(files) and os.path.realpath(files) == files
+            if not (is_there and (whole[holder] or new[holder] or pointers[holder])):
                 continue
-            branch, commit = self._commit_in(holder, by_checkout[holder], pointers[holder])
-            parent = manifest.checkout_of(holder)
+            branch = Branch.find(checkouts[holder].repository, record.branch)
+            commit = self._commit(holder, branch, (new if branch.parent else whole)[holder], pointers[holder])
+            parent = checkout_around(holder, checkouts)
             if not holder:
                 name = branch.name if commit != branch.parent and commit else name
-            elif commit and within(parent, holder) in manifest.checkouts[parent].submodules:
+            elif commit and within(parent, holder) in checkouts[parent].submodules:
                 pointers[parent][within(parent, holder)] = commit
-        self._changes.committed = {
-            path: each.steps[-1].author for path, each in self._changes.sources().items()
-        }
         return name
 
-    def _commit_in(
-        self, holder: str, changes: dict[str, Change], pointers: dict[str, str]
-    ) -> tuple[Branch, str | None]:
+    def _by_checkout(self, changes: ChangeSet) -> defaultdict[str, dict[str, Change]]:
+        found = defaultdict[str, dict[str, Change]](dict)
+        for path, change in changes.sources(self._contents).items():
+            holder = checkout_around(path, self._record.base.checkouts)
+            found[holder][within(holder, path)] = change
+        return found
+
+    def _commit(
+        self, holder: str, branch: Branch, changes: dict[str, Change], pointers: dict[str, str]
+    ) -> str | None:
         """Returns no commit if there is no branch and no need of one."""
-        checkout, wanted = self._manifest.checkouts[holder], self._worktree.branch
-        branch = Branch.find(checkout.repository, wanted)
-        if branch.parent:
-            # The user may have committed there since, and what this attempt left alone stays theirs.
-            committed = self._changes.committed
-            changes = {
-                path: each for path, each in changes.items() if committed.get(path) != each.steps[-1].author
-            }
+        checkout = self._record.base.checkouts[holder]
         parent = branch.parent or checkout.commit
-        with checkout.git_on(self._worktree.root / holder, self._worktree.owner) as git:
-            self._restore_base(git, checkout)
+        written = [path for path, each in changes.items() if each.after and not is_folder(each.after)]
+        removed = [
+            path
+            for path, each in changes.items()
+            if not each.after or (is_folder(each.after) and path not in checkout.submodules)
+        ]
+        with checkout.git_on(self._root / holder, self._contents.folder) as git:
+            if checkout.pack and not git.commit_of(checkout.commit):
+                with self._contents.open_on_disk(checkout.pack) as pack:
+                    git.run("unpack-objects", "-q", stdin=pack)
             git("read-tree", parent)
-            self._stage(git, holder, changes, pointers)
-            commit = commit_index(git, parent, f"Changes from {wanted}")
+            _stage(git, removed, written)
+            if pointers:
+                lines = (f"160000 {commit}\t{path}" for path, commit in pointers.items())
+                git.fields("update-index", "-z", "--index-info", given=lines)
+            commit = _commit_index(git, parent, f"Changes from {self._record.branch}")
         if commit == parent:
-            return branch, branch.parent
+            return branch.parent
         branch.move_to(commit)
         if branch.parent and not branch.exists:
             what = f"the job's branch is checked out, so its new work went to {branch.name}"
             self.warnings.append(warning("W-GIT-001", what, f"run: git merge {branch.name}"))
-        return branch, commit
-
-    def _restore_base(self, git: Git, checkout: Checkout) -> None:
-        if checkout.pack and not git.commit_of(checkout.commit):
-            with open(self._blobs.path(checkout.pack), "rb") as pack:
-                git.run("unpack-objects", "-q", stdin=pack)
-
-    def _stage(self, git: Git, holder: str, changes: dict[str, Change], pointers: dict[str, str]) -> None:
-        submodules = self._manifest.checkouts[holder].submodules
-        removed, written = [], []
-        for path, change in changes.items():
-            name = within(holder, path)
-            if change.after and not is_folder(change.after):
-                written.append(name)
-            elif not (change.after and name in submodules):
-                removed.append(name)
-        stage(git, removed, written)
-        if pointers:
-            lines = (f"160000 {commit}\t{path}" for path, commit in pointers.items())
-            git.fields("update-index", "-z", "--index-info", given=lines)
-
-
-def _is_reached_directly(folder: str) -> bool:
-    """Not if the job removed a submodule, or put a link in its place."""
-    return os.path.isdir(folder) and os.path.realpath(folder) == folder
+        return commit

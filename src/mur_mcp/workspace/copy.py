@@ -1,140 +1,226 @@
-"""A copy of a project on disk. It knows a mark for each of its files, so only what changed is touched."""
+"""A copy of a project on disk, and the spare ones that wait for the next job."""
 
-import marshal
 import os
-import pickle
+import re
 import stat
-from collections.abc import Iterable
-from dataclasses import dataclass
+import sys
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from anyio.from_thread import check_cancelled
-
+from mur_mcp.config.home import Home
 from mur_mcp.records.folder import remove_tree
-from mur_mcp.workspace.dependencies import relocate
-from mur_mcp.workspace.files import Blobs, copy_file, create_file, mark_of, short_hash, walk_own
-from mur_mcp.workspace.manifest import Entry, Manifest, load_manifest
-from mur_mcp.workspace.store import ProjectStore
-from mur_mcp.workspace.worktree import Worktree
+from mur_mcp.workspace.snapshot import (
+    LINK,
+    Entry,
+    Scanner,
+    Snapshot,
+    Stats,
+    add_listing,
+    disk_size,
+    is_folder,
+    joined,
+    list_folder,
+    mode_of,
+    names_and_marks,
+    read_listing,
+    taking_turns,
+)
+from mur_mcp.workspace.store import Contents, Seen, projects_folder, short_hash
+
+# An overlay sets it on a folder that was removed and made again, so that it hides the one beneath.
+OPAQUE = "user.overlay.opaque"
+_LONGEST_SPARE_NS = 14 * 86400 * 10**9
 
 
-@dataclass(frozen=True)
-class Touched:
-    """The paths of a copy that are not as they were given, though their content may be."""
+class Copy(Scanner):
+    """A folder of ours that a job works in: `check_out` fills it, and `scan` finds what the job made of it.
 
-    present: dict[str, os.stat_result]
-    gone: set[str]
+    It is scanned only once the job is gone, so it may open what the job closed and take files without
+    copying.
+    """
 
+    def __init__(self, contents: Contents, root: Path, tree: str) -> None:
+        super().__init__(contents, root, tree)
+        # What a scan found to be not as it was given, though its content may be.
+        self.touched: list[str] = []
 
-class Copy:
-    """The files at a workspace's root. Its records lie in `copy/`, and go with it when it is spare."""
+    def remember(self, news: dict[str, Seen | None]) -> None:
+        """Only `check_out` vouches for files, so a scan that is repeated finds the same ones touched."""
 
-    def __init__(self, worktree: Worktree, store: ProjectStore) -> None:
-        self._worktree, self._store = worktree, store
-        self._root, self._records = worktree.root, worktree.owner / "copy"
-        self._marks: dict[str, int] = {}
+    def listed(self, folder: str) -> tuple[Stats, Stats]:
+        if not folder:
+            self._reset_folder("", os.lstat(self.root))
+        return super().listed(folder)
 
-    def fill(self, snapshot: Path, manifest: Manifest, entries: dict[str, Entry], blobs: Blobs) -> None:
-        """Makes it hold `entries`, which are the snapshot's with any changes that the job starts from."""
-        self.discard()
-        self._start_from_spare(snapshot, manifest, entries)
-        marks = self._marks
-        # Only a folder has no content.
-        folders = (path for path, entry in entries.items() if not entry[1] and marks.get(path) != entry[0])
-        todo = sorted({*folders, *entries.keys() - marks.keys()})
-        for path in todo:
-            relocated = path in manifest.relocated and entries[path] == manifest.entries[path]
-            self._make(path, entries[path], blobs, relocated)
+    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+        if self._reset_folder(path, found):
+            self.touched.append(path)
+        return Entry(mode_of(found))
+
+    def read(self, path: str, found: os.stat_result, folder: int) -> Entry | None:
+        place = f"{self.root}/{path}"
+        self.touched.append(path)
+        if stat.S_ISLNK(found.st_mode):
+            return Entry(LINK, os.readlink(place))
+        if not stat.S_ISREG(found.st_mode):
+            # Git would wait for ever at a pipe called .gitignore.
+            os.unlink(place)
+            return None
+        if not found.st_mode & stat.S_IRUSR:
+            os.chmod(place, found.st_mode | stat.S_IRUSR)
+        return Entry(mode_of(found), self.take(place), found.st_mtime_ns, found.st_size)
+
+    def take(self, place: str) -> str:
+        return self.contents.take(place)
+
+    def check_out(self, held: Snapshot, wanted: Snapshot, stale: Iterable[str] = ()) -> None:
+        """Changes the folder from `held` to `wanted`. The `stale` paths are written afresh in any case."""
+        held = held.edited({path: e._replace(mtime_ns=-1) for path in stale if (e := held.at(path))})
+        pending, modes = [("", held.id, wanted.id)], []
+        news: dict[str, Seen | None] = {}
+        while pending:
+            folder, before, after = pending.pop()
+            old, new = read_listing(self.contents, before), read_listing(self.contents, after)
+            with taking_turns():
+                for name, entry in old.items():
+                    if entry != new.get(name) and not (is_folder(entry) and is_folder(new.get(name))):
+                        place = Path(self.root, folder, name)
+                        remove_tree(place) if is_folder(entry) else place.unlink()
+                for name, entry in new.items():
+                    path, was = joined(folder, name), old.get(name)
+                    if entry == was:
+                        continue
+                    if was and is_folder(was) and is_folder(entry):
+                        os.chmod(f"{self.root}/{path}", 0o700)
+                    else:
+                        self.make(path, entry)
+                    if is_folder(entry):
+                        pending.append((path, was.content if was and is_folder(was) else "", entry.content))
+                        modes.append((path, entry.mode))
+                files = list_folder(f"{self.root}/{folder}")[0]
+            folders = {name: entry for name, entry in new.items() if is_folder(entry)}
+            news[folder] = Seen(
+                add_listing(self.contents, new), disk_size(files), *names_and_marks(files, folders)
+            )
         # Last, since a folder may be read-only.
-        for path in reversed(todo):
-            if stat.S_ISDIR(mode := entries[path][0]):
-                os.chmod(f"{self._root}/{path}", stat.S_IMODE(mode))
-                marks[path] = mode
-        os.link(snapshot, self._records / "snapshot")
-        self._write_marks()
+        for path, mode in reversed(modes):
+            os.chmod(f"{self.root}/{path}", stat.S_IMODE(mode))
+        self.contents.note_seen(self.tree, news)
 
-    def touched(self) -> Touched:
-        self._marks = read_marks(self._worktree)
-        unseen = dict(self._marks)
-        return Touched(walk_own(self._root, unseen), set(unseen))
-
-    def holds(self, path: str, touched: Touched) -> bool:
-        return path in touched.present or (path in self._marks and path not in touched.gone)
-
-    def release(self, manifest: Manifest, touched: Touched, changed: Iterable[str], most_bytes: int) -> None:
-        """Takes out all that is not the snapshot's, and leaves the rest for the next job."""
-        marks = self._marks
-        for path in touched.gone:
-            del marks[path]
-        marks |= {path: mark_of(found) for path, found in touched.present.items()}
-        self._take_out({*touched.present, *changed, *manifest.relocated} & marks.keys(), manifest.entries)
-        self._write_marks()
-        self._root.rename(self._records / "work")
-        self._store.give_spare(self._records, self._worktree.base.size, most_bytes)
-
-    def discard(self) -> None:
-        remove_tree(self._root)
-        remove_tree(self._records)
-
-    def _start_from_spare(self, snapshot: Path, manifest: Manifest, entries: dict[str, Entry]) -> None:
-        if self._store.take_spare(self._records):
-            try:
-                (self._records / "work").rename(self._root)
-                self._marks, earlier = read_marks(self._worktree), self._records / "snapshot"
-                held = manifest.entries if earlier.samefile(snapshot) else load_manifest(earlier).entries
-                stale = [] if held is entries else [p for p in self._marks if held[p] != entries.get(p)]
-                self._take_out({*stale, *manifest.relocated & self._marks.keys()}, entries)
-                earlier.unlink()
-                return
-            except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-                # Somebody has tampered with it, or the power failed.
-                self.discard()
-        self._marks = {}
-        self._records.mkdir()
-        self._root.mkdir()
-
-    def _take_out(self, paths: Iterable[str], wanted: dict[str, Entry]) -> None:
-        for path in sorted(paths, reverse=True):
-            place = f"{self._root}/{path}"
-            found = os.lstat(place)
-            if not stat.S_ISDIR(found.st_mode):
-                os.unlink(place)
-            elif path in wanted and stat.S_ISDIR(wanted[path][0]):
-                self._marks[path] = mark_of(found)
-                continue
-            else:
-                os.rmdir(place)
-            del self._marks[path]
-
-    def _make(self, path: str, entry: Entry, blobs: Blobs, relocated: bool) -> None:
-        (mode, content, mtime_ns), place = entry, f"{self._root}/{path}"
-        paths = str(self._worktree.project), str(self._root)
-        check_cancelled()
-        if stat.S_ISDIR(mode):
-            if path not in self._marks:
-                os.mkdir(place, 0o700)
-            return
-        if stat.S_ISLNK(mode):
-            os.symlink(relocate(os.fsencode(content), *paths) if relocated else content, place)
-        elif relocated:
-            with create_file(place) as file:
-                file.write(relocate(blobs.read(content), *paths))
-                os.fchmod(file.fileno(), stat.S_IMODE(mode))
-            # A time of its own, or Python would trust what a followed job compiled for its own copy.
-            seconds = max(0, mtime_ns // 10**9 - 1 - int(short_hash(place), 16) % 10**6)
-            os.utime(place, (seconds, seconds))
+    def make(self, path: str, entry: Entry) -> None:
+        place = f"{self.root}/{path}"
+        if is_folder(entry):
+            os.mkdir(place, 0o700)
+        elif entry.mode == LINK:
+            os.symlink(entry.content, place)
         else:
+            self.contents.write(entry.content, place)
+            os.chmod(place, stat.S_IMODE(entry.mode))
             # With its time, so that builds and caches in the ignored folders stay valid.
-            self._marks[path] = mark_of(copy_file(blobs.path(content), place, mode, mtime_ns))
+            os.utime(place, ns=(entry.mtime_ns, entry.mtime_ns))
+
+    def relocated(self, snapshot: Snapshot, paths: Collection[str], project: Path) -> Snapshot:
+        """The snapshot with those files and links leading to this copy, where they named the project."""
+        whole_path = re.compile(rb"(?<![\w./-])" + re.escape(os.fsencode(project)) + rb"(?![\w.-])")
+
+        def moved(text: bytes) -> bytes:
+            return text if b"\0" in text else whole_path.sub(lambda _: os.fsencode(self.root), text)
+
+        writes = {}
+        for path in paths:
+            if (entry := snapshot.at(path)) and entry.mode == LINK:
+                writes[path] = Entry(LINK, os.fsdecode(moved(os.fsencode(entry.content))))
+            elif entry:
+                content = self.contents.add_bytes(moved(self.contents.read(entry.content)))
+                # A time of its own, or Python would trust what a followed job compiled for its own copy.
+                seconds = max(0, entry.mtime_ns // 10**9 - 1 - int(short_hash(self.root, path), 16) % 10**6)
+                writes[path] = entry._replace(content=content, mtime_ns=seconds * 10**9)
+        return snapshot.edited(writes)
+
+    def _reset_folder(self, path: str, found: os.stat_result) -> bool:
+        """Takes off what a snapshot does not hold, lest it reach the next job. Returns whether it had to."""
+        place, closed = f"{self.root}/{path}", found.st_mode & 0o7700 != 0o700
+        if closed or not path:
+            os.chmod(place, mode_of(found) | 0o700 if path else 0o755)
+        if found.st_gid != os.getegid() and sys.platform == "linux":
+            with suppress(OSError):
+                os.chown(place, -1, os.getegid())
+        with suppress(OSError):
+            for name in os.listxattr(place) if sys.platform == "linux" else ():
+                if name.startswith(("user.", "system.posix_acl")):
+                    os.removexattr(place, name)
+        return closed
+
+
+class Layer(Copy):
+    """The upper folder of an overlay, which takes a job's writes and deletions in a shared folder."""
+
+    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+        os.chmod(place := f"{self.root}/{path}", mode := mode_of(found) | 0o700)
+        return Entry(mode, attributes=OPAQUE * (sys.platform == "linux" and OPAQUE in os.listxattr(place)))
+
+    def read(self, path: str, found: os.stat_result, folder: int) -> Entry | None:
+        return Entry(stat.S_IFCHR) if stat.S_ISCHR(found.st_mode) else super().read(path, found, folder)
+
+    def take(self, place: str) -> str:
+        """These are never compared or merged, and a build's output can be huge."""
+        return self.contents.take(place, unread=True)
+
+    def make(self, path: str, entry: Entry) -> None:
+        if entry.kind == stat.S_IFCHR:
+            os.mknod(f"{self.root}/{path}", stat.S_IFCHR, 0)
             return
-        self._marks[path] = mark_of(os.lstat(place))
-
-    def _write_marks(self) -> None:
-        # As a new file, since ext4 waits for the disk when one is overwritten.
-        (file := self._records / "marks").unlink(missing_ok=True)
-        file.write_bytes(marshal.dumps(self._marks, 2))
+        super().make(path, entry)
+        if entry.attributes and sys.platform == "linux":
+            os.setxattr(f"{self.root}/{path}", OPAQUE, b"y")
 
 
-def read_marks(worktree: Worktree) -> dict[str, int]:
-    marks: dict[str, int] = marshal.loads((worktree.owner / "copy/marks").read_bytes())
-    return marks
+def stacked(lower: Snapshot, upper: Snapshot) -> Snapshot:
+    """One layer that has the effect of two."""
+    if not lower.id:
+        return upper
+    writes = {}
+    for path, _, entry in Snapshot(upper.contents).differences(upper.id):
+        if path and entry and is_folder(entry) and not entry.attributes and (old := lower.at(path)):
+            hides = old.attributes if is_folder(old) else OPAQUE
+            writes[path] = entry._replace(content="", attributes=hides)
+        elif path and entry:
+            writes[path] = entry
+    return lower.edited(writes)
+
+
+def take_spare(contents: Contents, root: Path) -> tuple[str, Snapshot]:
+    """Puts the copy that was used last at `root`, or an empty folder. Returns its name, and what it holds."""
+    for spare in sorted(contents.folder.glob("spares/*"), reverse=True):
+        with suppress(FileNotFoundError):
+            spare.rename(root)
+            tree, snapshot = spare.name.split("-")[2:]
+            return tree, Snapshot(contents, snapshot)
+    return new_copy(contents, root)
+
+
+def new_copy(contents: Contents, root: Path) -> tuple[str, Snapshot]:
+    remove_tree(root)
+    root.mkdir(parents=True)
+    return f"copy {os.urandom(8).hex()}", Snapshot(contents)
+
+
+def give_spare(copy: Copy, held: Snapshot, size: int) -> None:
+    (spares := copy.contents.folder / "spares").mkdir(exist_ok=True)
+    os.rename(copy.root, spares / f"{time.time_ns()}-{size}-{copy.tree}-{held.id}")
+
+
+def trim_spares(home: Home, most_bytes: int) -> None:
+    """Keeps the newest that fit. A project's first counts twice, for the contents that it holds."""
+    total, counted, now = 0, set(), time.time_ns()
+    for spare in sorted(projects_folder(home).glob("*/spares/*"), key=lambda spare: spare.name, reverse=True):
+        given_at, size = map(int, spare.name.split("-")[:2])
+        size *= 1 if spare.parent in counted else 2
+        if total + size <= most_bytes and now - given_at < _LONGEST_SPARE_NS:
+            total += size
+            counted.add(spare.parent)
+            continue
+        with suppress(FileNotFoundError):
+            remove_tree(spare.rename(projects_folder(home) / f"{spare.name}.unwanted"))

@@ -12,17 +12,18 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from anyio.from_thread import check_cancelled
-
 from mur_mcp.errors import MurError
+from mur_mcp.workspace.store import checkpoint
 
 _TIMEOUT_SECS = 600
+# What is ignored in a folder outside git, beside what its own .gitignore files name.
+USUAL_IGNORES = Path(__file__).with_name("usual.gitignore")
 _INERT = ("-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false")
 _USERS_CONFIG = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 _NO_CONFIG = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
@@ -89,6 +90,13 @@ class Git:
     def commit_of(self, name: str) -> str | None:
         return self("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}", accept=(0, 1)) or None
 
+    def ignored_among(self, paths: Iterable[str]) -> list[str]:
+        # The ./ keeps a leading colon from being read as magic.
+        if not (given := [f"./{path}" for path in paths]):
+            return []
+        found = self.fields("check-ignore", "--no-index", "-z", "--stdin", given=given, accept=(0, 1))
+        return [path[2:] for path in found]
+
 
 @contextmanager
 def _as_file(content: bytes | IO[bytes]) -> Iterator[IO[bytes] | int]:
@@ -109,7 +117,7 @@ def _outcome(process: subprocess.Popen[bytes]) -> tuple[bytes, bytes]:
         while time.monotonic() < give_up:
             with suppress(subprocess.TimeoutExpired):
                 return process.communicate(timeout=0.05)
-            check_cancelled()
+            checkpoint()
         raise subprocess.TimeoutExpired("git", _TIMEOUT_SECS)
     except BaseException:
         with suppress(ProcessLookupError):
@@ -149,6 +157,19 @@ class Repository:
             raise MurError("E-GIT-001", f"the repository at {cwd} has its files elsewhere, in {top}")
         own_dir = None if git_dir == common_dir else Path(git_dir)
         return cls(Path(top), Path(common_dir), object_format, own_dir)
+
+    @classmethod
+    def for_copy(cls, cwd: Path) -> "Repository":
+        """The whole repository, unless it only happens to lie around `cwd`."""
+        try:
+            repository = cls.around(cwd)
+        except MurError:
+            Git(cwd)("--version")
+            return cls.absent(cwd)
+        is_home = Path.home().resolve().is_relative_to(repository.top)
+        if repository.top == cwd or not (is_home or Git(cwd)("check-ignore", ".", accept=(0, 1))):
+            return repository
+        return cls.absent(cwd)
 
     @classmethod
     def absent(cls, folder: Path) -> "Repository":
@@ -191,6 +212,30 @@ class Repository:
             if file.is_file():
                 # With its time, by which git knows the entries that it cannot trust.
                 shutil.copy2(file, git_dir / name)
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A repository in a project, as it was: the project's own, a submodule, or one that just lies there."""
+
+    repository: Repository
+    # The user's config keys that are safe to give git.
+    settings: dict[str, str]
+    warnings: tuple[str, ...] = ()
+    # For a branch: HEAD with the user's uncommitted changes, and a content that packs what HEAD lacks of it.
+    commit: str = ""
+    pack: str = ""
+    submodules: tuple[str, ...] = ()
+
+    def git_on(self, files: Path, within: Path, *, users_index: bool = False) -> AbstractContextManager[Git]:
+        return self.repository.scratch(files, within, self.settings, users_index=users_index)
+
+    def ignored(self, within: Path) -> tuple[list[str], list[str]]:
+        """The outermost ignored paths, and of those the folders in which a new file would be ignored too."""
+        with self.git_on(self.repository.top, within, users_index=True) as git:
+            found = git.fields("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+            probes = git.ignored_among(f"{path}any new file" for path in found if path.endswith("/"))
+        return [path.removesuffix("/") for path in found], [probe.rpartition("/")[0] for probe in probes]
 
 
 def _init(git_dir: Path, object_format: str) -> None:

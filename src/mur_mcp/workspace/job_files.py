@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.workspace.changes import ChangeSet, blobs_folder
-from mur_mcp.workspace.copy import read_marks
-from mur_mcp.workspace.files import LINK, folder_within, is_file, mark_of, open_file
-from mur_mcp.workspace.worktree import Worktree
+from mur_mcp.workspace.changes import Record, load_record
+from mur_mcp.workspace.isolated import absorb_bundle, layer_of
+from mur_mcp.workspace.snapshot import LINK, Snapshot, is_file
+from mur_mcp.workspace.store import Contents, folder_within, open_file, project_contents
+from mur_mcp.workspace.workspace import WorkspaceMachine
 
 # The rest of a job's folder is a workspace's records, which hold files that the job was only given.
 _JOBS_OWN = ("home", "tmp", "logs", "out", "trace.jsonl", "attempts")
@@ -19,25 +19,34 @@ _MOST_LINKS = 8
 
 
 def open_job_file(
-    name: str, folder: JobFolder, worktree: Worktree | None, tmp_layer: Path | None
-) -> BinaryIO:
+    machine: WorkspaceMachine, name: str, folder: JobFolder, tmp_layer: Path | None
+) -> IO[bytes]:
     """`name` is a path as the job saw it, or one in the job's folder."""
     if not name or "\0" in name:
         raise MurError("E-ARG-001", f"file {quoted(name)} is not a path")
-    in_project = _in_project(name, worktree) if worktree else []
-    places = list(_places(name, folder, bool(worktree), tmp_layer))
+    record, written = load_record(folder.root), []
+    in_project = _in_project(name, folder, record) if record else []
+    places = list(_places(name, folder, bool(record), tmp_layer))
     if not in_project and not places:
         raise _outside(name)
-    changes = ChangeSet.load(worktree.owner) if worktree else ChangeSet()
-    for path in in_project:
-        assert worktree
-        if found := _open_changed(worktree, changes, path):
-            return found
+    if record:
+        with project_contents(machine.home, record.project) as contents:
+            absorb_bundle(contents, folder.root)
+            for path in in_project:
+                live = record.open_copy and _open_live(folder, record, contents, path)
+                if found := live or _open_changed(record, contents, path):
+                    return found
+            written = [
+                path for path, change in record.changes.paths(contents).items() if is_file(change.after)
+            ]
     for root, path in places:
         if found := _open_within(root, path):
             return found
-    written = [path for path, change in changes.paths.items() if is_file(change.after)][:2000]
-    remedy = nearest(name, written) if written else "name a file that the job wrote; a folder cannot be read"
+    remedy = (
+        nearest(name, written[:2000])
+        if written
+        else "name a file that the job wrote; a folder cannot be read"
+    )
     raise MurError(
         "E-ARG-002", f"no file {quoted(name, 200)} is in the job's changes, folder or /tmp", remedy
     )
@@ -53,11 +62,11 @@ def _relative(path: Path, root: Path) -> list[str]:
     return [str(plain.relative_to(root))] if plain.is_relative_to(root) else []
 
 
-def _in_project(name: str, worktree: Worktree) -> list[str]:
+def _in_project(name: str, folder: JobFolder, record: Record) -> list[str]:
     """From the job's cwd, or from the project's top as in the diff."""
-    project = worktree.project
-    found = _relative((worktree.cwd or project) / name, project) + _relative(project / name, project)
-    return found + _relative(Path(name), worktree.root)
+    project = record.project
+    found = _relative(record.cwd / name, project) + _relative(project / name, project)
+    return found + _relative(Path(name), folder.work)
 
 
 def _places(
@@ -74,29 +83,37 @@ def _places(
             yield from ((root, path) for path in _relative(Path(name), Path(seen_at)))
 
 
-def _open_changed(worktree: Worktree, changes: ChangeSet, path: str) -> BinaryIO | None:
-    if worktree.open_marker.exists() and worktree.base.id and (live := _open_within(worktree.root, path)):
-        with suppress(OSError, EOFError):
-            if mark_of(os.fstat(live.fileno())) not in read_marks(worktree).values():
-                return live
-        live.close()
-    for _ in range(_MOST_LINKS):
-        version = changes.paths[path].after if path in changes.paths else None
-        if not version or version.mode != LINK:
-            break
-        target = _relative((worktree.project / path).parent / version.content, worktree.project)
-        if not target:
-            raise _outside(path)
-        path = target[0]
-    if version and is_file(version):
-        return _open_within(blobs_folder(worktree.owner), version.content)
-    for shared, _ in worktree.base.shared:
+def _open_live(folder: JobFolder, record: Record, contents: Contents, path: str) -> IO[bytes] | None:
+    """From the copy of a job that is still at work, unless the file is as the job was given it."""
+    for shared in record.base.shared if record.base.remapped else ():
         if path.startswith(f"{shared}/"):
-            return _open_within(worktree.layer(shared), path[len(shared) + 1 :])
+            return _open_within(layer_of(folder.root, record.project, shared), path[len(shared) + 1 :])
+    if live := _open_within(folder.work, path):
+        real = os.path.relpath(os.path.realpath(folder.work / path), folder.work)
+        given, found = Snapshot(contents, record.base.snapshot).at(real), os.fstat(live.fileno())
+        if not given or (given.mtime_ns, given.size) != (found.st_mtime_ns, found.st_size):
+            return live
+        live.close()
     return None
 
 
-def _open_within(root: Path, path: str) -> BinaryIO | None:
+def _open_changed(record: Record, contents: Contents, path: str) -> IO[bytes] | None:
+    changes = record.changes.paths(contents)
+    for _ in range(_MOST_LINKS):
+        entry = changes[path].after if path in changes else None
+        if not entry or entry.mode != LINK:
+            break
+        target = _relative((record.project / path).parent / entry.content, record.project)
+        if not target:
+            raise _outside(path)
+        path = target[0]
+    for shared, layer in record.layers.items():
+        if path.startswith(f"{shared}/"):
+            entry = Snapshot(contents, layer).at(path[len(shared) + 1 :])
+    return contents.open_on_disk(entry.content) if entry and is_file(entry) else None
+
+
+def _open_within(root: Path, path: str) -> IO[bytes] | None:
     """Checks where the links lead, then opens that through no link, so that none can be swapped in."""
     real = Path(os.path.realpath(root / path))
     if not real.is_relative_to(root):

@@ -1,235 +1,430 @@
-"""Taking a snapshot: the project's files go into its store, and its manifest says which is where."""
+"""Snapshots of a folder, and the scan that takes one.
 
+A snapshot is a tree of listings in the content store, one for each folder, as in git. So two snapshots share
+all that they agree on, and comparing them costs only what differs. Nothing here recurses or follows a link,
+since a job chooses the depth and the links.
+"""
+
+import errno
+import json
 import os
 import shutil
 import stat
+import threading
 import time
-from collections.abc import Callable
+from array import array
+from collections import defaultdict
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from mur_mcp.config.home import Home
-from mur_mcp.errors import MurError, quoted, warning
-from mur_mcp.workspace import dependencies
-from mur_mcp.workspace.checkouts import describe_checkout
-from mur_mcp.workspace.files import (
-    FOLDER,
-    LINK,
-    Blobs,
-    in_git_folder,
-    listing,
-    mark_of,
-    mode_of,
-    open_file,
-)
-from mur_mcp.workspace.git import Repository, c_quoted
-from mur_mcp.workspace.manifest import Manifest, joined
-from mur_mcp.workspace.worktree import Snapshot
+from mur_mcp.errors import MurError
+from mur_mcp.workspace.git import Checkout, Repository
+from mur_mcp.workspace.planted import checkout_of
+from mur_mcp.workspace.store import FOLDER_FLAGS, Contents, Seen, checkpoint, folder_within, open_file
 
-# By where a file really is: its mark, and its blob.
-Known = dict[str, tuple[int, str]]
-Visit = Callable[[str, str], None]
+LINK = stat.S_IFLNK | 0o777
+FOLDER = stat.S_IFDIR | 0o755
+# The kind of an entry that only stands for something whose content is not kept.
+UNKEPT = 0o160000
+BLOCK_BYTES = 4096
 
-_BLOCK_BYTES = 4096
-_MOST_LINKS = 5000
-_FILE = stat.S_IFREG | 0o644
-# In a copy, git would otherwise read every file again, since their inodes differ from the index's.
-_COPYS_CONFIG = b"\n[core]\n\tcheckStat = minimal\n\ttrustctime = false\n"
-_OWN_FILES_CONFIG = b"\tbare = false\n\tworktree = ..\n"
-_ONLY_THE_USERS = ("worktrees", "commondir", "gitdir", "locked", "gc.pid")
-_OF_ONE_WORKTREE = ("HEAD", "index", "modules", "config.worktree", "logs", "sequencer")
+_MOST_SMALL_ENTRIES, _MOST_SMALL_BYTES = 500, 32 << 20
+_MARK = attrgetter("st_ino", "st_ctime_ns", "st_mtime_ns", "st_size")
+_VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_turn = threading.Lock()
+
+Stats = dict[str, os.stat_result]
 
 
-class SnapshotTaker:
-    """Walks a project once. Only the files whose marks differ from the `known` ones are read."""
+class Entry(NamedTuple):
+    """What is at a path. `content` names a file's content or a folder's listing, or is a link's target."""
 
-    def __init__(
-        self, home: Home, repository: Repository, blobs: Blobs, known: Known, *, branch: bool, remapped: bool
-    ) -> None:
-        self._home, self._repository, self._blobs, self._known = home, repository, blobs, known
-        self._branch, self._remapped = branch, remapped
-        self._top = str(repository.top)
-        self.manifest = Manifest()
-        self.known: Known = {}
-        self._pending: list[tuple[Visit, str, str]] = []
-        self._ignored_by_git: set[str] = set()
+    mode: int
+    content: str = ""
+    mtime_ns: int = 0
+    size: int = 0
+    # Extended attributes and an unusual owner, as JSON.
+    attributes: str = ""
+
+    @property
+    def kind(self) -> int:
+        return stat.S_IFMT(self.mode)
+
+
+# By path, what is to be there.
+Writes = dict[str, Entry | None]
+
+
+def is_file(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == stat.S_IFREG
+
+
+def is_folder(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == stat.S_IFDIR
+
+
+def alone(entry: Entry | None) -> Entry | None:
+    """A folder without what is in it."""
+    return entry._replace(content="") if entry and is_folder(entry) else entry
+
+
+def same(first: Entry | None, second: Entry | None) -> bool:
+    """Times do not count."""
+    return (first and first[:2]) == (second and second[:2])
+
+
+def mode_of(found: os.stat_result) -> int:
+    """Without the set-id bits, which never travel."""
+    return LINK if stat.S_ISLNK(found.st_mode) else found.st_mode & ~0o7000
+
+
+def parents(path: str) -> Iterator[str]:
+    """Nearest first, without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def is_among(path: str, paths: Container[str]) -> bool:
+    """Whether it is one of them, or lies beneath one."""
+    return path in paths or any(parent in paths for parent in parents(path))
+
+
+def joined(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def within(folder: str, path: str) -> str:
+    """`path` as it is called inside `folder`."""
+    return path[len(folder) + 1 :] if folder else path
+
+
+def in_git_folder(path: str) -> bool:
+    return "/.git/" in f"/{path.lower()}/"
+
+
+def read_listing(contents: Contents, name: str) -> dict[str, Entry]:
+    try:
+        return {key: Entry(*entry) for key, entry in json.loads(contents.read(name)).items()} if name else {}
+    except (ValueError, TypeError, AttributeError):
+        raise contents.damaged(name) from None
+
+
+def add_listing(contents: Contents, listing: Mapping[str, Entry]) -> str:
+    """An empty one has the empty name."""
+    text = json.dumps(listing, sort_keys=True, separators=(",", ":"))
+    return contents.add_bytes(text.encode()) if listing else ""
+
+
+class Snapshot:
+    """A folder at one moment: each path's kind, mode and content. It never changes, and `id` names it."""
+
+    def __init__(self, contents: Contents, id: str = "") -> None:
+        self.contents, self.id = contents, id
+        self._listings: dict[str, dict[str, Entry]] = {}
+
+    def at(self, path: str) -> Entry | None:
+        parent, _, name = path.rpartition("/")
+        return self.names_in(parent).get(name)
+
+    def names_in(self, folder: str) -> dict[str, Entry]:
+        """Empty for what is no folder."""
+        if len(self._listings) > 256:
+            self._listings.clear()
+        if folder not in self._listings:
+            known = next((each for each in parents(folder) if each in self._listings), "")
+            listing = self._listings.get(known) or self._listing_of(Entry(FOLDER, "" if known else self.id))
+            for name in filter(None, within(known, folder).split("/")):
+                self._listings[known] = listing
+                known, listing = joined(known, name), self._listing_of(listing.get(name))
+            self._listings[folder] = listing
+        return self._listings[folder]
+
+    def differences(self, other: str) -> Iterator[tuple[str, Entry | None, Entry | None]]:
+        """Each entry that is not exactly the other snapshot's, parents first. The root comes as ""."""
+        pending: list[tuple[str, Entry | None, Entry | None]]
+        pending = [("", Entry(FOLDER, self.id), Entry(FOLDER, other))] if self.id != other else []
+        while pending:
+            path, old, new = pending.pop()
+            yield path, old, new
+            if (is_folder(old) or is_folder(new)) and UNKEPT not in (old and old.kind, new and new.kind):
+                checkpoint()
+                before, after = self._listing_of(old), self._listing_of(new)
+                names = sorted((n for n in {*before, *after} if before.get(n) != after.get(n)), reverse=True)
+                pending += [(joined(path, name), before.get(name), after.get(name)) for name in names]
+
+    def edited(self, writes: Mapping[str, Entry | None]) -> "Snapshot":
+        """Missing folders are made. A folder that is given without a listing keeps what is in it."""
+        by_folder: defaultdict[str, Writes] = defaultdict(dict)
+        for path, entry in writes.items():
+            folder, _, name = path.rpartition("/")
+            by_folder[folder][name] = entry
+        needed = {
+            up for folder, new in by_folder.items() if any(new.values()) for up in parents(f"{folder}/")
+        }
+        listings = {"": dict(self.names_in(""))}
+        for folder in sorted({"", *by_folder, *(up for each in by_folder for up in parents(each))}):
+            parent, _, name = folder.rpartition("/")
+            if folder:
+                if not is_folder(listings.get(parent, {}).get(name)):
+                    if folder not in needed:
+                        continue
+                    listings[parent][name] = Entry(FOLDER)
+                listings[folder] = self._listing_of(listings[parent][name])
+            for name, entry in by_folder[folder].items():
+                old = listings[folder].pop(name, None)
+                if entry and old and is_folder(entry) and is_folder(old) and not entry.content:
+                    entry = entry._replace(content=old.content)
+                if entry:
+                    listings[folder][name] = entry
+        for folder in sorted(listings.keys() - {""}, reverse=True):
+            parent, _, name = folder.rpartition("/")
+            content = add_listing(self.contents, listings.pop(folder))
+            listings[parent][name] = listings[parent][name]._replace(content=content)
+        return Snapshot(self.contents, add_listing(self.contents, listings[""]))
+
+    def _listing_of(self, entry: Entry | None) -> dict[str, Entry]:
+        return read_listing(self.contents, entry.content) if entry and is_folder(entry) else {}
+
+
+def reachable(contents: Contents, snapshots: Iterable[str]) -> set[str]:
+    """The names of all that these snapshots hold. One from a cluster's node is only here in part."""
+    files, listings, pending = set[str](), {""}, list(snapshots)
+    while pending:
+        if (name := pending.pop()) not in listings and contents.has(name):
+            checkpoint()
+            listings.add(name)
+            entries = read_listing(contents, name).values()
+            files.update(entry.content for entry in entries if is_file(entry))
+            pending += [entry.content for entry in entries if is_folder(entry)]
+    return files | listings
+
+
+@contextmanager
+def taking_turns() -> Iterator[None]:
+    """Threads that handle files at once fight for the interpreter's lock, and take far longer."""
+    checkpoint()
+    # Only for a moment, so that a slow disk holds up nobody else.
+    held = _turn.acquire(timeout=0.2)
+    try:
+        yield
+    finally:
+        if held:
+            _turn.release()
+
+
+def list_folder(folder: str) -> tuple[Stats, Stats]:
+    """What is no folder in it, and its folders."""
+    files, folders = {}, {}
+    descriptor = os.open(folder, FOLDER_FLAGS)
+    try:
+        with os.scandir(descriptor) as entries:
+            for entry in entries:
+                try:
+                    found = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                if stat.S_ISDIR(found.st_mode):
+                    folders[entry.name] = found
+                else:
+                    files[entry.name] = found
+    finally:
+        os.close(descriptor)
+    return files, folders
+
+
+def names_and_marks(files: Stats, others: Mapping[str, Entry]) -> tuple[bytes, bytes]:
+    """Equal to those of an earlier scan only if the folder's listing would be."""
+    names = "/".join(files) + "\0" + json.dumps(others, sort_keys=True)
+    return os.fsencode(names), array("q", map(hash, map(_MARK, files.values()))).tobytes()
+
+
+def disk_size(files: Stats) -> int:
+    """Of a folder and its files, as the quota counts them."""
+    sizes = (found.st_size + -found.st_size % BLOCK_BYTES or BLOCK_BYTES for found in files.values())
+    return BLOCK_BYTES + sum(sizes)
+
+
+class Scanner:
+    """Takes a snapshot of the folder `root`, and reads only what changed since the last scan of `tree`.
+
+    Subclasses choose what is left out, and what stands for a folder that is not entered.
+    """
+
+    def __init__(self, contents: Contents, root: str | Path, tree: str) -> None:
+        self.contents, self.root, self.tree = contents, str(root), tree
+        self.size = 0
+        self.unreadable: list[str] = []
+        self._seen = contents.seen(tree)
+        self._news: dict[str, Seen | None] = {}
+        self._started, self._room = time.time_ns(), shutil.disk_usage(contents.folder).free
+
+    def scan(self, start: str = "") -> Snapshot:
+        stack, listing = [self._scan_folder(start)], None
+        while stack:
+            try:
+                stack.append(self._scan_folder(stack[-1].send(listing)))
+                listing = None
+            except StopIteration as done:
+                stack.pop()
+                listing = done.value
+        self._news |= {gone: None for gone in self._seen if not start or is_among(gone, (start,))}
+        self.remember(self._news)
+        if start:
+            return Snapshot(self.contents).edited({start: Entry(FOLDER, listing or "")})
+        return Snapshot(self.contents, listing or "")
+
+    def remember(self, news: dict[str, Seen | None]) -> None:
+        self.contents.note_seen(self.tree, news)
+
+    def listed(self, folder: str) -> tuple[Stats, Stats]:
+        """Its files and links, and the names that `stand_in` is asked about."""
+        return list_folder(f"{self.root}/{folder}")
+
+    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+        """What is recorded for a folder. Only one that stays a folder is entered."""
+        return Entry(mode_of(found))
+
+    def read(self, path: str, found: os.stat_result, folder: int) -> Entry | None:
+        name = path.rpartition("/")[2]
+        if stat.S_ISLNK(found.st_mode):
+            return Entry(LINK, os.readlink(name, dir_fd=folder))
+        if not stat.S_ISREG(found.st_mode):
+            return None
+        # For the store and for one copy. Finding out by filling the disk would harm other work.
+        self._room -= 2 * found.st_size
+        if self._room < 0:
+            what = f"{self.root} is too large to copy into the space that is free in {self.contents.folder}"
+            raise MurError("E-STO-004", what, "free some, or move large files into an ignored folder")
+        with open_file(name, folder) as file:
+            return Entry(mode_of(found), self.contents.add(file), found.st_mtime_ns, found.st_size)
+
+    def _scan_folder(self, folder: str) -> Generator[str, str | None, str | None]:
+        """Yields each folder in it, to be sent that one's listing. Returns its own, or None if it is gone."""
+        with self._unless_gone(folder):
+            with taking_turns():
+                files, folders = self.listed(folder)
+            others = {}
+            for name, found in folders.items():
+                entry = self.stand_in(path := joined(folder, name), found)
+                if not is_folder(entry):
+                    others[name] = entry
+                elif (listing := (yield path)) is not None:
+                    others[name] = entry._replace(content=listing)
+            seen, now = self._seen.pop(folder, None), names_and_marks(files, others)
+            if not seen or seen[2:] != now:
+                with taking_turns(), folder_within(self.root, folder) as opened:
+                    self._news[folder] = seen = self._read_folder(folder, opened, files, others, seen, now)
+            self.size += seen.size
+            return seen.listing
+        return None
+
+    def _read_folder(
+        self,
+        folder: str,
+        opened: int,
+        files: Stats,
+        others: dict[str, Entry],
+        seen: Seen | None,
+        now: tuple[bytes, bytes],
+    ) -> Seen:
+        listing, marks, unchanged = dict(others), array("q", now[1]), {}
+        if seen:
+            known = zip(
+                os.fsdecode(seen.names).partition("\0")[0].split("/"), array("q", seen.marks), strict=False
+            )
+            if names := {name for name, _ in set(known) & set(zip(files, marks, strict=True))}:
+                unchanged = {n: e for n, e in read_listing(self.contents, seen.listing).items() if n in names}
+        for number, (name, found) in enumerate(files.items()):
+            if not (entry := unchanged.get(name)):
+                with self._unless_gone(path := joined(folder, name)):
+                    entry = self.read(path, found, opened)
+                # It could be written again within the same tick of the file system's clock, unseen.
+                tick_ns = 20_000_000 if found.st_ctime_ns % 1_000_000_000 else 2_000_000_000
+                if not entry or found.st_ctime_ns > self._started - tick_ns:
+                    marks[number] = 0
+            if entry:
+                listing[name] = entry
+        return Seen(add_listing(self.contents, listing), disk_size(files), now[0], marks.tobytes())
+
+    @contextmanager
+    def _unless_gone(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, PermissionError) and path:
+                self.unreadable.append(path)
+            elif error.errno not in _VANISHED or not path:
+                raise
+
+
+def is_environment(folder: str) -> bool:
+    return os.path.isfile(f"{folder}/pyvenv.cfg") and os.path.lexists(f"{folder}/bin/python")
+
+
+def _is_small(folder: str) -> bool:
+    """Takes no longer for a huge folder than for one just over the limit."""
+    folders, count, size = [folder], 0, 0
+    with suppress(OSError):
+        while folders:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    count, size = count + 1, size + entry.stat(follow_symlinks=False).st_size
+                    if count > _MOST_SMALL_ENTRIES or size > _MOST_SMALL_BYTES or entry.name == "pyvenv.cfg":
+                        return False
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+        return True
+    return False
+
+
+class ProjectScanner(Scanner):
+    """Scans a user's project. Git folders are left out, and large ignored folders are `UNKEPT`."""
+
+    def __init__(self, contents: Contents, home: Home, repository: Repository, tree: str) -> None:
+        super().__init__(contents, repository.top, tree)
+        # By path in the project; the project's own is "".
+        self.checkouts: dict[str, Checkout] = {}
+        self.ignored: set[str] = set()
+        self.large: dict[str, int] = {}
         self._wholly_ignored: set[str] = set()
-        self._shared: dict[str, Path] = {}
-        self._unreadable: list[str] = []
+        self._home = home
         self._left_out = {str(home.root), str(repository.common_dir)}
         # Where the repository is the home folder, its ignored files are the user's logins.
         self._omits_ignored = Path.home().resolve().is_relative_to(repository.top)
-        self._size, self._started = 0, time.time_ns()
-        self._room = shutil.disk_usage(blobs.folder).free
+        self._add_checkout(repository, "")
 
-    def take(self, name: str) -> Snapshot:
-        self._add_checkout(self._repository, "")
-        self._sources(self._top, "")
-        while self._pending:
-            visit, folder, path = self._pending.pop()
-            try:
-                visit(folder, path)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except PermissionError:
-                self._unreadable.append(path)
-        if self._unreadable:
-            names = ", ".join(map(quoted, self._unreadable[:8]))
-            what = f"the copy lacks {len(self._unreadable)} unreadable paths: {names}"
-            self.manifest.warnings.append(warning("W-GIT-001", what, "make them readable if jobs need them"))
-        commit, shared = self.manifest.checkouts[""].commit, tuple(sorted(self._shared.items()))
-        return Snapshot(self._repository, commit, name, self._remapped, shared, self._size)
+    def listed(self, folder: str) -> tuple[Stats, Stats]:
+        files, folders = super().listed(folder)
+        if folder and (".git" in files or ".git" in folders) and not is_among(folder, self.ignored):
+            with suppress(MurError):
+                if (nested := Repository.around(place := Path(self.root, folder))).top == place:
+                    self._add_checkout(nested, folder)
+        if not is_among(folder, self.ignored):
+            files.pop(".git", None)
+            folders.pop(".git", None)
+        for name in [name for name in folders if f"{self.root}/{joined(folder, name)}" in self._left_out]:
+            del folders[name]
+        if self._omits_ignored:
+            for listing in (files, folders):
+                for name in [name for name in listing if joined(folder, name) in self.ignored]:
+                    del listing[name]
+        return files, folders
 
-    def _sources(self, folder: str, prefix: str) -> None:
-        found_here = listing(folder)
-        if prefix and any(name == ".git" for name, _ in found_here):
-            self._add_nested_repository(folder, prefix)
-        for name, found in found_here:
-            source, path = f"{folder}/{name}", f"{prefix}/{name}" if prefix else name
-            if name == ".git":
-                continue
-            if path in self._ignored_by_git:
-                if not self._omits_ignored:
-                    self._add_ignored(source, path, found)
-            elif stat.S_ISDIR(found.st_mode) and dependencies.is_environment(source):
-                self._wholly_ignored.add(path)
-                self._add_ignored(source, path, found)
-            else:
-                self._add(source, path, found, self._sources)
-
-    def _add(self, source: str, path: str, found: os.stat_result, visit: Visit) -> None:
-        entries, mode = self.manifest.entries, found.st_mode
-        try:
-            if stat.S_ISREG(mode):
-                entries[path] = (mode & ~0o7000, self._blob(source, found), found.st_mtime_ns)
-            elif stat.S_ISLNK(mode):
-                entries[path] = (LINK, target := os.readlink(source), 0)
-                if not self._remapped and Path(target).is_relative_to(self._top):
-                    self.manifest.relocated.add(path)
-            elif stat.S_ISDIR(mode) and source not in self._left_out:
-                entries[path] = (mode_of(found), "", 0)
-                self._pending.append((visit, source, path))
-        except FileNotFoundError:
-            return
-        except PermissionError:
-            self._unreadable.append(path)
-            return
-        self._size += max(found.st_size + -found.st_size % _BLOCK_BYTES, _BLOCK_BYTES)
-
-    def _blob(self, source: str, found: os.stat_result) -> str:
-        known, mark = self._known.get(source), mark_of(found)
-        if not known or known[0] != mark:
-            self._require_room(found.st_size)
-            with open_file(source) as file:
-                known = (mark, self._blobs.add(file))
-            # It could be written again within the same tick of the file system's clock, unseen.
-            tick_ns = 20_000_000 if found.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-            if found.st_ctime_ns > self._started - tick_ns:
-                return known[1]
-        self.known[source] = known
-        return known[1]
-
-    def _require_room(self, size: int) -> None:
-        """For the store and for one copy. Finding out by filling the disk would harm other work."""
-        self._room -= 2 * size
-        if self._room < 0:
-            what = f"{self._top} is too large to copy into the space that is free in {self._home.root}"
-            raise MurError("E-STO-004", what, "free some, or move large files into an ignored folder")
-
-    def _add_text(self, path: str, content: bytes) -> None:
-        self.manifest.entries[path] = (_FILE, self._blobs.add_bytes(content), 0)
-
-    def _add_ignored(self, source: str, path: str, found: os.stat_result) -> None:
-        self.manifest.ignored.add(path)
-        large = path in self._wholly_ignored and path.isprintable() and not dependencies.is_small(source)
-        if not large or self._home.root.is_relative_to(source):
-            self._add(source, path, found, self._ignored_files)
-            return
-        self._shared[path] = Path(source)
-        self.manifest.entries[path] = (mode_of(found), "", 0)
-        if not self._remapped and not dependencies.starts_empty(source):
-            self._pending.append((self._links, source, path))
-
-    def _ignored_files(self, folder: str, prefix: str) -> None:
-        for name, found in listing(folder):
-            self._add_ignored(f"{folder}/{name}", f"{prefix}/{name}", found)
-
-    def _links(self, folder: str, prefix: str) -> None:
-        with os.scandir(folder) as entries:
-            if any(number > _MOST_LINKS for number, _ in enumerate(entries)):
-                self.manifest.entries[prefix] = (LINK, folder, 0)
-                return
-        for name, found in listing(folder):
-            source, path = f"{folder}/{name}", f"{prefix}/{name}"
-            self.manifest.ignored.add(path)
-            match dependencies.treatment(folder, name, found):
-                case "link":
-                    self.manifest.entries[path] = (LINK, source, 0)
-                case "enter":
-                    self._add(source, path, found, self._links)
-                case "copy":
-                    self._add(source, path, found, self._links)
-                    if path in self.manifest.entries:
-                        self.manifest.relocated.add(path)
-
-    def _add_nested_repository(self, folder: str, path: str) -> None:
-        try:
-            repository = Repository.around(Path(folder))
-        except MurError:
-            return
-        if str(repository.top) == folder:
-            self._add_checkout(repository, path)
+    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+        source = f"{self.root}/{path}"
+        if path in self._wholly_ignored or is_environment(source):
+            self.ignored.add(path)
+            if path.isprintable() and not self._home.root.is_relative_to(source) and not _is_small(source):
+                self.large[path] = mode_of(found)
+                return Entry(UNKEPT)
+        return Entry(mode_of(found))
 
     def _add_checkout(self, repository: Repository, path: str) -> None:
-        described = describe_checkout(self._home, repository, self._blobs, branch=self._branch)
-        self.manifest.checkouts[path] = described.checkout
-        self.manifest.warnings += described.warnings
-        self._ignored_by_git |= {joined(path, each) for each in described.ignored}
-        self._wholly_ignored |= {joined(path, each) for each in described.wholly_ignored}
-        if repository.exists:
-            self._add_git_folder(repository, joined(path, ".git"))
-
-    def _add_git_folder(self, repository: Repository, path: str) -> None:
-        pointer, git_dir = repository.top / ".git", repository.git_dir
-        # A submodule's is copied with its parent's.
-        with_parent = git_dir.is_relative_to(self._top) and in_git_folder(os.path.relpath(git_dir, self._top))
-        if pointer.is_file() and with_parent and not repository.own_dir:
-            self._add_text(path, os.fsencode(f"gitdir: {os.path.relpath(git_dir, repository.top)}\n"))
-            return
-        self.manifest.entries[path] = (FOLDER, "", 0)
-        moved = git_dir != pointer
-        self._git_files(
-            str(repository.common_dir), path, moved, _OF_ONE_WORKTREE if repository.own_dir else ()
-        )
-        if repository.own_dir:
-            self._git_files(str(repository.own_dir), path, moved)
-
-    def _git_files(self, folder: str, prefix: str, moved: bool = False, skip: tuple[str, ...] = ()) -> None:
-        found_here = dict(listing(folder))
-        is_git_dir = prefix.endswith(".git") or {"HEAD", "objects", "config"} <= found_here.keys()
-        for name, found in found_here.items():
-            source, path = f"{folder}/{name}", f"{prefix}/{name}"
-            if (
-                name.endswith((".lock", ".sample"))
-                or name in skip
-                or (is_git_dir and name in _ONLY_THE_USERS)
-            ):
-                continue
-            if (
-                name == "objects"
-                and (is_git_dir or prefix.endswith(("/lfs", "/annex")))
-                and os.path.isdir(source)
-            ):
-                self._share_objects(source, path, borrowed=is_git_dir)
-            elif is_git_dir and name in ("config", "config.worktree") and stat.S_ISREG(found.st_mode):
-                with open_file(source) as file:
-                    self._add_text(path, file.read() + _COPYS_CONFIG + _OWN_FILES_CONFIG * moved)
-            else:
-                self._add(source, path, found, self._git_files)
-
-    def _share_objects(self, source: str, path: str, *, borrowed: bool) -> None:
-        self._shared[path] = real = Path(source).resolve()
-        self.manifest.entries[path] = (FOLDER, "", 0)
-        # git-lfs follows git's alternates to its own objects.
-        if borrowed and not self._remapped:
-            self.manifest.entries[f"{path}/info"] = (FOLDER, "", 0)
-            self._add_text(f"{path}/info/alternates", c_quoted(str(real)) + b"\n")
+        self.checkouts[path] = checkout = checkout_of(self._home, repository)
+        ignored, wholly = checkout.ignored(self.contents.folder)
+        self.ignored |= {joined(path, each) for each in ignored}
+        self._wholly_ignored |= {joined(path, each) for each in wholly}

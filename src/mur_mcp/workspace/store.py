@@ -1,140 +1,314 @@
-"""What is kept of a project from job to job: its files' contents, its snapshots, and spare copies.
+"""The content store: what a project's files have held, each content once, under the name of its hash.
 
-Whoever needs a snapshot keeps a hard link to its file, so one with no other link is needed no more.
+Making a file costs more than filling one, so small contents are rows of one SQLite file, the pack. Large ones
+are files beside it, which can be streamed and reflinked.
 """
 
 import fcntl
-import marshal
+import hashlib
 import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import sqlite3
+import stat
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from io import BytesIO
 from pathlib import Path
+from typing import IO, NamedTuple, TypeVar, TypeVarTuple
+
+import anyio
+from anyio.from_thread import check_cancelled
 
 from mur_mcp.config.home import Home
-from mur_mcp.records.folder import remove_tree
-from mur_mcp.workspace import manifest
-from mur_mcp.workspace.files import Blobs, short_hash, write_whole
-from mur_mcp.workspace.git import Repository
-from mur_mcp.workspace.snapshot import Known, SnapshotTaker
-from mur_mcp.workspace.threads import locked, try_lock
-from mur_mcp.workspace.worktree import Snapshot
+from mur_mcp.errors import MurError
+from mur_mcp.files import locked, replacing
 
-_LONGEST_SPARE_NS = 14 * 86400 * 10**9
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+# Starts the name of a content that was taken without being read, and so is not its hash.
+UNREAD = "unread-"
+_LARGE_BYTES, _BATCH_BYTES, _NAME_CHARS = 1 << 18, 4 << 20, 40
+_FICLONE = 0x40049409
+_SCHEMA = """
+PRAGMA page_size = 16384; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;
+CREATE TABLE IF NOT EXISTS contents (name TEXT PRIMARY KEY, content BLOB);
+CREATE TABLE IF NOT EXISTS seen (tree TEXT, folder BLOB, listing TEXT, size INT, names BLOB, marks BLOB,
+    PRIMARY KEY (tree, folder));
+PRAGMA user_version = 1;
+"""
 
 
-def _copies(home: Home) -> Path:
-    return home.private / "copies"
+async def in_own_thread(function: Callable[[*Args], T], *args: *Args) -> T:
+    """Not in a pool, which a few slow repositories could fill."""
+    return await anyio.to_thread.run_sync(function, *args, limiter=anyio.CapacityLimiter(1))
 
 
-class ProjectStore:
-    """One project's folder under $MUR_HOME/mcp/copies, which all servers share."""
+def checkpoint() -> None:
+    """Ends slow work whose caller was cancelled. The migration has no such caller."""
+    with suppress(anyio.NoEventLoopError):
+        check_cancelled()
 
-    def __init__(self, home: Home, folder: Path) -> None:
-        self._home, self.folder = home, folder
-        self.blobs_folder = folder / "blobs"
-        self._snapshots, self._spares, self._known = folder / "snapshots", folder / "spares", folder / "known"
 
-    @classmethod
-    def of(cls, home: Home, project: Path) -> "ProjectStore":
-        return cls(home, _copies(home) / short_hash(project))
+@contextmanager
+def explained(what: str, remedy: str) -> Iterator[None]:
+    """Says what a failure of the disk, the pack or git stood in the way of."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"{error.strerror}: {str(error.filename)[-150:]}" if error.filename else error.strerror
+        raise MurError("E-GIT-001", f"{what}: {cause or error}", remedy) from None
+    except sqlite3.Error as error:
+        raise MurError("E-GIT-001", f"{what}: the content store says: {error}", remedy) from None
+    except MurError as error:
+        if error.code != "E-GIT-001":
+            raise
+        raise MurError("E-GIT-001", f"{what}: {error.what}", remedy) from None
 
-    def lock(self, purpose: str) -> Path:
-        """Beside the folder, so that it outlives it."""
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        return self.folder.with_suffix(f".{purpose}")
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Nothing is collected meanwhile."""
-        with locked(self.lock("use"), fcntl.LOCK_SH):
-            for folder in (self.blobs_folder, self._snapshots, self._spares):
-                folder.mkdir(parents=True, exist_ok=True)
-            yield
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:20]
 
-    def has(self, snapshot: Snapshot) -> bool:
-        return bool(snapshot.id) and (self._snapshots / snapshot.id).exists()
 
-    def snapshot(self, key: str, repository: Repository, *, branch: bool, remapped: bool) -> Snapshot:
-        """Taken by the first who asks with this key."""
-        file = self._snapshots / short_hash(key, branch, remapped)
-        with locked(file.with_suffix(".lock")):
-            if not file.exists():
-                blobs, known = Blobs(self.blobs_folder), self._known_files()
-                taker = SnapshotTaker(self._home, repository, blobs, known, branch=branch, remapped=remapped)
-                write_whole(file, manifest.dump(taker.take(file.name), taker.manifest))
-                if taker.known != known:
-                    write_whole(self._known, marshal.dumps(taker.known, 2))
-        return manifest.load_snapshot(file)
+@contextmanager
+def folder_within(root: str | Path, path: str) -> Iterator[int]:
+    """A descriptor of the folder at `path`, reached through no link, since a job may have planted one."""
+    descriptor = os.open(root, FOLDER_FLAGS)
+    try:
+        for name in filter(None, path.split("/")):
+            outer, descriptor = descriptor, os.open(name, FOLDER_FLAGS, dir_fd=descriptor)
+            os.close(outer)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
-    def hold(self, snapshot: Snapshot, link: Path) -> None:
-        link.unlink(missing_ok=True)
-        os.link(self._snapshots / snapshot.id, link)
 
-    def take_spare(self, target: Path) -> bool:
-        """Moves the copy that was used last to `target`, if there is one."""
-        for spare in sorted(self._spares.glob("*"), reverse=True):
-            with suppress(FileNotFoundError):
-                spare.rename(target)
-                return True
-        return False
+def open_file(path: str | Path, folder: int | None = None) -> IO[bytes]:
+    """Refuses a link, and a pipe, which would never answer."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise FileNotFoundError(2, "Not a regular file", str(path))
+    return open(descriptor, "rb", buffering=0)
 
-    def give_spare(self, copy: Path, size: int, most_bytes: int) -> None:
-        with self.in_use():
-            copy.rename(self._spares / f"{time.time_ns()}-{size}-{os.urandom(2).hex()}")
-        trim_spares(self._home, most_bytes)
 
-    def collect(self) -> None:
-        with self.lock("use").open("a") as lock:
-            if not try_lock(lock.fileno()):
+def chunks(file: IO[bytes]) -> Iterator[bytes]:
+    while chunk := file.read(_LARGE_BYTES):
+        checkpoint()
+        yield chunk
+
+
+def name_of(content: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in content:
+        digest.update(chunk)
+    return digest.hexdigest()[:_NAME_CHARS]
+
+
+@cache
+def _fclonefileat() -> Callable[[int, int, bytes, int], int] | None:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "fclonefileat", None)
+
+
+def _copy(source: IO[bytes], target: str, folder: int | None = None) -> None:
+    """By reflink, where the file system has it."""
+    clone = _fclonefileat()
+    if clone and clone(source.fileno(), -2 if folder is None else folder, os.fsencode(target), 0) == 0:
+        return
+    with open(os.open(target, NEW_FILE_FLAGS, 0o600, dir_fd=folder), "wb") as made:
+        if sys.platform == "linux":
+            with suppress(OSError):
+                fcntl.ioctl(made, _FICLONE, source.fileno())
                 return
-            files = list(self._snapshots.glob("*"))
-            needed = [file for file in files if file.stat().st_nlink > 1]
-            if not needed:
-                # First, since it vouches for the blobs.
-                self._known.unlink(missing_ok=True)
-                remove_tree(self.folder)
-                return
-            if unneeded := [file for file in files if file.with_suffix("") not in needed]:
-                self._keep_blobs_of(needed)
-            for file in unneeded:
-                file.unlink()
-            for scratch in self.folder.glob("git-*"):
-                remove_tree(scratch)
+        source.seek(0)
+        made.writelines(chunks(source))
 
-    def _keep_blobs_of(self, snapshots: list[Path]) -> None:
-        names = {name for _, name in self._known_files().values()}
-        for held in map(manifest.load_manifest, snapshots):
-            names.update(entry[1] for entry in held.entries.values())
-            names.update(checkout.pack for checkout in held.checkouts.values())
-        Blobs(self.blobs_folder).keep_only(names)
 
-    def _known_files(self) -> Known:
+class Seen(NamedTuple):
+    """A folder as the last scan found it. A file whose mark is the same need not be read again."""
+
+    listing: str
+    size: int
+    names: bytes
+    marks: bytes
+
+
+class Contents:
+    """An open content store, for one thread. What is added is safe only after `flush`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._large = folder, f"{folder}/large"
+        self._pending: dict[str, bytes] = {}
+        self._pending_bytes, self._durable = 0, False
+        os.makedirs(self._large, exist_ok=True)
+        self._pack = sqlite3.connect(folder / "pack.sqlite3", timeout=60)
+        if not (version := self._pack.execute("PRAGMA user_version").fetchone()[0]):
+            with locked(folder):
+                self._pack.executescript(_SCHEMA)
+        elif version > 1:
+            raise MurError("E-STO-001", f"{folder} has version {version} of the content store")
+        self._pack.execute("PRAGMA synchronous = NORMAL")
+
+    def close(self) -> None:
+        self._pack.close()
+
+    def make_durable(self) -> None:
+        """From now on, what is flushed outlasts a power cut."""
+        self._durable = True
+        self._pack.execute("PRAGMA synchronous = FULL")
+
+    def add_bytes(self, content: bytes) -> str:
+        self._put(name := name_of([content]), content)
+        return name
+
+    def add(self, source: IO[bytes]) -> str:
+        size = os.fstat(source.fileno()).st_size
+        if size < _LARGE_BYTES and len(content := source.read(size + 1)) == size:
+            return self.add_bytes(content)
+        draft = f"{self._large}/draft-{os.urandom(8).hex()}"
         try:
-            known: Known = marshal.loads(self._known.read_bytes())
-        except (FileNotFoundError, EOFError, ValueError):
-            return {}
-        return known
+            _copy(source, draft)
+            # The name is of what was stored, since the source may be changing.
+            with open(draft, "rb") as stored:
+                name = name_of(chunks(stored))
+                if self._durable:
+                    os.fsync(stored.fileno())
+            os.rename(draft, f"{self._large}/{name}")
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        return name
+
+    def take(self, path: str, *, unread: bool = False) -> str:
+        """Adds a file of ours that nobody will write again. A large one is linked, not copied."""
+        with open_file(path) as file:
+            if os.fstat(file.fileno()).st_size < _LARGE_BYTES:
+                return self.add(file)
+            name = UNREAD + os.urandom(16).hex() if unread else name_of(chunks(file))
+        with suppress(FileExistsError):
+            os.link(path, f"{self._large}/{name}")
+        return name
+
+    def open(self, name: str) -> IO[bytes]:
+        if (content := self._packed(name)) is not None:
+            return BytesIO(content)
+        try:
+            return open_file(f"{self._large}/{name}")
+        except FileNotFoundError:
+            raise self.damaged(name) from None
+
+    def open_on_disk(self, name: str) -> IO[bytes]:
+        """For a reader that needs a descriptor."""
+        if not isinstance(file := self.open(name), BytesIO):
+            return file
+        made = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115 (the caller closes it)
+        made.write(file.getvalue())
+        made.seek(0)
+        return made
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def write(self, name: str, target: str, folder: int | None = None) -> None:
+        """Makes the new file `target`, for its owner alone."""
+        if (content := self._packed(name)) is None:
+            with self.open(name) as source:
+                return _copy(source, target, folder)
+        made = os.open(target, NEW_FILE_FLAGS, 0o600, dir_fd=folder)
+        try:
+            while content:
+                content = content[os.write(made, content) :]
+        finally:
+            os.close(made)
+
+    def has(self, name: str) -> bool:
+        return self._packed(name) is not None or os.path.exists(f"{self._large}/{name}")
+
+    def names(self) -> list[str]:
+        return [name for (name,) in self._pack.execute("SELECT name FROM contents")] + os.listdir(self._large)
+
+    def borrow(self, other: "Contents", names: Iterable[str]) -> None:
+        """Takes from another store those of `names` that it has."""
+        for name in names:
+            if (content := other._packed(name)) is not None:
+                self._put(name, content)
+            elif other.has(name) and not self.has(name):
+                with replacing(f"{self._large}/{name}") as draft:
+                    other.write(name, draft)
+        self.flush()
+
+    def damaged(self, name: str) -> MurError:
+        what = f"the record is damaged: content {name[:12]} in {self.folder} is missing or altered"
+        return MurError("E-STO-003", what, "nothing was changed; the job's diff may still hold what you need")
+
+    def flush(self) -> None:
+        if self._pending:
+            with self._pack:
+                self._pack.executemany("INSERT OR IGNORE INTO contents VALUES (?, ?)", self._pending.items())
+            self._pending, self._pending_bytes = {}, 0
+
+    def seen(self, tree: str) -> dict[str, Seen]:
+        rows = self._pack.execute("SELECT * FROM seen WHERE tree = ?", (tree,))
+        return {os.fsdecode(folder): Seen(*rest) for _, folder, *rest in rows}
+
+    def note_seen(self, tree: str, folders: dict[str, Seen | None]) -> None:
+        """After the contents, which these rows vouch for."""
+        self.flush()
+        with self._pack:
+            for folder, seen in folders.items():
+                key = (tree, os.fsencode(folder))
+                if seen:
+                    self._pack.execute("REPLACE INTO seen VALUES (?, ?, ?, ?, ?, ?)", (*key, *seen))
+                else:
+                    self._pack.execute("DELETE FROM seen WHERE tree = ? AND folder = ?", key)
+
+    def forget_seen(self, is_wanted: Callable[[str], bool]) -> set[str]:
+        """Returns the listings that the trees which stay vouch for."""
+        with self._pack:
+            trees = self._pack.execute("SELECT DISTINCT tree FROM seen").fetchall()
+            self._pack.executemany(
+                "DELETE FROM seen WHERE tree = ?", (t for t in trees if not is_wanted(t[0]))
+            )
+        return {listing for (listing,) in self._pack.execute("SELECT listing FROM seen")}
+
+    def keep_only(self, names: set[str]) -> None:
+        with self._pack:
+            self._pack.executemany("DELETE FROM contents WHERE name = ?", zip(set(self.names()) - names))
+        for name in set(os.listdir(self._large)) - names:
+            os.unlink(f"{self._large}/{name}")
+
+    def _put(self, name: str, content: bytes) -> None:
+        self._pending[name] = content
+        self._pending_bytes += len(content) + 200
+        if self._pending_bytes > _BATCH_BYTES:
+            self.flush()
+
+    def _packed(self, name: str) -> bytes | None:
+        if name in self._pending:
+            return self._pending[name]
+        row = self._pack.execute("SELECT content FROM contents WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else None
 
 
-def trim_spares(home: Home, most_bytes: int) -> None:
-    """Keeps the newest that fit. A project's first counts twice, for the blobs that it holds."""
-    total, counted, now = 0, set(), time.time_ns()
-    for spare in sorted(_copies(home).glob("*/spares/*"), key=lambda spare: spare.name, reverse=True):
-        given_at, size = map(int, spare.name.split("-")[:2])
-        size *= 1 if spare.parent in counted else 2
-        if total + size <= most_bytes and now - given_at < _LONGEST_SPARE_NS:
-            total += size
-            counted.add(spare.parent)
-            continue
-        with suppress(FileNotFoundError):
-            remove_tree(spare.rename(_copies(home) / f"{spare.name}.unwanted"))
+def projects_folder(home: Home) -> Path:
+    return home.private / "projects"
 
 
-def collect(home: Home, most_bytes: int) -> None:
-    trim_spares(home, most_bytes)
-    for folder in _copies(home).glob("*"):
-        if folder.suffix == ".unwanted":
-            remove_tree(folder)
-        elif not folder.suffix:
-            ProjectStore(home, folder).collect()
+def store_folder(home: Home, project: Path) -> Path:
+    """Holds the project's contents, its spare copies, and a link to each folder whose records need them."""
+    return projects_folder(home) / short_hash(project)
+
+
+@contextmanager
+def project_contents(home: Home, project: Path) -> Iterator[Contents]:
+    """Nothing is collected while it is open. The lock lies beside the store, so that it outlives it."""
+    folder = store_folder(home, project)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locked(folder.with_suffix(".use"), shared=True), closing(Contents(folder)) as contents:
+        yield contents

@@ -1,0 +1,228 @@
+"""Where a job works, and the one owner of its files from before it starts until after it ends."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from mur_mcp.config.home import Home
+from mur_mcp.config.settings import HostSettings
+from mur_mcp.errors import MurError
+from mur_mcp.records.folder import JobFolder
+from mur_mcp.sandbox.host import Host
+from mur_mcp.sandbox.spec import Bind, Closed, Mount, Overlay, ReadOnly, Writable
+from mur_mcp.workspace import isolated
+from mur_mcp.workspace.changes import Changes, Record, load_record
+from mur_mcp.workspace.git import Repository
+from mur_mcp.workspace.planted import watch_folder
+from mur_mcp.workspace.store import explained, in_own_thread
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """In an empty folder of the job's own."""
+
+    # Takes the writes to /tmp of all the jobs that name it. Absent: the job has a layer of its own.
+    tmp: Path | None = None
+    cwd: None = None
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """In the caller's own folder."""
+
+    cwd: Path
+    tmp: Path | None = None
+    # Outside `cwd`, and needed for a commit there.
+    git_folders: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class Isolated:
+    """In a copy of the project around `cwd`. With a branch, its changes are exported there too."""
+
+    cwd: Path
+    # Jobs with the same key and project start from the same snapshot.
+    key: str
+    branch: str | None = None
+    # The folders of the jobs whose changes it starts from.
+    follows: tuple[Path, ...] = ()
+    tmp: Path | None = None
+
+
+@dataclass(frozen=True)
+class Shared:
+    """In the copy or the scratch folder of a fleet or a job, which has the folder `owner` and records it."""
+
+    cwd: Path
+    owner: Path
+    tmp: Path | None = None
+
+
+Place = Scratch | InPlace | Isolated | Shared
+
+
+def place_within(place: Place, folder: Path, cwd: Path | None = None, tmp: Path | None = None) -> Place:
+    """For the members of a fleet that works at `place`, or that a job there has launched."""
+    cwd, tmp = cwd or place.cwd or JobFolder(folder).work, tmp or place.tmp
+    if isinstance(place, InPlace | Shared):
+        return replace(place, cwd=cwd, tmp=tmp)
+    return Shared(cwd, folder, tmp)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a sandbox and a disk quota need to know of a job's files."""
+
+    work: Path
+    tmp_layer: Path
+    # The folders that count towards workdir_max_bytes. The first is where the server finds the files.
+    measured: tuple[Path, ...]
+    # How much of them the job was given. Absent: the caller's folder, which has not been measured.
+    given_bytes: int | None = 0
+    mounts: tuple[Mount, ...] = ()
+    git_folders: tuple[Path, ...] = ()
+    # The top of the user's folder, and where the job finds its copy of that.
+    project: Path | None = None
+    copy: Path | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    # For the reader of a job that failed.
+    advice: str | None = None
+
+    @property
+    def on_host(self) -> Path:
+        return self.measured[0]
+
+    def counterpart(self, path: Path) -> Path:
+        """Where the job finds what the user has at `path`."""
+        if (
+            self.project
+            and self.copy
+            and path.is_relative_to(self.project)
+            and not path.is_relative_to(self.copy)
+        ):
+            return self.copy / path.relative_to(self.project)
+        return path
+
+
+class WorkspaceMachine(Protocol):
+    """What workspaces need of the machine that they are on."""
+
+    @property
+    def home(self) -> Home: ...
+
+    @property
+    def settings(self) -> HostSettings: ...
+
+    @property
+    def host(self) -> Host: ...
+
+
+class Workspace:
+    """One attempt's files. It alone prepares them, says how a sandbox shows them, records and releases them.
+
+    It writes in the job's folder and in the project's content store, and in the user's repository only the
+    branch. Each step can be cancelled, and what a dead server left open any other can save.
+    """
+
+    def __init__(
+        self, machine: WorkspaceMachine, folder: Path, place: Place, warn: Callable[[str], None]
+    ) -> None:
+        self._machine, self._folder, self._place, self._warn = machine, folder, place, warn
+        self._watch, self._has_copy = AsyncExitStack(), False
+
+    async def open(self, on_record: Callable[[int, Path], Awaitable[None]]) -> Placement:
+        """`on_record` gets the record's number and project before there is anything to lose."""
+        place, folder = self._place, JobFolder(self._folder)
+        tmp = place.tmp or folder.tmp_layer
+        if isinstance(place, Scratch):
+            return Placement(folder.work, tmp, (folder.work,))
+        _require_unmoved(cwd := place.cwd)
+        if isinstance(place, InPlace):
+            await self._watch.enter_async_context(watch_folder(self._machine.home, cwd, self._warn))
+            return Placement(cwd, tmp, (cwd,), None, git_folders=place.git_folders, project=_top_of(cwd))
+        if isinstance(place, Isolated):
+            return _in_copy(self._folder, await self._open_copy(place, on_record), cwd, tmp)
+        if record := await in_own_thread(load_record, place.owner):
+            return _in_copy(place.owner, record, cwd, tmp)
+        return Placement(cwd, tmp, (cwd,))
+
+    async def close(self) -> Changes | None:
+        """For when the job's processes are gone, however far `open` came."""
+        await self._watch.aclose()
+        return await save(self._machine, self._folder) if self._has_copy else None
+
+    async def _open_copy(self, place: Isolated, on_record: Callable[[int, Path], Awaitable[None]]) -> Record:
+        home, folder, follows = self._machine.home, self._folder, place.follows
+        await save(self._machine, folder)
+        with explained("the project cannot be copied", "mend that, then resume the job"):
+            remaps, branch = await self._machine.host.can_remap(), place.branch or ""
+            record = await in_own_thread(
+                isolated.begin, home, folder, place.cwd, place.key, branch, follows, remaps
+            )
+            self._has_copy = True
+            await on_record(record.summary.number, record.project)
+            await in_own_thread(isolated.fill, home, folder, record, follows)
+        return record
+
+
+async def save(machine: WorkspaceMachine, folder: Path) -> Changes | None:
+    remedy = f"they are kept in {JobFolder(folder).work}; mend that, and `mur-mcp gc` saves them"
+    with explained("the job's changes could not be saved", remedy):
+        record = await in_own_thread(
+            isolated.save, machine.home, folder, machine.settings.spare_copies_max_bytes
+        )
+    return record.summary if record else None
+
+
+async def require_isolable(cwd: Path, branch: bool) -> None:
+    await in_own_thread(Repository.around if branch else Repository.for_copy, cwd)
+
+
+def _require_unmoved(cwd: Path) -> None:
+    """It was checked at dispatch; since then, another job may have removed it or swapped in a link."""
+    if not cwd.is_dir():
+        raise MurError("E-ARG-004", f"cwd {cwd} does not exist on {os.uname().nodename}")
+    if os.path.realpath(cwd) != str(cwd):
+        raise MurError("E-ARG-004", f"cwd {cwd} now leads elsewhere, through a symbolic link")
+
+
+def _top_of(cwd: Path) -> Path:
+    """A repository that is the home folder, or lies above it, is no project."""
+    top = next((folder for folder in (cwd, *cwd.parents) if os.path.lexists(folder / ".git")), cwd)
+    return cwd if top != cwd and Path.home().resolve().is_relative_to(top) else top
+
+
+def _in_copy(owner: Path, record: Record, cwd: Path, tmp: Path) -> Placement:
+    base, project, root = record.base, record.project, JobFolder(owner).work
+    seen_at = project if base.remapped else root
+    placement = Placement(cwd, tmp, (root, owner / "layers"), base.size, project=project, copy=seen_at)
+    placement = replace(placement, work=placement.counterpart(cwd))
+    shared = {path: source for path, source in base.shared.items() if _is_real_folder(source)}
+    mounts: list[Mount] = [ReadOnly(seen_at)] if placement.work != seen_at else []
+    if _is_real_folder(root / ".git"):
+        mounts.append(Writable(seen_at / ".git"))
+    if base.remapped:
+        overlays = [
+            Overlay(project / path, source, isolated.layer_of(owner, project, path))
+            for path, source in shared.items()
+            if _is_real_folder(root / path)
+        ]
+        return replace(placement, mounts=(Bind(project, root), *overlays, *mounts))
+    # Closing a repository that is the home folder would close the toolchains too.
+    closed = record.cwd if Path.home().resolve().is_relative_to(project) else project
+    search = [str(placement.counterpart(Path(folder))) if folder else "" for folder in os.get_exec_path()]
+    return replace(
+        placement,
+        mounts=(Closed(closed), *map(ReadOnly, shared.values()), *mounts),
+        env=(("PATH", os.pathsep.join(search)),) if search != os.get_exec_path() else (),
+        advice=f"This job's copy had another path. {closed} is closed to it, so whatever points there fails, "
+        "such as an editable install outside the project. Large ignored folders are read-only or empty.",
+    )
+
+
+def _is_real_folder(path: Path) -> bool:
+    """A job may have put a link in its place."""
+    return path.is_dir() and os.path.realpath(path) == str(path)
