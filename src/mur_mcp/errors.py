@@ -67,7 +67,6 @@ CODES = {
     "W-SEC-019": Code("A key is unknown", "correct or remove it"),
     "W-SEC-021": Code("The disk throughput limit is not applied", "run `mur-mcp doctor`"),
     "W-MAN-001": Code("A known key is not implemented", "remove it"),
-    "W-MAN-002": Code("An empty key in an override discards a setting", "remove the key, or give it a value"),
     "W-GIT-001": Code("A copy or a branch lacks something", "see docs/isolation.md"),
     "W-RUN-001": Code(
         "A job changed a file that later runs unconfined", "review it before you use the folder"

@@ -10,7 +10,7 @@ from mur_mcp.config import agent_clis
 from mur_mcp.config.catalog import Entry
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, storage_error
-from mur_mcp.job.sandboxing import effective_capabilities
+from mur_mcp.job.admission import effective_capabilities
 from mur_mcp.runs.listing import list_catalog
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.supervisor import Supervisor

@@ -1,51 +1,55 @@
-"""What can be known about a capsule on this machine before a job starts."""
+"""What a capsule needs of this machine: checked before a job starts, and then asked of its sandbox."""
 
 import shutil
+from pathlib import Path
 
 from mur_mcp.config.agent_clis import CliModel
+from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted, warning
-from mur_mcp.job.cli_home import cli_of
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.sandboxing import effective_capabilities
+from mur_mcp.job.seam import JobSpec
+from mur_mcp.records.folder import JobFolder
+from mur_mcp.sandbox.spec import Mount, ReadOnly, SandboxSpec, Writable
+from mur_mcp.workspace.workspace import Placement
 
 
 async def admit(machine: Machine, capsule: Capsule) -> list[str]:
     """Raises if the capsule cannot start here; else returns the warnings for its handle."""
-    warnings = await machine.host.admit(
-        effective_capabilities(capsule), starts_processes=capsule.starts_processes
-    )
-    if cli := cli_of(capsule):
-        warnings = [*warnings, *_admit_agent_cli(capsule, cli)]
+    grants = effective_capabilities(capsule)
+    warnings = [*await machine.host.admit(grants, starts_processes=capsule.starts_processes)]
+    if capsule.models and isinstance(cli := capsule.models[0], CliModel):
+        warnings += _admit_agent_cli(capsule, cli)
     elif capsule.models:
-        warnings = [*warnings, *await admit_models(capsule)]
+        warnings += await admit_models(capsule)
     if capsule.has_hooks:
-        from mur_mcp.job.artifacts import admit_hooks
+        from mur_mcp.job.artifacts.hooks import admit_hooks
 
-        warnings = [*warnings, *admit_hooks(capsule)]
+        warnings += admit_hooks(capsule)
     for child in capsule.children:
-        warnings = [*warnings, *await admit(machine, child)]
+        warnings += await admit(machine, child)
     return warnings
 
 
 async def admit_models(capsule: Capsule) -> list[str]:
-    from mur_mcp import models as llm
+    from mur_mcp.models.exchange import silence_bounds
+    from mur_mcp.models.keys import check_key
+    from mur_mcp.models.providers import endpoint
 
     if capsule.mcp_servers:
         from mur_mcp.job.agent.mcp_admission import admit_servers
 
         await admit_servers(capsule)
-    network, inference = capsule.manifest.capabilities.network, capsule.manifest.inference
-    assert inference
+    network, inference = capsule.manifest.capabilities.network, capsule.inference
     for model in capsule.models:
-        await llm.check_key(model)
-        url = llm.endpoint(model)
+        await check_key(model)
+        url = endpoint(model)
         if network.allow and not network.permits(url):
             remedy = f"add its host to capabilities.network.allow in {capsule.file}"
             raise Refusal(f"{capsule.name} may not reach its model at {url}", remedy)
-    return llm.silence_bounds(
-        capsule.models[0], inference.first_delta_timeout_secs, inference.idle_timeout_secs
-    )[1]
+    return silence_bounds(capsule.models[0], inference.first_delta_timeout_secs, inference.idle_timeout_secs)[
+        1
+    ]
 
 
 def _admit_agent_cli(capsule: Capsule, cli: CliModel) -> list[str]:
@@ -76,13 +80,68 @@ def _admit_agent_cli(capsule: Capsule, cli: CliModel) -> list[str]:
 
 
 def _unused_by_agent_clis(capsule: Capsule) -> list[str]:
-    manifest, inference = capsule.manifest, capsule.manifest.inference
-    assert inference
+    manifest, inference = capsule.manifest, capsule.inference
     bounds = ("max_tokens", "fallback_chain", "first_delta_timeout_secs", "idle_timeout_secs")
     declared = {f"inference.{key}": getattr(inference, key) for key in bounds} | {
         "context.max_tokens": manifest.context.max_tokens,
         "mcp_servers": manifest.mcp_servers,
         "capabilities.spawn": capsule.children,
-        "tool artifacts": any(artifact.role == "tool" for artifact in capsule.artifacts),
+        "tool artifacts": capsule.artifacts_of("tool"),
     }
     return [key for key, value in declared.items() if value]
+
+
+def effective_capabilities(capsule: Capsule) -> Capabilities:
+    """An agent CLI reaches its own service, so its process needs the network whatever the capsule says."""
+    grants = capsule.manifest.capabilities
+    if capsule.agent_cli and not grants.network.open:
+        return grants.model_copy(
+            update={"network": Network(allow=("*",), unix_sockets=grants.network.unix_sockets)}
+        )
+    return grants
+
+
+def sandbox_spec(spec: JobSpec, folder: JobFolder, placement: Placement) -> SandboxSpec:
+    capsule, grants = spec.capsule, effective_capabilities(spec.capsule)
+    files = grants.filesystem
+    if spec.secrets.files:
+        files = files.model_copy(update={"deny": tuple(dict.fromkeys(files.deny + spec.secrets.files))})
+        grants = grants.model_copy(update={"filesystem": files})
+    mounts: list[Mount] = [*map(ReadOnly, own_files(capsule, folder))]
+    if "." in files.read_only:
+        mounts += [ReadOnly(each.at) if isinstance(each, Writable) else each for each in placement.mounts]
+    else:
+        mounts += [*placement.mounts, *map(Writable, () if files.scope else placement.git_folders)]
+    if capsule.agent_cli or capsule.children:
+        from mur_mcp.agent_clis import read_by_clis
+
+        if paths := list(read_by_clis(capsule)):
+            (state := folder.root / "cli").mkdir(exist_ok=True)
+            mounts += [*map(ReadOnly, paths), Writable(state)]
+    return SandboxSpec(
+        name=capsule.name,
+        capabilities=grants,
+        work=placement.work,
+        home=folder.home,
+        tmp=folder.tmp,
+        starts_processes=capsule.starts_processes,
+        env=dict(placement.env + spec.env),
+        withheld=spec.secrets.variables,
+        stop_grace=spec.stop_grace,
+        tmp_layer=placement.tmp_layer,
+        loopback=spec.loopback,
+        mounts=tuple(mounts),
+        project=placement.project,
+        copy=placement.copy,
+    )
+
+
+def own_files(capsule: Capsule, folder: JobFolder) -> list[Path]:
+    """An agent's full command logs, and the artifacts of the capsule and its sub-capsules."""
+    files = [folder.logs] if capsule.kind == "agent" else []
+    files += [
+        artifact.folder
+        for artifact in capsule.artifacts
+        if artifact.manifest.native or artifact.role == "skill"
+    ]
+    return files + [file for child in capsule.children for file in own_files(child, folder)]

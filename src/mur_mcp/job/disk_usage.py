@@ -1,18 +1,13 @@
 """Measuring folders, off the event loop."""
 
-import math
 import os
-import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from mur_mcp.event_loop import Pending
-
-# A result is shared for ten times as long as its walk took, so that walking never fills a core.
-_FRESH_FACTOR, _LONGEST_FRESH_SECS = 10, 5
 
 
 def entries(root: str | Path) -> Iterator[os.DirEntry[str]]:
@@ -33,51 +28,44 @@ def _stats(root: Path) -> Iterator[os.stat_result]:
             yield entry.stat(follow_symlinks=False)
 
 
-def size_of(root: Path) -> int:
-    return sum(max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1) for item in _stats(root))
-
-
 def fingerprint(root: Path) -> int:
     """Changes when anything beneath `root` is written, added or removed."""
     return sum(hash((item.st_ino, item.st_ctime_ns, item.st_size)) for item in _stats(root))
 
 
-class Walk:
-    """One measurement of a folder, which goes on whoever waits for it."""
+class Gauge:
+    """The size of one folder, for the jobs at work in it. Those that ask during a walk share its result."""
 
-    def __init__(self, walkers: ThreadPoolExecutor, folder: Path) -> None:
-        self.fresh_until = math.inf
-        self._size: Pending[int] = Pending()
-        walkers.submit(self._measure, folder)
+    def __init__(self, folder: Path, walkers: ThreadPoolExecutor) -> None:
+        self.folder, self.users = folder, 0
+        self._walkers = walkers
+        self.latest: Pending[int] | None = None
 
-    async def size(self) -> int:
-        return await self._size.get()
+    def measure(self) -> Pending[int]:
+        if not self.latest or self.latest.messages:
+            self.latest = Pending()
+            self._walkers.submit(self._walk, self.latest)
+        return self.latest
 
-    def _measure(self, folder: Path) -> None:
-        started, size = time.monotonic(), size_of(folder)
-        now = time.monotonic()
-        self.fresh_until = now + min(_FRESH_FACTOR * (now - started), _LONGEST_FRESH_SECS)
-        self._size.post(size)
+    def _walk(self, result: Pending[int]) -> None:
+        wanted = takewhile(lambda _: self.users, _stats(self.folder))
+        result.post(sum(max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1) for item in wanted))
 
 
 class DiskUsage:
-    """Jobs that ask about the same folder at about the same time share one walk."""
+    """Holds one Gauge for each folder that jobs are using, and the two threads that walk them."""
 
     def __init__(self) -> None:
         self._walkers = ThreadPoolExecutor(2, "mur-disk")
-        # The oldest first.
-        self._walks: OrderedDict[Path, Walk] = OrderedDict()
+        self._gauges: dict[Path, Gauge] = {}
 
-    def walk(self, folder: Path) -> Walk:
-        now, walks = time.monotonic(), self._walks
-        while walks and next(iter(walks.values())).fresh_until <= now:
-            walks.popitem(last=False)
-        if folder not in walks or walks[folder].fresh_until <= now:
-            walks[folder] = Walk(self._walkers, folder)
-            walks.move_to_end(folder)
-        return walks[folder]
-
-    async def sizes(self, *folders: Path) -> list[int]:
-        found: Pending[list[int]] = Pending()
-        self._walkers.submit(lambda: found.post([size_of(folder) for folder in folders]))
-        return await found.get()
+    @contextmanager
+    def gauge(self, folder: Path) -> Iterator[Gauge]:
+        gauge = self._gauges.setdefault(folder, Gauge(folder, self._walkers))
+        gauge.users += 1
+        try:
+            yield gauge
+        finally:
+            gauge.users -= 1
+            if not gauge.users:
+                del self._gauges[folder]

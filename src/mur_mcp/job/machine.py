@@ -15,8 +15,8 @@ from mur_mcp.job.disk_usage import DiskUsage
 from mur_mcp.sandbox.host import Host, open_host
 
 if TYPE_CHECKING:
-    from mur_mcp.models import Client
-    from mur_mcp.wasm import Runtime
+    from mur_mcp.models.client import ModelClient
+    from mur_mcp.wasm.runtime import Runtime
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -47,14 +47,14 @@ class Machine:
         self._threads = anyio.CapacityLimiter(16)
 
     @cached_property
-    def llm(self) -> "Client":
-        from mur_mcp.models import Client
+    def llm(self) -> "ModelClient":
+        from mur_mcp.models.client import ModelClient
 
-        return Client()
+        return ModelClient()
 
     @cached_property
     def wasm(self) -> "Runtime":
-        from mur_mcp.wasm import Runtime
+        from mur_mcp.wasm.runtime import Runtime
 
         return Runtime(self.home.private / "compiled", self.host)
 

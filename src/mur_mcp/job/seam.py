@@ -4,14 +4,15 @@ A JobSpec goes in, events come out, and the last of them is a Settlement. What t
 of a JobHost. All but the host are plain values, so that they can cross to a cluster's node.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError
-from mur_mcp.workspace import Changes, Worktree, WorktreePlan
+from mur_mcp.workspace.changes import Changes
+from mur_mcp.workspace.workspace import Place, Scratch
 
 EndState = Literal["done", "failed", "stopped"]
 StopReason = Literal[
@@ -122,11 +123,7 @@ class JobSpec:
     heartbeat_secs: float
     # Seconds from the job's start, and the stop that follows them.
     deadline: tuple[float, Stop] | None = None
-    cwd: Path | None = None
-    # False when `cwd` is a folder of ours, which a fleet's members share.
-    cwd_is_callers: bool = True
-    # A worktree to make and save, or the fleet's one, which `cwd` lies in.
-    worktree: WorktreePlan | Worktree | None = None
+    place: Place = field(default_factory=Scratch)
     secrets: Secrets = Secrets()
     auto_approve: bool = False
     in_fleet: bool = False
@@ -139,10 +136,6 @@ class JobSpec:
     terminal: bool = False
     # Seconds between SIGTERM and SIGKILL.
     stop_grace: float = 3
-    # Takes the writes to /tmp of all the jobs that name it. Absent: the job has a layer of its own.
-    shared_tmp: Path | None = None
-    # Outside `cwd`, and needed for a commit there.
-    git_folders: tuple[Path, ...] = ()
     # Jobs with the same key share a private loopback. Absent: the host's.
     loopback: str | None = None
 
@@ -189,15 +182,16 @@ class Warned:
 
 
 @dataclass(frozen=True)
-class WorktreeOpened:
-    """The job is about to get this copy, which must be on record first."""
+class WorkspaceOpened:
+    """The job is about to get its files, and their record must be in the store first."""
 
-    worktree: Worktree
+    number: int
+    project: Path
 
 
 @dataclass(frozen=True)
-class WorktreeSaved:
-    """The changes in the job's copy are safe."""
+class WorkspaceSaved:
+    """The job's changes are safe."""
 
     changes: Changes
 
@@ -234,8 +228,8 @@ Event = (
     | Spent
     | Posted
     | Warned
-    | WorktreeOpened
-    | WorktreeSaved
+    | WorkspaceOpened
+    | WorkspaceSaved
     | Ready
     | Noted
     | Settlement

@@ -18,7 +18,7 @@ from mur_mcp.records.text import one_line
 from mur_mcp.sandbox.sandbox import Sandbox
 
 if TYPE_CHECKING:
-    from mur_mcp.models import Message
+    from mur_mcp.models.messages import Message
 
 _REFUSALS_SHOWN = 10
 _REFUSERS = {"person": "a person", "client": "the MCP client", "caller": "the caller"}

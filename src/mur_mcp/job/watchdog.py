@@ -2,15 +2,20 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from random import Random
 
 import anyio
 
-from mur_mcp.event_loop import watched_after
-from mur_mcp.job.machine import Clock
-from mur_mcp.job.quota import DiskQuota
+from mur_mcp.config.units import format_size
+from mur_mcp.errors import MurError
+from mur_mcp.event_loop import Pending, watched_after
+from mur_mcp.job.disk_usage import Gauge
+from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpec, Settlement, Stop, Typed
 from mur_mcp.records.folder import Trace
 
@@ -18,15 +23,69 @@ from mur_mcp.records.folder import Trace
 WATCH_AFTER_SECS = 0.05
 # A deadline seen this late passed while the server was suspended; so may the job's own end have.
 _LATE_SECS, _CATCH_UP_SECS = 0.02, 0.25
+_BASELINE_SECS = 0.05
 _DISMISSED = Settlement("done", "✓ done: the service was stopped once its followers had ended")
+
+
+async def start_baseline(gauge: Gauge) -> Pending[int]:
+    """What the caller's folder holds as a job starts, which other jobs there may have measured already.
+
+    A small folder is measured before the job can write in it. A job does not wait for a large one.
+    """
+    if gauge.latest:
+        return gauge.latest
+    baseline = gauge.measure()
+    with anyio.move_on_after(_BASELINE_SECS):
+        await baseline.get()
+    return baseline
+
+
+@dataclass(frozen=True)
+class DiskQuota:
+    """workdir_max_bytes: the bound on what a job adds to all the folders that it writes."""
+
+    limit: int
+    # By their names in the job's log. The first is where it works.
+    folders: Mapping[Path, str]
+    # What they held at the start: known, or being measured.
+    baseline: int | Pending[int]
+    on_breach: Callable[[], None]
+    log: Callable[..., None]
+
+    async def breach(self, machine: Machine) -> Settlement:
+        """Returns once the folders are too large."""
+        clock, interval = machine.clock, machine.settings.workdir_check_interval_secs
+        baseline = self.baseline if isinstance(self.baseline, int) else await self.baseline.get()
+        # Jobs in one folder keep one beat, and share the walk. The others must not all wake at once.
+        offset = Random(bytes(next(iter(self.folders)))).uniform(0, interval)
+        sizes: dict[Path, int] = {}
+        with ExitStack() as stack:
+            gauges = [stack.enter_context(machine.disk.gauge(folder)) for folder in self.folders]
+            while (total := sum(sizes.values()) - baseline) <= self.limit:
+                await clock.sleep(interval - (clock.now() + offset) % interval)
+                sizes = {gauge.folder: await gauge.measure().get() for gauge in gauges}
+        what = (
+            f"the job's folders hold {total} bytes ({format_size(total)}), "
+            f"over workdir_max_bytes of {self.limit} ({format_size(self.limit)})"
+        )
+        error = MurError("E-RUN-013", what)
+        self.on_breach()
+        self.log(
+            str(error),
+            *(f"  {self.folders[folder]} {folder}: {size} bytes" for folder, size in sizes.items()),
+        )
+        self.log(f"  of which the job was given {baseline} bytes")
+        advice = f"resource_limit: workdir_max_bytes — {what}. Write less, or raise it."
+        return replace(Settlement.failed(error), resource_limit="workdir_max_bytes", advice=advice)
 
 
 class Watchdog:
     """Cancels a job's work when something ends it, and keeps the reason. It also sends heartbeats."""
 
-    def __init__(self, spec: JobSpec, host: JobHost, clock: Clock, trace: Trace) -> None:
-        self._spec, self._host, self._clock, self._trace = spec, host, clock, trace
-        self._started, self._deadline = clock.now(), spec.deadline
+    def __init__(self, spec: JobSpec, host: JobHost, machine: Machine, trace: Trace) -> None:
+        self._spec, self._host, self._machine, self._trace = spec, host, machine, trace
+        self._clock = machine.clock
+        self._started, self._deadline = self._clock.now(), spec.deadline
         self._pause = anyio.CancelScope()
         self.interruption: Stop | Settlement | None = None
         # Set once the job has folders to measure.
@@ -54,12 +113,11 @@ class Watchdog:
             if not isinstance(self.interruption, Stop):
                 await self._stop()
             await anyio.sleep(seconds)
-            group.cancel_scope.cancel()
+            tidying.cancel()
 
-        async with anyio.create_task_group() as group:
-            group.start_soon(cut_short)
-            yield
-            group.cancel_scope.cancel()
+        with anyio.CancelScope() as tidying:
+            async with watched_after(WATCH_AFTER_SECS, cut_short):
+                yield
 
     async def typed_line(self) -> str:
         """The next line that the caller sent for the job's terminal."""
@@ -99,4 +157,4 @@ class Watchdog:
     async def _breach(self) -> Settlement:
         while not self.quota:
             await anyio.sleep(WATCH_AFTER_SECS)
-        return await self.quota.breach()
+        return await self.quota.breach(self._machine)

@@ -86,13 +86,14 @@ def _runner_for(capsule: Capsule) -> Runner:
     if capsule.kind == "command":
         return run_command
     if capsule.agent_cli:
-        from mur_mcp.job.runners.agent_cli import run_agent_cli
+        from mur_mcp.job.runners.agent_cli.runner import run_agent_cli
 
         return run_agent_cli
     if capsule.kind == "agent":
         from mur_mcp.job.agent.loop import run_loop
 
         return run_loop
-    from mur_mcp.job.artifacts import run_script, run_tool
+    from mur_mcp.job.artifacts.script import run_script
+    from mur_mcp.job.artifacts.tools import run_tool
 
     return run_script if capsule.kind == "script" else run_tool

@@ -18,11 +18,10 @@ from mur_mcp.config.limits import FLEET_DEADLINE, JOB_DEADLINE, Bound, InForce, 
 from mur_mcp.config.models import Model, ModelsFile
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import CannotStart, MurError, Refusal, warning
-from mur_mcp.job.admission import admit
+from mur_mcp.job.admission import admit, effective_capabilities
 from mur_mcp.job.commands import task_argv
 from mur_mcp.job.job import run_job
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.sandboxing import effective_capabilities
 from mur_mcp.job.seam import JobHost, JobSpec, Secrets
 from mur_mcp.job.session import allow_command
 from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
