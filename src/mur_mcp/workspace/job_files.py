@@ -5,22 +5,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.workspace.changes import Record, load_record
 from mur_mcp.workspace.isolated import absorb_bundle, layer_of
 from mur_mcp.workspace.snapshot import LINK, Snapshot, is_file
 from mur_mcp.workspace.store import Contents, folder_within, open_file, project_contents
-from mur_mcp.workspace.workspace import WorkspaceMachine
 
 # The rest of a job's folder is a workspace's records, which hold files that the job was only given.
 _JOBS_OWN = ("home", "tmp", "logs", "out", "trace.jsonl", "attempts")
 _MOST_LINKS = 8
 
 
-def open_job_file(
-    machine: WorkspaceMachine, name: str, folder: JobFolder, tmp_layer: Path | None
-) -> IO[bytes]:
+def open_job_file(home: Home, name: str, folder: JobFolder, tmp_layer: Path | None) -> IO[bytes]:
     """`name` is a path as the job saw it, or one in the job's folder."""
     if not name or "\0" in name:
         raise MurError("E-ARG-001", f"file {quoted(name)} is not a path")
@@ -30,7 +28,7 @@ def open_job_file(
     if not in_project and not places:
         raise _outside(name)
     if record:
-        with project_contents(machine.home, record.project) as contents:
+        with project_contents(home, record.project) as contents:
             absorb_bundle(contents, folder.root)
             for path in in_project:
                 live = record.open_copy and _open_live(folder, record, contents, path)
