@@ -199,11 +199,7 @@ class Soak:
             self.require_applied(run)
         left = [
             *self.plain_folder.glob(".mur-apply-*"),
-            *(
-                path
-                for name in ("work/.git", "copy", "worktree.open")
-                for path in self.mur.home.glob(f"mcp/runs/*/*/{name}")
-            ),
+            *self.mur.home.glob("mcp/runs/*/*/work/.git"),
         ]
         assert not left, f"copies leaked: {left}"
         counts = []

@@ -13,7 +13,7 @@ from tests.support.mur import REPOSITORY, until
 VERSIONS = {"e1a6dfb": 1, "3878fd1": 2}
 
 
-@pytest.fixture(scope="module", params=["e1a6dfb"])
+@pytest.fixture(scope="module", params=VERSIONS)
 def release(request):
     return request.param
 

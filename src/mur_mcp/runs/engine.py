@@ -196,7 +196,7 @@ class Engine:
     async def _run_nested(self, launcher: RunningJob, fleet: str, goal: str | None, cwd: Path) -> str:
         from mur_mcp.runs.fleet import nested
 
-        plan = await self.plan(*nested.child_call(launcher, fleet, goal, cwd), (), nested=True)
+        plan = await self.plan(*nested.child_call(self.machine, launcher, fleet, goal, cwd), (), nested=True)
         child = await self.start(plan, JobGraph(()), launcher)
         assert child
         await nested.wait_for(child, launcher, lambda: self._leaving)

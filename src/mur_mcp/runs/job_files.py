@@ -1,83 +1,28 @@
-"""The files that a job made: reading one, and applying an isolated job's changes to the user's folder."""
+"""The files that a job made: opening one, and applying an isolated job's changes to the user's folder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.cwd import checked_cwd
-from mur_mcp.config.units import format_size
 from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
-from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.text import fitting_items, fitting_warnings, short_line
-from mur_mcp.runs.logs import Query, page_of
-from mur_mcp.runs.replies.types import AppliedChanges, LogFacts, LogPage
+from mur_mcp.runs.replies.types import AppliedChanges
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.records import shared_tmp
 from mur_mcp.sandbox.spec import tmp_layer_files
-from mur_mcp.workspace import apply_workspace, open_job_file, save_workspace
-
-# Model providers take 5 MB, in base64.
-_IMAGE_BYTES = 3_750_000
-# The kinds that models can see, by how their files start.
-_IMAGES = {b"\x89PNG\r\n\x1a\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif", b"GIF89a": "gif"}
-
-
-@dataclass(frozen=True)
-class Image:
-    """A file that is shown as a picture."""
-
-    data: bytes
-    mime_type: str
+from mur_mcp.workspace.job_files import open_job_file
+from mur_mcp.workspace.kept import KeptChanges
 
 
 def open_file(store: Store, run: RunRecord, job: JobRecord, name: str) -> Callable[[], BinaryIO]:
     """Returns what opens a file that the job made. That blocks, so call it in a thread."""
-    workspace = store.workspace(run.key, None if run.fleet else job.job)
-    folder = JobFolder(run.folder) if run.fleet else job_folder(run.folder, job.job)
+    folder = job_folder(run.folder, None if run.fleet else job.job)
     tmp = Path(job.facts.get("tmp_writes") or tmp_layer_files(shared_tmp(run.folder)))
-    return partial(open_job_file, name, folder, workspace.worktree if workspace else None, tmp)
-
-
-async def read_file(store: Store, machine: Machine, query: Query, name: str) -> tuple[LogPage, Image | None]:
-    await store.catch_up()
-    run = store.run(query.run_id)
-    job = store.job(run, query.job or 0)
-    if query.attempt not in (None, job.attempt):
-        raise MurError("E-ARG-001", "only the latest attempt's files are kept", "leave `attempt` out")
-    workspace = store.workspace(run.key, None if run.fleet else job.job)
-    folder = JobFolder(run.folder) if run.fleet else job_folder(run.folder, job.job)
-    tmp = Path(job.facts.get("tmp_writes") or tmp_layer_files(shared_tmp(run.folder)))
-    facts: LogFacts = {
-        "run_id": run.id,
-        "job": job.job,
-        "file": short_line(name, 300) or "",
-        "state": job.state,
-    }
-
-    def read() -> tuple[LogPage, Image | None]:
-        with open_job_file(name, folder, workspace.worktree if workspace else None, tmp) as file:
-            kind = _image_kind(file.read(12))
-            if not kind:
-                return page_of(file, facts, query.offset, query.tail, query.grep, growing=False), None
-            file.seek(0)
-            data = file.read(_IMAGE_BYTES + 1)
-        if len(data) > _IMAGE_BYTES:
-            what = f"the image is larger than {format_size(_IMAGE_BYTES)}"
-            raise MurError("E-ARG-005", what, "have a job make a smaller one")
-        page = cast(LogPage, {**facts, "text": "", "total_bytes": len(data), "note": f"a {kind} image"})
-        return page, Image(data, f"image/{kind}")
-
-    return await machine.in_thread(read)
-
-
-def _image_kind(head: bytes) -> str | None:
-    if head[:4] + head[8:] == b"RIFFWEBP":
-        return "webp"
-    return next((kind for start, kind in _IMAGES.items() if head.startswith(start)), None)
+    return cast(Callable[[], BinaryIO], partial(open_job_file, store.home, name, folder, tmp))
 
 
 async def apply_changes(
@@ -87,24 +32,17 @@ async def apply_changes(
         what = f"run {run.id} was not isolated, so it has no changes to apply"
         raise MurError("E-ARG-006", what, "its jobs wrote in their own cwd; pass isolation next time")
     number = _job_to_apply(store, run, chosen)
-    workspace = store.workspace(run.key, number)
-    if not workspace:
-        raise MurError("E-ARG-006", f"run {run.id} has no changes there: that job never got its copy")
-    worktree = workspace.worktree
-    checked_cwd(str(worktree.project), catalog.home, catalog.settings.roots)
-    if not worktree.owner.is_dir():
-        what = f"those changes are not on this machine: they were left in {worktree.owner}"
-        raise MurError("E-ARG-006", what, "fetch them from the node that ran the job")
-    warnings = []
-    if not workspace.saved:
+    kept, warnings = KeptChanges(machine, job_folder(run.folder, number).root), []
+    checked_cwd(str(kept.project), catalog.home, catalog.settings.roots)
+    if any(each.job == number for each in store.change_sets(run, only_open=True)):
         try:
-            store.writer(run).workspace_saved(number, await save_workspace(machine, worktree))
+            store.writer(run).changes_saved(number, await kept.save())
         except MurError as error:
             warnings.append(str(error))  # work whose branch cannot be made can still be applied
-    applied = await apply_workspace(machine, worktree)
+    applied = await kept.apply()
     reply: AppliedChanges = {
         "run_id": run.id,
-        "cwd": short_line(str(worktree.project), 1000) or "",
+        "cwd": short_line(str(kept.project), 1000) or "",
         "files": fitting_items(applied.files, 3500),
         "files_count": len(applied.files),
         "already_applied": applied.unchanged,
@@ -112,7 +50,8 @@ async def apply_changes(
     warnings += applied.warnings
     state = run.state if number is None else store.job(run, number).state
     if state != "done":
-        warnings.append(f"⚠ these are the changes of work that did not end as done: it is {state}")
+        how = "its server died" if state in UNFINISHED else f"it is {state}"
+        warnings.append(f"⚠ these are the changes of work that did not end as done: {how}")
     if number is not None:
         reply["job"] = number
     if warnings:

@@ -10,7 +10,7 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.ownership.owners import remove_socket
 from mur_mcp.runs.store import RunRecord, Store
-from mur_mcp.workspace import collect_copies, save_workspace
+from mur_mcp.workspace.kept import collect_copies
 
 # A server that is leaving settles its runs before their jobs have stopped writing.
 _SETTLING_SECS = 1
@@ -18,14 +18,13 @@ _SETTLING_SECS = 1
 
 async def save_left_work(store: Store, machine: Machine, run: RunRecord) -> None:
     """Saves the changes that a run's owner did not live to save, or failed to."""
-    for workspace in store.workspaces(run.key, only_unsaved=True):
+    for record in store.change_sets(run, only_open=True):
         still_writing = run.ended_at is None or time.time() - run.ended_at < _SETTLING_SECS
         if (still_writing and run.owner.liveness() != "dead") or store.run(run.id).attempt != run.attempt:
             return
         # One that cannot be saved stays open, and its files stay where they are.
         with suppress(MurError, OSError):
-            changes = await save_workspace(machine, workspace.worktree)
-            store.writer(run).workspace_saved(workspace.job, changes)
+            store.writer(run).changes_saved(record.job, await record.kept(machine).save())
             await store.catch_up()
 
 
@@ -52,8 +51,7 @@ async def collect(store: Store, machine: Machine, keep: float) -> int:
 
 def holds_unsaved_work(store: Store, run: RunRecord) -> bool:
     """What a job left on a cluster's node is not in the run's folder."""
-    unsaved = store.workspaces(run.key, only_unsaved=True)
-    return any(each.worktree.owner.is_relative_to(run.folder) for each in unsaved)
+    return any((each.folder / "changes").exists() for each in store.change_sets(run, only_open=True))
 
 
 async def _remove(store: Store, machine: Machine, run: RunRecord) -> bool:

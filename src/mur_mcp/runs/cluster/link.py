@@ -30,10 +30,9 @@ from mur_mcp.job.seam import (
     Settlement,
     Steering,
     Stopped,
-    WorktreeOpened,
 )
 from mur_mcp.job.watchdog import WATCH_AFTER_SECS
-from mur_mcp.models import check_key
+from mur_mcp.models.keys import check_key
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import bytes_written
 from mur_mcp.records.text import timestamp
@@ -42,7 +41,7 @@ from mur_mcp.runs.cluster.node import GATHER_SECS, Node
 from mur_mcp.runs.cluster.transfer import Frame, HostCall, HostReply, NewJob, Order, Records, Withdrawn
 from mur_mcp.runs.scheduling.attempt import Signal
 from mur_mcp.version import __version__
-from mur_mcp.workspace import Worktree
+from mur_mcp.workspace.kept import KeptChanges
 
 START_SECS = 60
 # Ray would otherwise kill the fork server along with the actor, before it could kill the jobs' trees.
@@ -181,7 +180,6 @@ class RemoteJob:
         self._requests: dict[int, anyio.CancelScope] = {}
         self._iterations = spec.iterations
         self._last = (time.time(), "start")
-        self._worktree: Worktree | None = None
         self.link: Link | None = None
         self._started, self._deadline = time.monotonic(), spec.deadline
         # What the caller asked before the job reached its node.
@@ -204,7 +202,8 @@ class RemoteJob:
         async with watched_after(WATCH_AFTER_SECS, self._stop_before_start, self._wait_out_deadline):
             link = self.link = await find_link()
             spec = replace(spec, capsule=await _with_keys(await link.deliver(spec.capsule)))
-            earlier = await self._machine.in_thread(_earlier_files, spec) if spec.folder.exists() else {}
+            await KeptChanges(self._machine, spec.folder).bundle()
+            earlier = await self._machine.in_thread(_earlier_files, spec)
         late = time.monotonic() - self._started
         if self._deadline:
             spec = replace(spec, deadline=(self._deadline[0] - late, self._deadline[1]))
@@ -261,15 +260,9 @@ class RemoteJob:
                     f"{timestamp(self._last[0])} · {self._last[1]})"
                 )
                 raise MurError("E-RAY-001", what, f"resume it: {self._spec.resume_with}")
-            case Records(files, are_all):
-                if files:
-                    await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
-                if are_all and self._worktree:
-                    self._host.emit(WorktreeOpened(replace(self._worktree, owner=self._spec.folder)))
+            case Records(files):
+                await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
                 return
-            case WorktreeOpened(worktree):
-                self._worktree = worktree
-                self._host.emit(frame)
             case HostCall():
                 self._requests[frame.number] = scope = anyio.CancelScope()
                 helpers.start_soon(self._answer, link, frame, scope)

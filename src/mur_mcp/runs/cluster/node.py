@@ -20,7 +20,7 @@ from mur_mcp.event_loop import watched_after
 from mur_mcp.job.admission import admit
 from mur_mcp.job.job import run_job
 from mur_mcp.job.machine import Clock, Machine, open_machine
-from mur_mcp.job.seam import Answer, Event, JobSpec, Noted, Question, Settlement, Warned, WorktreeSaved
+from mur_mcp.job.seam import Answer, Event, JobSpec, Noted, Question, Settlement, Warned, WorkspaceSaved
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.cluster import transfer
 from mur_mcp.runs.cluster.transfer import (
@@ -36,7 +36,7 @@ from mur_mcp.runs.cluster.transfer import (
 from mur_mcp.runs.planning.planner import admit_private_ports
 from mur_mcp.runs.scheduling.attempt import Orders, Signal
 from mur_mcp.version import __version__
-from mur_mcp.workspace import collect_copies
+from mur_mcp.workspace.kept import KeptChanges, collect_copies
 
 
 class RemoteHost(Orders):
@@ -46,7 +46,7 @@ class RemoteHost(Orders):
         super().__init__()
         self.send = send
         self.settlement: Settlement | None = None
-        self.saved: WorktreeSaved | None = None
+        self.saved: WorkspaceSaved | None = None
         self._folder, self._records = folder, transfer.RecordsWatch(folder)
         self._answers: dict[int, object] = {}
         self._numbers, self._answered = itertools.count(), Signal()
@@ -64,7 +64,7 @@ class RemoteHost(Orders):
             # These two go last, after the files that they speak of.
             case Settlement():
                 self.settlement = event
-            case WorktreeSaved():
+            case WorkspaceSaved():
                 self.saved = event
             case Noted(tmp_writes=str(folder)) if Path(folder).is_relative_to(self._folder):
                 self.send(replace(event, tmp_writes=None))  # it is removed with the job's folder
@@ -171,8 +171,8 @@ class Node:
         return frames
 
     def _start(self, key: str, spec: JobSpec, earlier: transfer.Files) -> None:
-        shared_tmp = spec.shared_tmp and self._folder / spec.shared_tmp.parent.name / spec.shared_tmp.name
-        spec = replace(spec, folder=self._folder / key, shared_tmp=shared_tmp)
+        tmp = spec.place.tmp and self._folder / spec.place.tmp.parent.name / spec.place.tmp.name
+        spec = replace(spec, folder=self._folder / key, place=replace(spec.place, tmp=tmp))
         self._jobs[key] = RemoteHost(spec.folder, partial(self._send, key))
         self._tasks.start_soon(self._run, key, spec, earlier)
 
@@ -216,8 +216,11 @@ class Node:
             await anyio.sleep(_RECORDS_SECS)
 
     async def _hand_back_work(self, folder: Path, host: RemoteHost) -> None:
-        if (work := await self._machine.in_thread(transfer.take_work, folder)) is None:
-            where = f"{folder} on {os.uname().nodename}"
-            host.emit(Warned(f"a job's work folder did not travel; it stays in {where}"))
+        await (kept := KeptChanges(self._machine, folder)).bundle()
+        if kept.is_open or (work := await self._machine.in_thread(transfer.pack_work, folder)) is None:
+            host.emit(
+                Warned(f"a job's work folder did not travel; it stays in {folder} on {os.uname().nodename}")
+            )
         else:
-            host.send(Records(work, are_all=True))
+            host.send(Records(work))
+            await self._machine.in_thread(remove_tree, folder)

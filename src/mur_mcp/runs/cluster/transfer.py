@@ -15,7 +15,6 @@ from mur_mcp.errors import MurError
 from mur_mcp.files import write_whole
 from mur_mcp.job.disk_usage import entries
 from mur_mcp.job.seam import Event, JobSpec, Steering, Stop
-from mur_mcp.records.folder import remove_tree
 
 # By relative path: the content, and whether it is a program.
 Files = dict[str, tuple[bytes, bool]]
@@ -64,14 +63,6 @@ def pack_work(folder: Path) -> Files | None:
     if sum(found.st_size for found in files.values()) > MOST_WORK_BYTES:
         return None
     return {name: _entry(folder, name, found) for name, found in files.items()}
-
-
-def take_work(folder: Path) -> Files | None:
-    """The same, removing the folder if it can travel. A copy whose changes are not saved cannot."""
-    if (folder / "worktree.open").exists() or (work := pack_work(folder)) is None:
-        return None
-    remove_tree(folder)
-    return work
 
 
 class RecordsWatch:
@@ -136,8 +127,6 @@ class Records(NamedTuple):
     """Files of the job's folder."""
 
     files: Files
-    # Set on the last of them, if nothing stays on the node.
-    are_all: bool = False
 
 
 class NewJob(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import anyio
 
@@ -14,12 +15,13 @@ from mur_mcp.job.seam import JobSpec, Settlement, Stop, Stopped
 from mur_mcp.runs.fleet import routing
 from mur_mcp.runs.fleet.routing import BadAnswer, PlanStep
 from mur_mcp.runs.fleet.steps import CHECK, RoundJobs, brief, briefed
-from mur_mcp.runs.fleet.workspace import SharedFolder
 from mur_mcp.runs.planning.planner import CHECK_CAPSULE, Plan
 from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result, output_of, report
 from mur_mcp.runs.store import Store
+from mur_mcp.runs.store.records import job_folder, shared_tmp
+from mur_mcp.workspace.workspace import Workspace, place_within
 
 # Keeps a fleet that gets nowhere from spinning until `stuck` ends it.
 _IDLE_ROUND_PAUSE_SECS = 0.5
@@ -39,7 +41,7 @@ class FleetLoop:
         message: str | None,
     ) -> None:
         assert plan.fleet
-        self._driver, self._plan, self._store, self._machine = driver, plan, store, machine
+        self._driver, self._plan, self._machine = driver, plan, machine
         self._reporter, self._writer, self._clock = driver.reporter, driver.reporter.writer, machine.clock
         self._fleet, request, launcher = plan.fleet.spec, plan.request, driver.launcher
         bounds = plan.bounds[self._fleet.members[0]]
@@ -49,7 +51,14 @@ class FleetLoop:
         self._watch = (
             launcher.watch if launcher else ProgressWatch(bounds.stuck, self._clock, self._reporter.warn)
         )
-        self._folder = SharedFolder(plan, driver.reporter, launcher)
+        folder = self._reporter.folder
+        if launcher and request.cwd:
+            place = place_within(launcher.spec.place, launcher.spec.folder, Path(request.cwd))
+        else:
+            place = self._reporter.place(plan, request.cwd, None)
+        self._workspace = Workspace(machine, folder, place, self._reporter.warn)
+        self._members_place = place_within(place, folder, tmp=None if launcher else shared_tmp(folder))
+        self._files: Path
         self._goal = request.goal or self._fleet.goal
         self._kind, _, self._condition = self._fleet.loop.done_when.partition(":")
         can_judge = self._kind in ("command", "marker") or (
@@ -68,11 +77,9 @@ class FleetLoop:
             timer.start_soon(self._enforce_deadline)
             ending = await self._work()
             try:
-                if not await self._unless_halted(
-                    lambda: self._folder.save(self._machine), _SAVE_AFTER_STOP_SECS
-                ):
+                if not await self._unless_halted(self._close_folder, _SAVE_AFTER_STOP_SECS):
                     self._reporter.warn(
-                        "the fleet's changes are kept, unsaved: git took too long after the stop"
+                        "the fleet's changes are kept, unsaved: it took too long after the stop"
                     )
             except MurError as error:
                 ending = Settlement.failed(error)
@@ -81,17 +88,12 @@ class FleetLoop:
         return ending
 
     def assign(self, job: QueuedJob) -> tuple[JobSpec, ProgressWatch]:
-        folder, left = self._folder, self._ends_at - self._clock.now()
+        left = self._ends_at - self._clock.now()
         private = self._plan.request.ports == "private"
         spec = replace(
-            job.spec(self._reporter.folder),
+            job.spec(self._reporter.folder, self._members_place),
             deadline=None if left == math.inf else (left, Stop.at(self._deadline)),
-            cwd=folder.cwd,
-            git_folders=folder.git_folders,
-            cwd_is_callers=folder.is_callers,
-            worktree=folder.worktree,
             in_fleet=True,
-            shared_tmp=folder.tmp,
             loopback=f"{self._reporter.folder.name}-{job.number}" if private else None,
         )
         if step := self._jobs.step_of(job.number):
@@ -123,6 +125,18 @@ class FleetLoop:
             self._deadline, self._ends_at = deadline, self._clock.now() + deadline.value
             for running in self._driver.running.values():
                 running.extend(deadline.value, Stop.at(deadline))
+
+    async def _open_folder(self) -> None:
+        async def on_record(number: int, project: Path) -> None:
+            self._writer.changes_opened(None, self._writer.attempt + 1, number, project)
+            await self._writer.flush()
+
+        job_folder(self._reporter.folder, None).create()
+        self._files = (await self._workspace.open(on_record)).on_host
+
+    async def _close_folder(self) -> None:
+        if changes := await self._workspace.close():
+            self._reporter.saved(None, changes)
 
     def _take_instruction(self, message: str) -> None:
         self._state.instructions.append(message)
@@ -156,7 +170,7 @@ class FleetLoop:
 
     async def _work(self) -> Settlement:
         try:
-            if not await self._unless_halted(lambda: self._folder.open(self._store, self._machine)):
+            if not await self._unless_halted(self._open_folder):
                 self._require_budget()
             while not (ending := await self._round()):
                 if self._state.round >= ITERATION_CEILING:
@@ -201,7 +215,7 @@ class FleetLoop:
         return None
 
     async def _fingerprint(self) -> object:
-        return await self._machine.in_thread(fingerprint, self._folder.on_host) if self._loops else None
+        return await self._machine.in_thread(fingerprint, self._files) if self._loops else None
 
     def _require_budget(self) -> None:
         if self._driver.halted:

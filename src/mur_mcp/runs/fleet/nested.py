@@ -6,14 +6,16 @@ from pathlib import Path
 
 import anyio
 
-from mur_mcp.config.limits import Limits
 from mur_mcp.errors import Refusal
+from mur_mcp.job.machine import Machine
 from mur_mcp.records.text import fenced
 from mur_mcp.runs.planning.planner import require_fleet
 from mur_mcp.runs.request import RunRequest, check_text
 from mur_mcp.runs.scheduling.attempt import RunningJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.store import RunRecord
+from mur_mcp.workspace.kept import KeptChanges
+from mur_mcp.workspace.workspace import Shared
 
 MAX_DEPTH = 3
 _STOPPING_SECS = 5
@@ -35,26 +37,21 @@ def _require_allowed(launcher: RunningJob, name: str) -> None:
             raise Refusal(f"fleet '{name}' would form a cycle: {agent} is part of it", "pick another")
 
 
-def _callers_path(launcher: RunningJob, cwd: Path) -> Path:
-    """A spec names a folder of a copy by its path in the original."""
-    if not (launcher.worktree and launcher.spec.cwd):
-        return cwd
-    copy = launcher.worktree.counterpart(launcher.spec.cwd)
-    return launcher.spec.cwd / cwd.relative_to(copy) if cwd.is_relative_to(copy) else cwd
-
-
-def child_call(launcher: RunningJob, fleet: str, goal: str | None, cwd: Path) -> tuple[str, RunRequest]:
+def child_call(
+    machine: Machine, launcher: RunningJob, fleet: str, goal: str | None, cwd: Path
+) -> tuple[str, RunRequest]:
     """The child's id and request. It has the authority of its launcher's attempt."""
     _require_allowed(launcher, fleet)
     if goal:
         check_text(goal, "goal")
+    owner = place.owner if isinstance(place := launcher.spec.place, Shared) else launcher.spec.folder
     inherited = {"via", "attended", "yes", "capsule_folders", "memory", "ports"}
     request = RunRequest(
         **launcher.queued.plan.request.model_dump(include=inherited),
         fleet=fleet,
         goal=goal,
-        cwd=str(_callers_path(launcher, cwd)),
-        limits=Limits(),
+        # A place names a folder of a copy by its path in the original.
+        cwd=str(KeptChanges(machine, owner).original(cwd)),
         max_concurrency=32,
     )
     return f"fleet-{os.urandom(5).hex()}", request

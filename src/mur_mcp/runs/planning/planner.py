@@ -25,7 +25,7 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobHost, JobSpec, Secrets
 from mur_mcp.job.session import allow_command
 from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
-from mur_mcp.workspace import require_isolable
+from mur_mcp.workspace.workspace import require_isolable
 
 
 class Executor(Protocol):
@@ -222,14 +222,14 @@ class Planner:
         }
         for path in checked.values():
             if isolation != "none":
-                await require_isolable(self._machine, path, isolation == "worktree")
+                await require_isolable(path, isolation == "worktree")
             elif catalog.home.root.is_relative_to(path):
                 what = f"cwd {path} holds $MUR_HOME, so processes cannot list it or add files directly in it"
                 self._warnings.append(warning("W-RUN-002", what))
         return checked
 
     async def _billable_notice(self, capsule: Capsule, bounds: InForce) -> list[str]:
-        from mur_mcp.models import describe_rate
+        from mur_mcp.models.prices import describe_rate
 
         if bounds.cost_usd.value is not None:
             return []
@@ -275,7 +275,7 @@ def _secrets(catalog: Catalog, capsules: Collection[Capsule]) -> Secrets:
     files = {file for capsule in capsules for file in capsule.secret_files}
     if not models:
         return Secrets(variables, tuple(sorted(files)))
-    from mur_mcp.models import key_files, key_variables
+    from mur_mcp.models.keys import key_files, key_variables
 
     files |= {str(file) for model in models for file in key_files(model)}
     files |= {str(capsule.file) for capsule in capsules if capsule.holds_key}

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,8 +20,9 @@ from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobRequest, readiness, resume_call
 from mur_mcp.runs.scheduling.state_machine import Event, Move, Reported, Submission
 from mur_mcp.runs.store import JobRecord, RunWriter, job_folder
-from mur_mcp.runs.store.records import Facts
-from mur_mcp.workspace import Changes, Worktree
+from mur_mcp.runs.store.records import Facts, shared_tmp
+from mur_mcp.workspace.changes import Changes
+from mur_mcp.workspace.workspace import InPlace, Isolated, Place, Scratch
 
 
 class Signal:
@@ -158,8 +159,15 @@ class RunReporter:
         self._heartbeat_secs = plan.catalog.settings.runs.heartbeat_interval_secs
         self._last_heartbeat = 0.0
 
-    def branch(self, suffix: object) -> str:
-        return f"mur-mcp/{self.run_id.replace('.', '-')}-{self.folder.name[-4:]}/{suffix}"
+    def place(self, plan: Plan, cwd: str | None, job: int | None, follows: Sequence[Path] = ()) -> Place:
+        """Where a job works, or with no job, a fleet."""
+        if cwd is None:
+            return Scratch(shared_tmp(self.folder))
+        if plan.request.isolation == "none":
+            return InPlace(plan.cwds[cwd], shared_tmp(self.folder), plan.git_folders[plan.cwds[cwd]])
+        name = f"{self.run_id.replace('.', '-')}-{self.folder.name[-4:]}/{'fleet' if job is None else job}"
+        branch = f"mur-mcp/{name}" if plan.request.isolation == "worktree" else None
+        return Isolated(plan.cwds[cwd], f"{self.folder.name}-{self.writer.attempt}", branch, tuple(follows))
 
     def stop_for(self, reason: StopReason, job: int | None = None) -> Stop:
         return Stop(reason, f"resume it: {resume_call(self.via, self.run_id, job)}")
@@ -173,6 +181,11 @@ class RunReporter:
             self._warnings.append(text)
             self.writer.set_run(warnings=json.dumps([*self._warnings, *self._planned]))
             self.notify()
+
+    def saved(self, job: int | None, changes: Changes) -> None:
+        self.writer.changes_saved(job, changes)
+        for text in changes.warnings:
+            self.warn(text)
 
     def post(self, sender: str, text: str) -> None:
         self.posts.append((sender, text))
@@ -210,11 +223,10 @@ class QueuedJob:
     def submission(self) -> Submission:
         return Submission(self.number, self.after, bool(self.request.ready), self.plan.request.retries)
 
-    def spec(self, run_folder: Path) -> JobSpec:
+    def spec(self, run_folder: Path, place: Place) -> JobSpec:
         """For a job on its own. A batch or a fleet then adds what its jobs share."""
         plan, job = self.plan, self.request
         settings, deadline = plan.catalog.settings.runs, plan.bounds[job.agent].deadline
-        cwd = plan.cwds[job.cwd] if job.cwd else None
         return JobSpec(
             capsule=plan.capsules[job.agent],
             task=job.task,
@@ -222,8 +234,7 @@ class QueuedJob:
             resume_with=resume_call(plan.request.via, plan.run_id, None if plan.fleet else self.number),
             heartbeat_secs=settings.heartbeat_interval_secs,
             deadline=None if deadline.value is None else (deadline.value, Stop.at(deadline)),
-            cwd=cwd,
-            git_folders=plan.git_folders[cwd] if cwd else (),
+            place=place,
             secrets=plan.secrets,
             auto_approve=plan.request.yes,
             env=(("MUR_JOB_INDEX", str(self.number)), ("MUR_JOB_NAME", job.name or "")),
@@ -266,7 +277,6 @@ class RunningJob(Orders):
         self.queued, self.number, self.slot, self.run = queued, queued.number, slot, run
         self.spec, self.watch = spec, watch
         self.budget = Budget(queued.plan.job_costs.get(queued.request.agent), queued.spent_usd, run.budget)
-        self.worktree = self.spec.worktree if isinstance(self.spec.worktree, Worktree) else None
         self.deadline = self.spec.deadline
         self.facts: Facts = {}
         self.question: OpenQuestion | None = None
@@ -305,11 +315,11 @@ class RunningJob(Orders):
                 self.run.handle(Reported(self.number, Move.READY))
             case seam.Warned(text):
                 reporter.warn(text)
-            case seam.WorktreeOpened(worktree):
-                self.worktree = worktree
-                reporter.writer.workspace_opened(self.number, worktree)
-            case seam.WorktreeSaved(changes):
-                self._saved(changes)
+            case seam.WorkspaceOpened(number, project):
+                reporter.writer.changes_opened(self.number, self.queued.attempt, number, project)
+            case seam.WorkspaceSaved(changes):
+                reporter.saved(self.number, changes)
+                self.facts |= {"ignored": changes.ignored} if changes.ignored else {}
             case _:
                 self._agent_event(event)
 
@@ -379,10 +389,3 @@ class RunningJob(Orders):
                 reporter.writer.spend(self.number, usd)
                 if self.run.launcher:
                     self.run.launcher.emit(event)
-
-    def _saved(self, changes: Changes) -> None:
-        self.run.reporter.writer.workspace_saved(self.number, changes)
-        if changes.ignored:
-            self.facts["ignored"] = changes.ignored
-        for text in changes.warnings:
-            self.run.reporter.warn(text)

@@ -12,9 +12,7 @@ from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 from mur_mcp.runs.scheduling.state_machine import State, Submission
-from mur_mcp.runs.store import JobRecord, Store
-from mur_mcp.runs.store.records import shared_tmp
-from mur_mcp.workspace import WorktreePlan
+from mur_mcp.runs.store import JobRecord, Store, job_folder
 
 _MOST_RESULTS = 50
 _ENDED_AS = {"done": State.DONE, "failed": State.FAILED}
@@ -26,7 +24,6 @@ class Batch:
     def __init__(self, driver: RunDriver, graph: JobGraph, store: Store, clock: Clock) -> None:
         self._driver, self._graph, self._store, self._clock = driver, graph, store, clock
         self._reporter, self._key = driver.reporter, driver.reporter.writer.key
-        self._shared_tmp = shared_tmp(driver.reporter.folder)
         # Deadlines that were extended before their jobs began. None stands for every job.
         self._extended: dict[int | None, Bound] = {}
 
@@ -53,15 +50,12 @@ class Batch:
         await self._driver.until_finished()
 
     def assign(self, job: QueuedJob) -> tuple[JobSpec, ProgressWatch]:
-        request, spec = job.plan.request, job.spec(self._reporter.folder)
-        if request.isolation == "none":
-            spec = replace(spec, shared_tmp=self._shared_tmp)
-        else:
-            spec = replace(spec, worktree=self._workspace(job, spec))
-        if request.ports == "private":
-            spec = replace(
-                spec, loopback=f"{self._reporter.folder.name}-{self._graph.loopback_of(job.number)}"
-            )
+        folder = self._reporter.folder
+        # A copy starts from the changes of the jobs that it follows.
+        follows = [job_folder(folder, each).root for each in self._graph.finished_leaders(job.number)]
+        spec = job.spec(folder, self._reporter.place(job.plan, job.request.cwd, job.number, follows))
+        if job.plan.request.ports == "private":
+            spec = replace(spec, loopback=f"{folder.name}-{self._graph.loopback_of(job.number)}")
         longer = self._extended.get(job.number) or self._extended.get(None)
         if longer and longer.value and spec.deadline and longer.value > spec.deadline[0]:
             spec = replace(spec, deadline=(longer.value, Stop.at(longer)))
@@ -79,20 +73,6 @@ class Batch:
         for running in self._driver.running.values():
             if job in (None, running.number):
                 running.extend(deadline.value, Stop.at(deadline))
-
-    def _workspace(self, job: QueuedJob, spec: JobSpec) -> WorktreePlan:
-        """It starts from its own earlier attempt, and from the changes of the jobs that it follows."""
-        assert spec.cwd
-        reporter, earlier = self._reporter, self._store.workspace(self._key, job.number)
-        theirs = (self._store.workspace(self._key, each) for each in self._graph.finished_leaders(job.number))
-        return WorktreePlan(
-            f"{reporter.folder.name}-{reporter.writer.attempt}",
-            reporter.branch(job.number) if job.plan.request.isolation == "worktree" else None,
-            earlier.worktree.base if earlier else None,
-            tuple(
-                each.worktree for each in theirs if each and spec.cwd.is_relative_to(each.worktree.project)
-            ),
-        )
 
     def _with_results(self, job: QueuedJob, spec: JobSpec) -> JobSpec:
         numbers = list(dict.fromkeys((*self._graph.leaders(job.number), *job.after)))

@@ -45,5 +45,5 @@ def run_ids(db: Database, text: str, before_key: int | None, limit: int) -> list
 
 
 def jobs_with_changes(db: Database, key: int, limit: int) -> list[int]:
-    sql = "SELECT job FROM workspaces WHERE run = ? AND job NOT NULL AND NOT open ORDER BY job LIMIT ?"
+    sql = "SELECT DISTINCT job FROM change_sets WHERE run = ? AND job >= 0 AND NOT open ORDER BY 1 LIMIT ?"
     return [row[0] for row in db.rows(sql, key, limit)]

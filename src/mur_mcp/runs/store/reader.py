@@ -13,13 +13,14 @@ from mur_mcp.runs.request import RunRequest
 from mur_mcp.runs.store.database import Database
 from mur_mcp.runs.store.records import (
     AttemptRecord,
+    ChangeRecord,
     ChannelEvent,
     JobRecord,
     Owner,
     RunRecord,
-    WorkspaceRecord,
+    job_folder,
 )
-from mur_mcp.runs.store.writer import Roster, RunWriter, worktree_codec
+from mur_mcp.runs.store.writer import Roster, RunWriter
 
 # Status lists jobs in these states first, in this order.
 LISTED_FIRST = ("blocked", "failed", "stopped", "running")
@@ -95,7 +96,7 @@ class Store:
         return self._runs("WHERE ended_at < ?1 OR (ended_at IS NULL AND beat_wall < ?1)", cutoff)
 
     def runs_with_unsaved_work(self) -> list[RunRecord]:
-        return self._runs("WHERE key IN (SELECT run FROM workspaces WHERE open)")
+        return self._runs("WHERE key IN (SELECT run FROM change_sets WHERE open)")
 
     def run_folders(self) -> set[str]:
         return {row[0] for row in self._db.rows("SELECT folder FROM runs")}
@@ -195,7 +196,7 @@ class Store:
         return [row[0] for row in self._db.rows(sql, key, job.state, job.job, as_of)]
 
     def jobs_with_changes(self, key: int, limit: int) -> list[JobRecord]:
-        saved = "SELECT job FROM workspaces WHERE run = ?1 AND NOT open"
+        saved = "SELECT job FROM change_sets WHERE run = ?1 AND NOT open"
         return self._jobs(key, f"AND job IN ({saved}) ORDER BY job LIMIT ?2", limit)
 
     def flaky_jobs(self, key: int) -> list[int]:
@@ -205,11 +206,13 @@ class Store:
         )
         return [row[0] for row in self._db.rows(sql, key)]
 
-    def workspaces(self, key: int, *, only_unsaved: bool = False) -> list[WorkspaceRecord]:
-        return self._workspaces("run = ? AND open >= ?", key, only_unsaved)
-
-    def workspace(self, key: int, job: int | None) -> WorkspaceRecord | None:
-        return next(iter(self._workspaces("run = ? AND job IS ?", key, job)), None)
+    def change_sets(self, run: RunRecord, *, only_open: bool = False) -> list[ChangeRecord]:
+        """Oldest first."""
+        sql = "SELECT job, attempt, holder, number, open FROM change_sets WHERE run = ? AND open >= ?"
+        return [
+            ChangeRecord(job, attempt, job_folder(run.folder, holder).root, *rest)
+            for job, attempt, holder, *rest in self._db.rows(f"{sql} ORDER BY id", run.key, only_open)
+        ]
 
     def channel(self, key: int, last: int = -1) -> list[ChannelEvent]:
         sql = "SELECT at, kind, sender, text FROM channel WHERE run = ? ORDER BY seq DESC LIMIT ?"
@@ -225,12 +228,6 @@ class Store:
 
     def _jobs(self, key: int, clause: str, *parameters: object) -> list[JobRecord]:
         return [JobRecord(*_decoded(row)) for row in self._db.rows(f"{_JOBS} {clause}", key, *parameters)]
-
-    def _workspaces(self, condition: str, *parameters: object) -> list[WorkspaceRecord]:
-        rows = self._db.rows(f"SELECT job, NOT open, record FROM workspaces WHERE {condition}", *parameters)
-        return [
-            WorkspaceRecord(job, saved, worktree_codec().validate_json(text)) for job, saved, text in rows
-        ]
 
 
 def _decoded(row: Sequence[Any]) -> list[Any]:

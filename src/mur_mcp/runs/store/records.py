@@ -11,7 +11,8 @@ from mur_mcp.process.identity import process_identity
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import dropped_count_file
 from mur_mcp.runs.request import JobRequest, Via
-from mur_mcp.workspace import Worktree
+from mur_mcp.workspace.kept import KeptChanges
+from mur_mcp.workspace.workspace import WorkspaceMachine
 
 Liveness = Literal["alive", "stalled", "dead", "n/a"]
 Standstill = Literal["blocked", "serving"]
@@ -19,8 +20,9 @@ Standstill = Literal["blocked", "serving"]
 UNFINISHED = ("queued", "running", "blocked")
 
 
-def job_folder(run_folder: Path, job: int) -> JobFolder:
-    return JobFolder(run_folder / (str(job) if job >= 0 else f"check{job}"))
+def job_folder(run_folder: Path, job: int | None) -> JobFolder:
+    """With no job, a fleet's own."""
+    return JobFolder(run_folder if job is None else run_folder / (str(job) if job >= 0 else f"check{job}"))
 
 
 def kept_file(folder: JobFolder, attempt: int, latest: Path) -> Path:
@@ -65,10 +67,6 @@ class Owner:
     @property
     def silent_for(self) -> float:
         return time.time() - self.beat_wall
-
-    @property
-    def is_version_1(self) -> bool:
-        return False
 
 
 @dataclass(frozen=True)
@@ -197,12 +195,18 @@ class JobRecord(AttemptRecord):
 
 
 @dataclass(frozen=True)
-class WorkspaceRecord:
-    """The copy that an isolated job works on. A fleet's has no job."""
+class ChangeRecord:
+    """The change set of one attempt. A fleet's has no job. Its files are the workspace's to keep."""
 
     job: int | None
-    saved: bool
-    worktree: Worktree
+    attempt: int
+    folder: Path
+    number: int
+    # Whether it has yet to be saved.
+    open: bool
+
+    def kept(self, machine: WorkspaceMachine) -> KeptChanges:
+        return KeptChanges(machine, self.folder, self.number)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,16 @@ from pathlib import Path
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 
+
+def _migrate_files(connection: sqlite3.Connection, home: Home) -> None:
+    if rows := connection.execute("SELECT owner, record FROM all_workspaces").fetchall():
+        from mur_mcp.workspace.migration import finish_migration, migrate_workspace
+
+        for folder, record in rows:
+            migrate_workspace(home, Path(folder), record)
+        finish_migration(home)
+
+
 MIGRATIONS = (
     (
         """CREATE TABLE servers (
@@ -94,9 +104,22 @@ MIGRATIONS = (
         "ALTER TABLE jobs ADD COLUMN error_code TEXT",
         "UPDATE jobs SET error_code = substr(error, 7, 9) WHERE error LIKE 'error[%'",
         "ALTER TABLE earlier_attempts ADD COLUMN iterations INTEGER NOT NULL DEFAULT 0",
-        "INSERT OR IGNORE INTO workspaces SELECT * FROM worktrees",
+        # `holder` is the job in whose folder the set lies, as the record `number`.
+        """CREATE TABLE change_sets (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+            job INTEGER, attempt INTEGER NOT NULL, holder INTEGER, number INTEGER NOT NULL,
+            project TEXT NOT NULL, open INTEGER NOT NULL
+        )""",
+        "CREATE INDEX change_sets_by_job ON change_sets (run, job)",
+        "CREATE INDEX open_change_sets ON change_sets (run) WHERE open",
+        """INSERT INTO change_sets (run, job, attempt, holder, number, project, open)
+            SELECT run, job, coalesce(max(1, attempt - (NOT started)), 1), job, 1,
+                json_extract(record, '$.base.repository.top'), open
+            FROM all_workspaces LEFT JOIN jobs USING (run, job) ORDER BY run, job""",
+        _migrate_files,
         "DROP VIEW all_workspaces",
         "DROP TABLE worktrees",
+        "DROP TABLE workspaces",
     ),
 )
 
@@ -114,7 +137,7 @@ def upgrade(connection: sqlite3.Connection, version: int, home: Home) -> None:
         raise
     for step in MIGRATIONS[version:]:
         for statement in step:
-            connection.execute(statement)
+            connection.execute(statement) if isinstance(statement, str) else statement(connection, home)
     connection.execute(f"PRAGMA user_version = {VERSION}")
     connection.commit()
 

@@ -5,16 +5,15 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, fields
-from functools import cache
+from pathlib import Path
 
 import anyio
-from pydantic import TypeAdapter
 
 from mur_mcp.job.seam import Settlement, Stop
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.runs.store.database import Database, storable
 from mur_mcp.runs.store.records import UNFINISHED, AttemptRecord, Facts, Owner, RunRecord
-from mur_mcp.workspace import Changes, Worktree
+from mur_mcp.workspace.changes import Changes
 
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _NO_QUESTION = {"question": None, "question_kind": None, "question_id": None}
@@ -31,11 +30,6 @@ _INSERT_JOBS = (
     + ", ".join(f"json_extract(value, '$[{index}]')" for index in range(len(JobRequest._fields)))
     + " FROM json_each(?)"
 )
-
-
-@cache
-def worktree_codec() -> TypeAdapter[Worktree]:
-    return TypeAdapter(Worktree)
 
 
 @dataclass(frozen=True)
@@ -207,21 +201,17 @@ class RunWriter:
         sql = "INSERT INTO channel (run, at, kind, sender, text) VALUES (?, ?, ?, ?, ?)"
         self._post(sql, self.key, time.time(), kind, sender, text)
 
-    def workspace_opened(self, number: int | None, worktree: Worktree) -> None:
-        owner, record = str(worktree.owner), worktree_codec().dump_json(worktree).decode()
-        self._post("DELETE FROM workspaces WHERE run = ? AND job IS ?", self.key, number)
-        self._post(
-            "INSERT OR REPLACE INTO workspaces VALUES (?, ?, ?, 1, ?)", self.key, owner, number, record
-        )
+    def changes_opened(self, job: int | None, attempt: int, number: int, project: Path) -> None:
+        sql = "INSERT INTO change_sets (run, job, attempt, holder, number, project, open) VALUES"
+        self._post(f"{sql} (?1, ?2, ?3, ?2, ?4, ?5, 1)", self.key, job, attempt, number, str(project))
 
-    def workspace_saved(self, number: int | None, changes: Changes) -> None:
-        """`number` is None for a fleet's workspace, whose changes are all its jobs'."""
-        if number is None:
-            self._set_jobs("1", [], {"branch": changes.branch, "diffstat": changes.diffstat})
-            self.set_run(branch=changes.branch, diffstat=changes.diffstat)
-        else:
-            self.set_job(number, branch=changes.branch, diffstat=changes.diffstat)
-        self._post("UPDATE workspaces SET open = 0 WHERE run = ? AND job IS ?", self.key, number)
+    def changes_saved(self, job: int | None, changes: Changes) -> None:
+        """With no job they are a fleet's, and so those of all its jobs."""
+        shown: dict[str, object] = {"branch": changes.branch, "diffstat": changes.diffstat}
+        self._set_jobs("1" if job is None else f"job = {job}", [], shown)
+        if job is None:
+            self.set_run(**shown)
+        self._post("UPDATE change_sets SET open = 0 WHERE run = ? AND holder IS ?", self.key, job)
 
     def settle_run(self, ending: Settlement | None) -> None:
         """Without `ending`, the run ends as its jobs did."""
