@@ -20,8 +20,8 @@ from mur_mcp.config.limits import Limits, Scope, resolve
 from mur_mcp.config.models import Model
 from mur_mcp.config.units import format_duration, parse_duration
 from mur_mcp.job.machine import Clock
-from mur_mcp.models import Request
 from mur_mcp.models.chat_api import ChatDraft
+from mur_mcp.models.messages import ModelRequest
 from mur_mcp.records.text import fenced
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.runs.supervisor import open_supervisor
@@ -86,12 +86,12 @@ def test_a_stream_assembles_the_same_however_it_is_split_and_never_early(text, c
     )
     for event in events[:cut]:
         draft.feed(event)
-    message, ending, _ = draft.conclude(Request("", (), ()))
+    message, ending, _ = draft.conclude(ModelRequest("", (), ()))
     assert (ending, message.tool_calls) == ("interrupted", ())
     assert text.startswith(message.text)
     for event in events[cut:]:
         draft.feed(event)
-    message = draft.conclude(Request("", (), ()))[0]
+    message = draft.conclude(ModelRequest("", (), ()))[0]
     assert (message.text, [each.arguments for each in message.tool_calls]) == (text, calls)
 
 

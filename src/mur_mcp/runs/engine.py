@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -33,18 +32,12 @@ from mur_mcp.runs.scheduling.driver import RunDriver, Workload
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
 
 
-class _Owned(NamedTuple):
-    driver: RunDriver
-    workload: Workload
-    store: Store
-
-
 class Engine:
     """The runs that this process owns. It gives each a driver, and shares the server's slots among them."""
 
     def __init__(self, home: Home, machine: Machine, tasks: TaskGroup) -> None:
         self.home, self.machine, self.tasks = home, machine, tasks
-        self._owned: dict[int, _Owned] = {}
+        self._owned: dict[int, RunDriver] = {}
         self._leaving = False
         self._slots = anyio.CapacityLimiter(1)
         self._executors: dict[str | None, Executor] = {None: InProcess(machine)}
@@ -134,7 +127,7 @@ class Engine:
         """Settles every run as `server_exit`, then gives their jobs `grace` seconds to end in order."""
         self._leaving = True
         self.machine.host.hurry()
-        drivers = [owned.driver for owned in self._owned.values()]
+        drivers = list(self._owned.values())
         for driver in drivers:
             if not driver.closed:
                 driver.abandon()
@@ -150,8 +143,8 @@ class Engine:
 
     def _keep_recorded_runs(self) -> bool:
         """Cancels each run whose store was deleted, as nobody could see or stop it. True if any are left."""
-        for key, (driver, _, store) in list(self._owned.items()):
-            if store.was_removed():
+        for key, driver in list(self._owned.items()):
+            if driver.reporter.writer.is_lost():
                 driver.halt(driver.reporter.stop_for("cancelled"))
                 del self._owned[key]
         return self.busy
@@ -180,15 +173,15 @@ class Engine:
         return FleetLoop(driver, plan, self.store, self.machine, again, message)
 
     def _drive(self, driver: RunDriver, workload: Workload) -> None:
-        key, owned = driver.reporter.writer.key, _Owned(driver, workload, self.store)
+        key, driver.workload = driver.reporter.writer.key, workload
 
         async def drive() -> None:
-            await driver.drive(workload)
+            await driver.drive()
             await driver.ended.wait()
-            if self._owned.get(key) is owned:
+            if self._owned.get(key) is driver:
                 del self._owned[key]
 
-        self._owned[key] = owned
+        self._owned[key] = driver
         if self._leaving:
             driver.abandon()
         self.tasks.start_soon(drive)
@@ -202,15 +195,15 @@ class Engine:
         await nested.wait_for(child, launcher, lambda: self._leaving)
         return nested.report(self.store.run(plan.run_id), launcher)
 
-    def _open_run(self, key: int) -> _Owned:
-        if key not in self._owned or self._owned[key].driver.closed:
+    def _open_run(self, key: int) -> RunDriver:
+        if key not in self._owned or self._owned[key].closed:
             raise MurError("E-ARG-006", "the run has just ended", "call again")
         return self._owned[key]
 
     async def _obey(self, key: int, command: Command) -> None:
-        if command.verb == "cancel" and (key not in self._owned or self._owned[key].driver.closed):
+        if command.verb == "cancel" and (key not in self._owned or self._owned[key].closed):
             return
-        driver, workload, _ = self._open_run(key)
+        driver = self._open_run(key)
         job = driver.running.get(command.job or 0)
         match command.verb:
             case "cancel" if command.job is not None:
@@ -227,20 +220,20 @@ class Engine:
                 job.tell(Typed(command.text or ""))
             case "extend":
                 call = call_scope(command.caller.via, driver.reporter.run_id, command.limits)
-                workload.extend(global_limits(Catalog(self.home), call).deadline, command.job)
+                driver.workload.extend(global_limits(Catalog(self.home), call).deadline, command.job)
             case "requeue":
                 await self._requeue(key, command)
 
     async def _requeue(self, key: int, command: Command) -> None:
         """Runs ended jobs of a batch again, on the sender's authority, while the rest of it goes on."""
         store = self.store
-        run = store.run(self._open_run(key).driver.reporter.run_id)
+        run = store.run(self._open_run(key).reporter.run_id)
         select = partial(jobs_to_rerun, named=command.job, failed=command.failed, live=True)
         await store.catch_up()
         plan = await self.plan_resume(run, command.caller, command.limits, select(store.jobs(key)))
         await store.catch_up()
-        driver, batch, _ = self._open_run(key)
-        if driver.halted or not isinstance(batch, Batch):
+        driver = self._open_run(key)
+        if driver.halted or not isinstance(batch := driver.workload, Batch):
             raise MurError("E-ARG-006", "the run has just ended", "call again")
         jobs = store.jobs(key)
         # The plan took a moment, in which other jobs may have ended.

@@ -86,7 +86,7 @@ class RunDriver:
         self._slot_wanted, self._finished_or_halted = Signal(), Signal()
         self._standstill: Standstill | None = None
         self._leader_unrecorded = self._failure_told = False
-        self._workload: Workload
+        self.workload: Workload
         self._attempts: TaskGroup
 
     @property
@@ -125,13 +125,12 @@ class RunDriver:
             await self._finished_or_halted.wait()
         return self.halted
 
-    async def drive(self, workload: Workload) -> None:
+    async def drive(self) -> None:
         """Runs jobs while the workload lasts, and settles the run."""
-        self._workload = workload
         try:
             async with anyio.create_task_group() as self._attempts:
                 self._attempts.start_soon(self._grant_slots)
-                ending = await workload.run()
+                ending = await self.workload.run()
                 self.closed = True
                 self._attempts.cancel_scope.cancel()
         except Exception as error:
@@ -205,7 +204,7 @@ class RunDriver:
                 self._granted.release()
 
     def _start(self, queued: QueuedJob) -> None:
-        spec, watch = self._workload.assign(queued)
+        spec, watch = self.workload.assign(queued)
         job = self.running[queued.number] = RunningJob(queued, spec, watch, self._granted, self._links)
         self._granted = Slot(self._slots)
         self._writer.start_job(job.number, queued.plan.request, job.deadline[0] if job.deadline else None)
@@ -243,7 +242,7 @@ class RunDriver:
             ending = replace(ending, card=f"✓ done, but flaky: it passed on attempt {queued.attempt}")
         self._writer.settle_job(job.number, ending, facts, likeness)
         self._leader_unrecorded |= self._machine.has_followers(job.number)
-        self._workload.ended(queued, ending)
+        self.workload.ended(queued, ending)
         first_failure = self._machine.state(job.number) is State.FAILED and not self._failure_told
         self._failure_told |= first_failure
         # Only a wait for a failure, or for this job's cancel, cares about a single job.

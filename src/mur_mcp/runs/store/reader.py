@@ -45,7 +45,7 @@ class Store:
 
     def __init__(self, home: Home, tasks: TaskGroup) -> None:
         self.home = home
-        self.db = self._db = db = Database(home, tasks)
+        self._db = db = Database(home, tasks)
         self.snapshot, self.catch_up, self.was_removed, self.close = (
             db.snapshot,
             db.catch_up,

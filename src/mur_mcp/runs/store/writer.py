@@ -91,6 +91,9 @@ class RunWriter:
     key: int
     attempt: int
 
+    def is_lost(self) -> bool:
+        return self._db.was_removed()
+
     def after_commit(self, then: Callable[[], object]) -> None:
         self._db.after_commit(then)
 
