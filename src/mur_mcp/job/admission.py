@@ -1,7 +1,6 @@
 """What a capsule needs of this machine: checked before a job starts, and then asked of its sandbox."""
 
 import shutil
-from pathlib import Path
 
 from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.capabilities import Capabilities, Network
@@ -9,6 +8,7 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted, warning
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobSpec
+from mur_mcp.job.session import own_files
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.spec import Mount, ReadOnly, SandboxSpec, Writable
 from mur_mcp.workspace.workspace import Placement
@@ -134,14 +134,3 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, placement: Placement) -> Sand
         project=placement.project,
         copy=placement.copy,
     )
-
-
-def own_files(capsule: Capsule, folder: JobFolder) -> list[Path]:
-    """An agent's full command logs, and the artifacts of the capsule and its sub-capsules."""
-    files = [folder.logs] if capsule.kind == "agent" else []
-    files += [
-        artifact.folder
-        for artifact in capsule.artifacts
-        if artifact.manifest.native or artifact.role == "skill"
-    ]
-    return files + [file for child in capsule.children for file in own_files(child, folder)]

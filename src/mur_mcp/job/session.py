@@ -144,3 +144,14 @@ class Session:
         with clock.until(clock.now() + (timeout or math.inf)):
             return (await self.host.ask(Question("input", prompt[:100_000]))).text
         return f"Nobody answered within {timeout:g}s; go on without an answer."
+
+
+def own_files(capsule: Capsule, folder: JobFolder) -> list[Path]:
+    """An agent's full command logs, and the artifacts of the capsule and its sub-capsules."""
+    files = [folder.logs] if capsule.kind == "agent" else []
+    files += [
+        artifact.folder
+        for artifact in capsule.artifacts
+        if artifact.manifest.native or artifact.role == "skill"
+    ]
+    return files + [file for child in capsule.children for file in own_files(child, folder)]

@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field
 
 from mur_mcp.config.capsule import Artifact, Capsule
 from mur_mcp.errors import Refusal, quoted
-from mur_mcp.job.admission import own_files
 from mur_mcp.job.agent.toolbox import REPLY_BYTES, Tool, ToolFailure, clipped, typed_tool
 from mur_mcp.job.artifacts.tools import Artifacts
 from mur_mcp.job.seam import JobHost, Posted, Settlement
+from mur_mcp.job.session import own_files
 from mur_mcp.models.messages import ToolSpec
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import OutputLog
