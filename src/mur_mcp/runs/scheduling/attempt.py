@@ -320,19 +320,8 @@ class RunningJob(Orders):
             case seam.WorkspaceSaved(changes):
                 reporter.saved(self.number, changes)
                 self.facts |= {"ignored": changes.ignored} if changes.ignored else {}
-            case seam.Iterated(iterations):
-                reporter.writer.set_job(self.number, iterations=iterations)
-            case seam.Acted():
-                self.watch.saw(self.spec.capsule.name, event)
-            case seam.Posted(text):
-                self.watch.progress()
-                reporter.post(self.spec.capsule.name, text)
-            case seam.Spent(usd):
-                self.budget.spent += usd
-                self.run.budget.spent += usd
-                reporter.writer.spend(self.number, usd)
-                if self.run.launcher:
-                    self.run.launcher.emit(event)
+            case _:
+                self._agent_event(event)
 
     async def recorded(self) -> None:
         await self.run.reporter.writer.flush()
@@ -383,3 +372,20 @@ class RunningJob(Orders):
             if not self.settlement:
                 self.slot.take_if_free()
             raise
+
+    def _agent_event(self, event: seam.Event) -> None:
+        reporter = self.run.reporter
+        match event:
+            case seam.Iterated(iterations):
+                reporter.writer.set_job(self.number, iterations=iterations)
+            case seam.Acted():
+                self.watch.saw(self.spec.capsule.name, event)
+            case seam.Posted(text):
+                self.watch.progress()
+                reporter.post(self.spec.capsule.name, text)
+            case seam.Spent(usd):
+                self.budget.spent += usd
+                self.run.budget.spent += usd
+                reporter.writer.spend(self.number, usd)
+                if self.run.launcher:
+                    self.run.launcher.emit(event)
