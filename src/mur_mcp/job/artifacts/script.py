@@ -28,7 +28,7 @@ async def run_script(session: Session, task: str, message: str | None = None) ->
     capsule, sandbox, printed = session.capsule, session.sandbox, bytearray()
     assert capsule.component
     work = work_mount(sandbox)
-    own = not (session.spec.cwd or session.nested)
+    own = not (session.spec.place.cwd or session.nested)
     # In a folder that is not the job's own, the result must not land among the caller's files.
     out = work.folder / "out" if own and work.writable else session.folder.tmp / f"out-{os.urandom(4).hex()}"
     mounts = [work] if out.parent == work.folder else [work, Preopen(out, "out", True)]
