@@ -30,7 +30,6 @@ def test_tools_are_small_plain_and_annotated(mur, mode):
     assert len(core) == 8
     assert len(json.dumps(core)) <= 7500
     for tool in tools:
-        assert tool.output_schema
         assert not re.search(r'\$ref|anyOf|"null"', json.dumps(tool.input_schema))
     assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {
         "mur_job_status",

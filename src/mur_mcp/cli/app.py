@@ -16,11 +16,6 @@ from mur_mcp.version import __version__
 _REFUSED = 2
 
 
-def _group(parent: typer.Typer, name: str, description: str) -> typer.Typer:
-    parent.add_typer(group := typer.Typer(no_args_is_help=True), name=name, help=description)
-    return group
-
-
 app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -61,19 +56,21 @@ for command in (
 ):
     app.command()(command)
 
-_fleet = _group(app, "fleet", "Run, watch and bound fleets.")
+_fleet, _agent, _perm, _trace = (typer.Typer(no_args_is_help=True) for _ in range(4))
+app.add_typer(_fleet, name="fleet", help="Run, watch and bound fleets.")
 _fleet.command("run")(starting.fleet_run)
 _fleet.command("status")(inspecting.fleet_status)
 _fleet.command("stop")(inspecting.fleet_stop)
 _fleet.command("limits")(limits.limits_of("fleets"))
 
-_agent = _group(app, "agent", "An agent's limits and tool policy.")
+app.add_typer(_agent, name="agent", help="An agent's limits and tool policy.")
 _agent.command("limits")(limits.limits_of("capsules"))
-_perm = _group(_agent, "perm", "An agent's tool policy.")
+_agent.add_typer(_perm, name="perm", help="An agent's tool policy.")
 for policy in ("allow", "ask", "deny"):
     _perm.command(f"tool-{policy}")(limits.policy_setter(policy))
 
-_group(app, "trace", "A job's events.").command("show")(output.trace_show)
+app.add_typer(_trace, name="trace", help="A job's events.")
+_trace.command("show")(output.trace_show)
 
 
 def run() -> None:

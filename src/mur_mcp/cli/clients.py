@@ -9,11 +9,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mur_mcp.cli.common import Capsules, Json, show, tell
+from mur_mcp.cli.common import Capsules, Json, seconds_of, show, tell
 from mur_mcp.config.home import Home
-from mur_mcp.config.units import parse_duration
 from mur_mcp.errors import MurError
-from mur_mcp.mcp.bearer import ensure_token
+from mur_mcp.mcp.on_demand import OnDemandServer
 
 Connect = Annotated[str | None, typer.Option(metavar="URL", help="Bridge stdio to a standing server.")]
 Standing = Annotated[
@@ -35,39 +34,26 @@ def serve(
     _require_one_way(connect, standing, http or bool(capsules))
     if http and standing:
         raise MurError("E-ARG-001", "--standing starts its own server", "leave out --http or --standing")
-    if connect:
-        from mur_mcp.mcp.bridge import connect as connect_to
-
-        connect_to(connect)
+    server = OnDemandServer(Home.from_environment(), capsules or (), seconds_of("--idle", idle))
     if standing:
-        from mur_mcp.mcp.on_demand import OnDemandServer
-
-        server = OnDemandServer(Home.from_environment(), capsules or (), _seconds(idle))
         server.url()  # it loads while the bridge does
+    if connect or standing:
         from mur_mcp.mcp.bridge import bridge
 
-        bridge(server, ensure_token(Home.from_environment()), local=True)
-    if http:
-        from mur_mcp.mcp.standing import serve_http
-
-        serve_http(capsules or (), host, port, allow_host or ())
+        bridge(connect or server)
     from mur_mcp.mcp import lifetime
 
+    if http:
+        from mur_mcp.mcp.standing import listen, serve_on
+
+        serve_on(listen(host, port), capsules or (), [host, *(allow_host or ())])
     lifetime.serve(capsules or ())
 
 
 def _require_one_way(connect: str | None, standing: bool, server_options: bool) -> None:
     if connect and (standing or server_options):
-        raise MurError(
-            "E-ARG-001", "--connect only passes messages on", "give the other options to the standing server"
-        )
-
-
-def _seconds(idle: str) -> float:
-    try:
-        return parse_duration(idle)
-    except ValueError as error:
-        raise MurError("E-ARG-001", f"--idle {error}") from None
+        remedy = "give the other options to the standing server"
+        raise MurError("E-ARG-001", "--connect only passes messages on", remedy)
 
 
 ClientName = Literal["claude-desktop", "claude-code", "cursor", "vscode", "codex", "gemini", "opencode"]

@@ -12,6 +12,7 @@ import typer
 
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.home import Home
+from mur_mcp.config.units import parse_duration
 from mur_mcp.config.yaml_file import NAME
 from mur_mcp.errors import MurError, first_error, quoted
 from mur_mcp.records.text import inert
@@ -20,6 +21,7 @@ from mur_mcp.runs.store import Store
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 
 T = TypeVar("T")
+_MOST_CHOICES = 30
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Capsules = Annotated[
@@ -56,12 +58,16 @@ def tell(*lines: str | None) -> None:
         print(inert(line), file=sys.stderr, flush=True)
 
 
+def seconds_of(flag: str, duration: str | float) -> float:
+    try:
+        return parse_duration(duration)
+    except ValueError as error:
+        raise MurError("E-ARG-001", f"{flag}: {error}") from None
+
+
 def exit_as(status: Status) -> typer.Exit:
     trouble = status["state"] in ("failed", "stopped", "abandoned") or status["liveness"] == "dead"
     return typer.Exit(int(trouble))
-
-
-_MOST_CHOICES = 30
 
 
 def run_named(store: Store, name: str) -> str:

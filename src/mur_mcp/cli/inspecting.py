@@ -5,21 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from mur_mcp.cli.common import (
-    AnyRun,
-    Job,
-    Json,
-    RunId,
-    Shown,
-    Wait,
-    complete_fleet,
-    exit_as,
-    on_run,
-    show,
-    supervised,
-    tell,
-)
-from mur_mcp.config.units import parse_duration
+from mur_mcp.cli import common
+from mur_mcp.cli.common import Job, Json, RunId, exit_as, on_run, seconds_of, show, supervised, tell
 from mur_mcp.errors import CODES, MurError, nearest, quoted
 from mur_mcp.mcp.arguments import number_or_name
 from mur_mcp.records.text import inert, one_line
@@ -29,14 +16,16 @@ from mur_mcp.runs.replies.types import Status
 from mur_mcp.runs.supervisor import Supervisor, Until
 
 Reason = Annotated[str | None, typer.Option(help="What the agent is told.")]
-FleetName = Annotated[str, typer.Argument(help="A fleet, or a run's id.", autocompletion=complete_fleet)]
+FleetName = Annotated[
+    str, typer.Argument(help="A fleet, or a run's id.", autocompletion=common.complete_fleet)
+]
 
 
 def status(
-    run_id: AnyRun = None,
-    wait: Wait = 0,
+    run_id: common.AnyRun = None,
+    wait: common.Wait = 0,
     until: Annotated[Until, typer.Option(help="failure: the wait also ends when a job has failed.")] = "end",
-    shown: Shown = "all",
+    shown: common.Shown = "all",
     cursor: Annotated[str | None, typer.Option(help="next_cursor, for more.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -125,11 +114,8 @@ def gc(
     """Remove old runs and their folders. Branches are kept."""
 
     async def collect(supervisor: Supervisor) -> dict[str, int]:
-        try:
-            age = keep or supervisor.catalog().settings.runs.keep
-            seconds = 0 if age in ("0", "0s") else parse_duration(age)
-        except ValueError as error:
-            raise MurError("E-ARG-001", f"--keep: {error}") from None
+        age = keep or supervisor.catalog().settings.runs.keep
+        seconds = 0 if age in ("0", "0s") else seconds_of("--keep", age)
         try:
             removed = await upkeep.collect(supervisor.store, supervisor.machine, seconds)
         except MurError as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -13,7 +12,7 @@ from mur_mcp.config.capsule import AGENT_TOOLS
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.editing import Place
 from mur_mcp.config.home import Home
-from mur_mcp.config.limits import KEYS, InForce, Key
+from mur_mcp.config.limits import KEYS, Key
 from mur_mcp.config.manifest import Policy
 from mur_mcp.config.units import format_duration
 from mur_mcp.errors import MurError, nearest, quoted
@@ -49,44 +48,22 @@ def _find(catalog: Catalog, name: str, kinds: Sequence[Kind]) -> tuple[Kind, Ent
     raise MurError("E-ARG-002", f"no {what} named {quoted(name)}", nearest(name, known))
 
 
-def _billable(catalog: Catalog, names: Sequence[str]) -> bool:
-    """An agent that has no model yet may get a billed one."""
-    with suppress(MurError):
-        return any(catalog.capsule(name).billable for name in names)
-    return True
-
-
-def _in_force(catalog: Catalog, kind: Kind, entry: Entry) -> tuple[InForce, bool, list[str]]:
-    if kind == "capsules":
-        capsule = catalog.declared(entry)
-        return (
-            planner.limits_of_capsule(catalog, capsule, None),
-            _billable(catalog, [entry.name]),
-            [*capsule.stale],
-        )
-    fleet = catalog.fleet(entry.name)
-    names, stale = [*fleet.spec.members, *filter(None, [fleet.spec.router])], [*fleet.stale]
+def _report(catalog: Catalog, found: tuple[Kind, Entry] | None) -> dict[str, Any]:
+    bounds, names, stale = planner.global_limits(catalog), [], []
+    if found and found[0] == "capsules":
+        bounds, names = planner.limits_of_capsule(catalog, catalog.declared(found[1]), None), [found[1].name]
+    elif found:
+        fleet = catalog.fleet(found[1].name)
+        bounds, stale = planner.limits_of_fleet(catalog, fleet, None), [*fleet.stale]
+        names = [*fleet.spec.members, *filter(None, [fleet.spec.router])]
     for name in names:
         with suppress(MurError):
             stale += catalog.declared(catalog.entry(name)).stale
-    return planner.limits_of_fleet(catalog, fleet, None), _billable(catalog, names), stale
-
-
-def _apply(
-    name: str | None, kinds: Sequence[Kind], changes: Changes, folders: Sequence[Path] | None, as_json: bool
-) -> None:
-    home = Home.from_environment()
-    found = _find(Catalog(home, folders or ()), name, kinds) if name else None
-    if changes:
-        editing.set_limits(Place.of(found[1], found[0], home) if found else Place(home.config), changes)
-    catalog = Catalog(home, folders or ())
-    bounds, billable, stale = (
-        _in_force(catalog, *found) if found else (planner.global_limits(catalog), True, [])
-    )
-    report: dict[str, Any] = {
-        key: planner.describe_bound(getattr(bounds, key), billable=billable) for key in KEYS
-    }
-    show(report | {"stale": list(dict.fromkeys([*stale, *catalog.config.stale]))}, as_json, _limits_text)
+    billable = True  # an agent that has no model yet may get a billed one
+    with suppress(MurError):
+        billable = not found or any(catalog.capsule(name).billable for name in names)
+    report = {key: planner.describe_bound(getattr(bounds, key), billable=billable) for key in KEYS}
+    return report | {"stale": list(dict.fromkeys([*stale, *catalog.config.stale]))}
 
 
 def _limits_text(report: dict[str, Any]) -> str:
@@ -118,7 +95,11 @@ def limits_of(*kinds: Kind) -> Any:
         changes = _changes(deadline, stuck, cost_usd, unset)
         if (name and everywhere) or (changes and not name and not everywhere):
             raise MurError("E-ARG-001", "say whose limits", "pass NAME or --global")
-        _apply(name, kinds, changes, capsules, as_json)
+        home = Home.from_environment()
+        found = _find(Catalog(home, capsules or ()), name, kinds) if name else None
+        if changes:
+            editing.set_limits(Place.of(found[1], found[0], home) if found else Place(home.config), changes)
+        show(_report(Catalog(home, capsules or ()), found), as_json, _limits_text)
 
     return limits
 

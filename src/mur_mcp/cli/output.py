@@ -157,15 +157,14 @@ def trace_show(
     as_json: Json = False,
 ) -> None:
     """Show what a job did, event by event."""
+
+    async def read(supervisor: Supervisor, run_id: str) -> list[dict[str, Any]]:
+        with (await Log.find(supervisor.store, Query(run_id, number_or_name(job), "trace"))).open() as file:
+            return list(_events(file))
+
     if (run_id is None) == (session is None):
         raise MurError("E-ARG-001", "say whose trace", "pass RUN or --session ID")
-    if run_id is None:
-        events = _session_events(session or "")
-    else:
-        chosen = number_or_name(job)
-        log = on_run(run_id, lambda supervisor, id: Log.find(supervisor.store, Query(id, chosen, "trace")))
-        with log.open() as file:
-            events = list(_events(file))
+    events = _session_events(session or "") if run_id is None else on_run(run_id, read)
     show(events, as_json, lambda events: "\n".join(map(_event_line, events)))
 
 

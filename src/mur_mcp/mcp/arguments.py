@@ -1,6 +1,7 @@
-"""The tools' arguments, and what a caller is told when they are wrong."""
+"""The tools' arguments: their models, their schemas, and what a caller is told when they are wrong."""
 
 import re
+from functools import cache
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -241,3 +242,49 @@ def _explain(model: type[ToolArguments], error: ValidationError) -> MurError:
         'must be an object: {"description": …}' if problem["type"] == "model_type" else problem_text(error)
     )
     return MurError("E-ARG-001", f"bad argument {quoted(place)}: {wrong}, not {quoted(problem['input'], 60)}")
+
+
+Schema = dict[str, Any]
+
+_DEEPEST = 8
+_SCHEMA_MAPS, _SCHEMA_VALUES = ("properties", "patternProperties"), ("items", "additionalProperties")
+_KEPT = (
+    "type description default enum const required format pattern "
+    "minimum maximum exclusiveMinimum exclusiveMaximum "
+    "minLength maxLength minItems maxItems uniqueItems"
+)
+
+
+def flattened(schema: Schema) -> Schema:
+    """As every client accepts it: with no $ref, no anyOf and no null."""
+    return {"properties": {}} | _flatten(schema, schema, _DEEPEST) | {"type": "object"}
+
+
+@cache
+def schema_of(model: type[BaseModel]) -> Schema:
+    """Without the models' docstrings, since a caller pays for every word."""
+    schema = model.model_json_schema()
+    for part in (schema, *schema.get("$defs", {}).values()):
+        part.pop("description", None)
+    return flattened(schema)
+
+
+def _flatten(part: Any, root: Schema, depth: int) -> Schema:
+    """What cannot be said plainly is left out, which only makes the schema accept more."""
+    if not isinstance(part, dict) or not depth:
+        return {}
+    target: Any = root if str(part.get("$ref")).startswith("#/") else None
+    for name in str(part.get("$ref")).split("/")[1:]:
+        target = target.get(name) if isinstance(target, dict) else None
+    listed = part.get("anyOf") or part.get("oneOf")
+    choices = [each for each in listed if each != {"type": "null"}] if isinstance(listed, list) else []
+    flat = _flatten(choices[0] if len(choices) == 1 else target, root, depth - 1)
+    flat |= {key: part[key] for key in _KEPT.split() if part.get(key) is not None}
+    if isinstance(flat.get("type"), list):
+        types = [name for name in flat.pop("type") if name != "null"]
+        flat |= {"type": types[0]} if len(types) == 1 else {}
+    for key in (key for key in _SCHEMA_MAPS if isinstance(part.get(key), dict)):
+        flat[key] = {name: _flatten(inner, root, depth - 1) for name, inner in part[key].items()}
+    for key in (key for key in _SCHEMA_VALUES if key in part):
+        flat[key] = part[key] if isinstance(part[key], bool) else _flatten(part[key], root, depth - 1)
+    return flat

@@ -146,19 +146,19 @@ async def _messages(response: httpx2.Response) -> AsyncIterator[Any]:
         raise ValueError(f"HTTP {response.status_code}: {quoted(response.text, 200)}")
 
 
-def connect(url: str) -> NoReturn:
-    parts = urlsplit(url)
+def bridge(server: str | OnDemandServer) -> NoReturn:
+    parts = urlsplit(server if isinstance(server, str) else "http://127.0.0.1")
     local = parts.hostname in LOOPBACK_HOSTS
     if not (parts.scheme == "https" or (local and parts.scheme == "http")):
-        what = f"the token may not be sent to {quoted(url)}"
+        what = f"the token may not be sent to {quoted(server)}"
         raise MurError("E-NET-001", what, "use https, or http on loopback")
-    token = os.environ.get(TOKEN_VARIABLE) or (ensure_token(Home.from_environment()) if local else None)
-    if not token:
+    token = None
+    if isinstance(server, str):
+        token = os.environ.get(TOKEN_VARIABLE)
+        server = server if parts.path.strip("/") else f"{server.rstrip('/')}/mcp"
+    if not (token or local):
         raise MurError("E-NET-001", "a server on another machine has its own token", f"set {TOKEN_VARIABLE}")
-    bridge(url if parts.path.strip("/") else f"{url.rstrip('/')}/mcp", token, local=local)
-
-
-def bridge(server: str | OnDemandServer, token: str, *, local: bool) -> NoReturn:
+    token = token or ensure_token(Home.from_environment())
     headers = {"Authorization": f"Bearer {token}", "Accept": "application/json, text/event-stream"}
     http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(None, connect=5), trust_env=not local)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -10,9 +10,8 @@ from mcp.types import Tool
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.mcp import schemas
-from mur_mcp.mcp.arguments import CapsuleOptions, CapsuleTask, parse
-from mur_mcp.mcp.call import STARTS_WORK, ClientCall, Result, dispatch_and_wait
+from mur_mcp.mcp.arguments import CapsuleOptions, CapsuleTask, Schema, flattened, parse, schema_of
+from mur_mcp.mcp.call import STARTS_WORK, ClientCall, Result
 from mur_mcp.records.text import one_line
 from mur_mcp.runs.planning import planner
 from mur_mcp.runs.request import JobRequest
@@ -36,24 +35,19 @@ def listed(catalog: Catalog) -> Iterator[Tool]:
                 capsule = catalog.declared(entry)
                 about = one_line(capsule.manifest.description, 1000)
                 about += f" task is {_TASKS[capsule.kind]}." if capsule.kind in _TASKS else ""
-                yield Tool(
-                    name=name,
-                    description=f"{about} Runs in the background.".lstrip(),
-                    input_schema=_input_schema(capsule),
-                    output_schema=schemas.HANDLE,
-                    annotations=STARTS_WORK,
-                )
+                about, schema = f"{about} Runs in the background.".lstrip(), _input_schema(capsule)
+                yield Tool(name=name, description=about, input_schema=schema, annotations=STARTS_WORK)
 
 
-def _own_schema(capsule: Capsule) -> schemas.Schema | None:
+def _own_schema(capsule: Capsule) -> Schema | None:
     declared = capsule.artifacts[0].manifest.input_schema if capsule.kind == "tool" else None
-    return schemas.flattened(declared) if declared else None
+    return flattened(declared) if declared else None
 
 
-def _input_schema(capsule: Capsule) -> schemas.Schema:
+def _input_schema(capsule: Capsule) -> Schema:
     if own := _own_schema(capsule):
-        return own | {"properties": schemas.of_arguments(CapsuleOptions)["properties"] | own["properties"]}
-    return schemas.of_arguments(CapsuleTask)
+        return own | {"properties": schema_of(CapsuleOptions)["properties"] | own["properties"]}
+    return schema_of(CapsuleTask)
 
 
 def _task(capsule: Capsule, arguments: dict[str, Any]) -> tuple[str, CapsuleOptions]:
@@ -67,7 +61,7 @@ def _task(capsule: Capsule, arguments: dict[str, Any]) -> tuple[str, CapsuleOpti
     return json.dumps(theirs, ensure_ascii=False), options
 
 
-def _check_against(schema: schemas.Schema, arguments: dict[str, Any], ours: set[str]) -> None:
+def _check_against(schema: Schema, arguments: dict[str, Any], ours: set[str]) -> None:
     import jsonschema
 
     known = schema["properties"]
@@ -87,4 +81,4 @@ async def run(call: ClientCall, catalog: Catalog, entry: Entry, arguments: dict[
     planner.require_target(catalog, entry)
     task, options = _task(catalog.declared(entry), arguments)
     jobs = [JobRequest(entry.name, task, options.cwd)]
-    return await dispatch_and_wait(call, call.supervisor.request(), jobs, None, options.wait_seconds)
+    return await call.dispatch_and_wait({}, jobs, None, options.wait_seconds)

@@ -1,7 +1,7 @@
 """A file that a job made, as a reply: a page of text, an image, or where a binary file lies."""
 
 import os
-from typing import BinaryIO, NamedTuple, cast
+from typing import BinaryIO, cast
 
 import anyio
 import psutil
@@ -20,11 +20,6 @@ _IMAGE_BYTES = 3_750_000
 _IMAGES = {b"\x89PNG\r\n\x1a\n": "png", b"\xff\xd8\xff": "jpeg", b"GIF87a": "gif", b"GIF89a": "gif"}
 
 
-class Image(NamedTuple):
-    data: bytes
-    mime_type: str
-
-
 async def open_file(store: Store, query: Query, name: str) -> tuple[BinaryIO, LogFacts]:
     await store.catch_up()
     job = store.job(run := store.run(query.run_id), query.job or 0)
@@ -39,23 +34,28 @@ def is_binary(file: BinaryIO) -> bool:
     return b"\0" in os.pread(file.fileno(), 8000, 0)
 
 
-async def read_file(store: Store, query: Query, name: str) -> tuple[LogPage, Image | None]:
+async def read_file(store: Store, query: Query, name: str) -> tuple[LogPage, bytes | None, str]:
+    """With an image's bytes and media type."""
     file, facts = await open_file(store, query, name)
     with file:
         return await anyio.to_thread.run_sync(_present, file, facts, query)
 
 
-def _present(file: BinaryIO, facts: LogFacts, query: Query) -> tuple[LogPage, Image | None]:
+def _present(file: BinaryIO, facts: LogFacts, query: Query) -> tuple[LogPage, bytes | None, str]:
     head, size = os.pread(file.fileno(), 12, 0), os.fstat(file.fileno()).st_size
     kind = next((kind for start, kind in _IMAGES.items() if head.startswith(start)), None)
     kind = "webp" if head[:4] + head[8:] == b"RIFFWEBP" else kind
     if not kind and not is_binary(file):
-        return queried_page(file, facts, query), None
+        return queried_page(file, facts, query), None, ""
     page = cast(LogPage, {**facts, "text": "", "total_bytes": size})
     if kind and size <= _IMAGE_BYTES:
-        return {**page, "note": f"a {kind} image"}, Image(file.read(size), f"image/{kind}")
+        return {**page, "note": f"a {kind} image"}, file.read(size), f"image/{kind}"
     if kind:
         what = f"the image is larger than {format_size(_IMAGE_BYTES)}"
         raise MurError("E-ARG-005", what, "have a job make a smaller one")
     path = next(each.path for each in psutil.Process().open_files() if each.fd == file.fileno())
-    return {**page, "path": short_line(path, 1000) or "", "note": "a binary file, which is not shown"}, None
+    return (
+        {**page, "path": short_line(path, 1000) or "", "note": "a binary file, which is not shown"},
+        None,
+        "",
+    )

@@ -20,7 +20,12 @@ from mur_mcp.runs import upkeep
 from mur_mcp.runs.listing import stale_keys
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 
-_RECHECK_SECS = 0.03
+log = logging.getLogger(__name__)
+
+Transport = Callable[[MurServer], Coroutine[Any, Any, None]]
+# Clients kill a server half a second after they ask it to stop.
+_LEAVE_WITHIN_SECS = 0.3
+_UPKEEP_SECS, _RECHECK_SECS = 3600, 0.03
 # Node gives a child a socket as its stdin, and only POLLRDHUP reports that a socket's far end has shut down.
 _HANG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)
 
@@ -43,15 +48,6 @@ def _happens(descriptor: int, events: int, milliseconds: float | None) -> bool:
     watched = select.poll()
     watched.register(descriptor, events)
     return bool(watched.poll(milliseconds))
-
-
-Transport = Callable[[MurServer], Coroutine[Any, Any, None]]
-
-# Clients kill a server half a second after they ask it to stop.
-_LEAVE_WITHIN_SECS = 0.3
-_UPKEEP_SECS = 3600
-
-log = logging.getLogger(__name__)
 
 
 def serve(capsule_folders: Sequence[Path] = (), transport: Transport = serve_stdio) -> NoReturn:

@@ -40,32 +40,24 @@ class HttpServer(uvicorn.Server):
         yield
 
 
-def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
-                return await _REFUSAL(scope, receive, send)
-        return await app(scope, receive, send)
+class _Doorway:
+    """Lets only requests with the token through to the app, and knows how long the server has been idle."""
 
-    return guarded
-
-
-class _IdleWatch:
-    """Wraps the app, to know how long the server has had neither a request nor a run."""
-
-    def __init__(self, app: ASGIApp, supervisor: Supervisor) -> None:
-        self._app, self._supervisor = app, supervisor
+    def __init__(self, app: ASGIApp, token: str, supervisor: Supervisor) -> None:
+        self._app, self._token, self._supervisor = app, token.encode(), supervisor
         self._open, self._last_used = 0, anyio.current_time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_request = scope["type"] == "http"
-        self._open += is_request
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self._token):
+            return await _REFUSAL(scope, receive, send)
+        self._open += 1
         try:
-            await self._app(scope, receive, send)
+            return await self._app(scope, receive, send)
         finally:
-            self._open -= is_request
-            self._last_used = anyio.current_time()
+            self._open, self._last_used = self._open - 1, anyio.current_time()
 
     async def until_idle_for(self, seconds: float) -> None:
         while anyio.current_time() - self._last_used < seconds:
@@ -86,10 +78,6 @@ def listen(host: str, port: int) -> socket.socket:
         raise MurError("E-NET-001", what, "pass another --port") from None
 
 
-def serve_http(capsule_folders: Sequence[Path], host: str, port: int, other_names: Sequence[str]) -> NoReturn:
-    serve_on(listen(host, port), capsule_folders, [_in_url(host), *other_names])
-
-
 def serve_on(
     listener: socket.socket,
     capsule_folders: Sequence[Path],
@@ -97,7 +85,7 @@ def serve_on(
     idle_secs: float = math.inf,
 ) -> NoReturn:
     """`names` are those that clients reach it by, the usual one first."""
-    home = Home.from_environment()
+    home, names = Home.from_environment(), [_in_url(names[0]), *names[1:]]
     token, url = ensure_token(home), f"http://{names[0]}:{listener.getsockname()[1]}/mcp"
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     hosts = [each for name in ("127.0.0.1", "localhost", "[::1]", *names) for each in (name, f"{name}:*")]
@@ -106,13 +94,13 @@ def serve_on(
 
     async def transport(server: MurServer) -> None:
         app = server.streamable_http_app(max_request_body_size=MAX_REQUEST_BYTES, transport_security=security)
-        watch = _IdleWatch(app, server.supervisor)
-        page = WebPage(server.supervisor, hosts, _behind_token(watch, token))
+        doorway = _Doorway(app, token, server.supervisor)
+        page = WebPage(server.supervisor, hosts, doorway)
         write_launcher(home, page.url(url.removesuffix("/mcp")), standing=True)
         http = HttpServer(uvicorn.Config(page, log_config=None, ws="none", interface="asgi3"))
 
         async def leave_when_idle() -> None:
-            await watch.until_idle_for(idle_secs)
+            await doorway.until_idle_for(idle_secs)
             # At once: a request that came in now would start work on a server that is leaving.
             for accepting in http.servers:
                 accepting.close()

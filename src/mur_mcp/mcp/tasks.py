@@ -10,7 +10,8 @@ from mcp.types import INVALID_PARAMS, CallToolRequestParams, CallToolResult, Eli
 from pydantic import Field
 
 from mur_mcp.errors import MurError
-from mur_mcp.mcp.call import MODERN, can_show_forms, deliver_answers, form_requests, reply
+from mur_mcp.mcp.call import MODERN, reply
+from mur_mcp.mcp.forms import Forms
 from mur_mcp.records.text import timestamp
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.store import RunRecord
@@ -52,8 +53,8 @@ class Tasks(Extension):
 
     identifier = TASKS
 
-    def __init__(self, supervisor: Supervisor, dismissed: set[str]) -> None:
-        self._supervisor, self._dismissed = supervisor, dismissed
+    def __init__(self, supervisor: Supervisor, forms: Forms) -> None:
+        self._supervisor, self._forms = supervisor, forms
 
     def methods(self) -> Sequence[MethodBinding]:
         versions = frozenset({MODERN})
@@ -96,10 +97,8 @@ class Tasks(Extension):
     async def _get(self, request: Request, params: TaskParams) -> dict[str, Any]:
         status = await self._supervisor.status(self._run(request, params.task_id).id)
         run, summary = self._run(request, params.task_id), wording.run_lines(status)
-        askers = self._supervisor.questions(run.id) if "blocked" in status["counts"] else []
-        askers = [asker for asker in askers if asker.question_id not in self._dismissed]
-        if askers and can_show_forms(request.session.client_capabilities):
-            asked = {key: _wire(form) for key, form in form_requests(run.id, askers).items()}
+        if forms := self._forms.open(run.id, request.session.client_capabilities, "approval", "input"):
+            asked = {key: _wire(form) for key, form in forms.items()}
             return self._task(run, "input_required", summary) | {"inputRequests": asked}
         if status["state"] == "running" and status["liveness"] != "dead" and "ready" not in status:
             return self._task(run, "working", summary)
@@ -109,8 +108,7 @@ class Tasks(Extension):
         return self._task(run, "completed", summary) | {"result": _wire(reply(status, wording.status_text))}
 
     async def _update(self, request: Request, params: UpdateParams) -> dict[str, Any]:
-        run = self._run(request, params.task_id)
-        await deliver_answers(self._supervisor, run.id, params.input_responses, self._dismissed)
+        await self._forms.deliver(self._run(request, params.task_id).id, params.input_responses)
         return {}
 
     async def _cancel(self, request: Request, params: TaskParams) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from mur_mcp.records.logs import blocks, lines_of, open_record, shown
 from mur_mcp.records.text import one_line
@@ -43,21 +43,17 @@ class FoundError(NamedTuple):
 def first_errors(path: Path, most: int = 3) -> list[FoundError]:
     found: dict[str, FoundError] = {}
     with suppress(OSError), open_record(path) as file:
-        for offset, data in blocks(file):
-            if offset >= _SEARCHED_BYTES:
+        for error in _errors_in(file):
+            if found.setdefault(error.text, error) and len(found) == most:
                 break
-            for error in _errors_in(offset, data):
-                found.setdefault(error.text, error)
-                if len(found) == most:
-                    return list(found.values())
     return list(found.values())
 
 
-def _errors_in(offset: int, data: bytes) -> Iterator[FoundError]:
-    for line, following in pairwise([*lines_of(data), b""]):
-        if _HINT.search(line) and _ERROR.match(text := shown(line[:2000])):
-            sequel = shown(following[:2000])
-            if _SEQUEL.match(sequel) or text.startswith("thread '"):
-                text += sequel
-            yield FoundError(offset, one_line(text, _SHOWN_CHARS))
-        offset += len(line)
+def _errors_in(file: BinaryIO) -> Iterator[FoundError]:
+    for offset, data in takewhile(lambda block: block[0] < _SEARCHED_BYTES, blocks(file)):
+        for line, following in pairwise([*lines_of(data), b""]) if _HINT.search(data) else ():
+            if _HINT.search(line) and _ERROR.match(text := shown(line[:2000])):
+                if _SEQUEL.match(sequel := shown(following[:2000])) or text.startswith("thread '"):
+                    text += sequel
+                yield FoundError(offset, one_line(text, _SHOWN_CHARS))
+            offset += len(line)

@@ -21,10 +21,8 @@ async def list_catalog(
 ) -> CatalogListing:
     catalog = supervisor.catalog()
     capsules, fleets = catalog.capsule_entries(), catalog.fleet_entries()
-    entries: list[tuple[Group, Entry]] = [
-        *(("capsules", entry) for entry in capsules.values()),
-        *(("fleets", entry) for entry in fleets.values()),
-    ]
+    groups: dict[Group, dict[str, Entry]] = {"capsules": capsules, "fleets": fleets}
+    entries = [(group, entry) for group, named in groups.items() for entry in named.values()]
     if name is not None and not (entries := [pair for pair in entries if pair[1].name == name]):
         remedy = nearest(name, [*capsules, *fleets])
         raise MurError("E-ARG-002", f"no capsule or fleet named {quoted(name)}", remedy)
@@ -65,9 +63,8 @@ async def _capsule(
     grants = capsule.manifest.capabilities
     fields["kind"], fields["tools"] = capsule.kind, capsule.tools[:40]
     fields["description"] = _brief(capsule.manifest.description)
-    fields["limits"] = _limits(
-        planner.limits_of_capsule(catalog, capsule, None), billable=capsule.kind == "agent"
-    )
+    bounds = planner.limits_of_capsule(catalog, capsule, None)
+    fields["limits"] = _limits(bounds, billable=capsule.kind == "agent")
     if detailed:
         fields["resources"] = grants.resources.model_dump(exclude_none=True)
         allowed = _brief(", ".join(grants.network.allow))
@@ -76,7 +73,7 @@ async def _capsule(
         planner.require_target(catalog, entry)
     capsule = catalog.resolved(entry)
     fields["tools"] = capsule.tools[:40]
-    fields["limits"] = _limits(planner.limits_of_capsule(catalog, capsule, None), billable=capsule.billable)
+    fields["limits"] = _limits(bounds, billable=capsule.billable)
     if capsule.models:
         fields["model"] = _brief(capsule.models[0].model or capsule.models[0].provider)
     return [*await supervisor.engine.executor(catalog).admit(capsule), *capsule.warnings, *capsule.stale]
@@ -96,9 +93,8 @@ async def _fleet(
     if spec.loop.done_when:
         fields["done_when"] = _brief(spec.loop.done_when)
     fields["limits"] = _limits(bounds, billable=True)
-    plan = await supervisor.engine.plan(
-        "RUN", supervisor.request(fleet=entry.name, goal="any"), (), nested=True
-    )
+    request = supervisor.request(fleet=entry.name, goal="any")
+    plan = await supervisor.engine.plan("RUN", request, (), nested=True)
     fields["limits"] = _limits(bounds, billable=plan.billable)
     return [*fleet.warnings, *fleet.stale]
 
@@ -108,9 +104,7 @@ def _brief(text: str) -> str:
 
 
 def _limits(bounds: InForce, *, billable: bool) -> dict[str, str]:
-    shown: dict[str, str] = {
-        key: f"{getattr(bounds, key).show()} ({getattr(bounds, key).source})" for key in KEYS
-    }
+    shown = {str(key): f"{getattr(bounds, key).show()} ({getattr(bounds, key).source})" for key in KEYS}
     return shown if billable else shown | {"cost_usd": "does not apply"}
 
 

@@ -82,9 +82,10 @@ class StatusReader:
 
     def __init__(self, store: Store, abandon_after: float, via: Via) -> None:
         self._store, self._abandon_after, self._via = store, abandon_after, via
+        self._known: dict[int, tuple[RunSummary, dict[int, float]]] = {}
 
     def status(self, run: RunRecord, cursor: str | None, show: Show = "all") -> Status:
-        status = cast(Status, {**self._summary(run), **self._details(run), "jobs": []})
+        status = cast(Status, {**self._about(run)[0], **self._details(run), "jobs": []})
         first_page = _Cursor(self._store.last_change(run.key), show == "problems")
         at = _Cursor.parse(cursor) if cursor else first_page
         counts, jobs, retries = status["counts"], status["jobs"], self._store.request(run).retries
@@ -93,13 +94,13 @@ class StatusReader:
         rows = list(islice(self._listing(run, at), _MOST_JOBS + 1))
         # Both forms are charged for whichever is larger.
         room = REPLY_BYTES - _RESERVED_BYTES - max(json_size(status), len(wording.run_lines(status).encode()))
-        detailed, ends = sum(counts.values()) <= FEW_JOBS, self._store.deadlines(run.key)
+        detailed = sum(counts.values()) <= FEW_JOBS
         for group, job in rows[:_MOST_JOBS]:
             size, alike = _output_share([job for _, job in rows[len(jobs) :]], room, len(jobs)), []
             if at.only_problems:
                 alike = self._store.jobs_like(run.key, job, at.as_of) if group < len(LISTED_FIRST) else []
                 size = min(size, _GLIMPSE_BYTES if alike or job.state == "running" else _PROBLEM_BYTES)
-            shown = self._job(run, job, status, ends, detailed or job.state in _TROUBLE)
+            shown = self._job(run, job, detailed=detailed or job.state in _TROUBLE)
             if alike:
                 shown["alike"] = alike[:_MOST_ALIKE]
             if len(alike) > _MOST_ALIKE:
@@ -152,11 +153,16 @@ class StatusReader:
             if attempt.attempt < job.attempt:
                 job = replace(job, **_OF_THE_LATEST, **vars(attempt), started=attempt.started_at is not None)
             job = replace(job, cost_usd=attempt.cost_usd - spent)
-        return self._job(run, job, self._summary(run), self._store.deadlines(run.key), detailed=True)
+        return self._job(run, job, detailed=True)
 
-    def _job(
-        self, run: RunRecord, job: JobRecord, summary: RunSummary, ends: dict[int, float], detailed: bool
-    ) -> JobStatus:
+    def _about(self, run: RunRecord) -> tuple[RunSummary, dict[int, float]]:
+        """Its summary and its jobs' deadlines. They are read once, so make a reader for each answer."""
+        if run.key not in self._known:
+            self._known[run.key] = self._summary(run), self._store.deadlines(run.key)
+        return self._known[run.key]
+
+    def _job(self, run: RunRecord, job: JobRecord, *, detailed: bool) -> JobStatus:
+        summary, ends = self._about(run)
         folder, dead = job_folder(run.folder, job.job), summary["liveness"] == "dead"
         shown = {
             "job": job.job,
@@ -225,7 +231,7 @@ class StatusReader:
         if problem := self._store.problem:
             warnings = [f"this status may be out of date: {problem}", *warnings]
         lowest = self._store.jobs(run.key, 1) if run.fleet else []
-        ends = self._store.deadlines(run.key).values() if run.fleet and run.live else ()
+        ends = self._about(run)[1].values() if run.fleet and run.live else ()
         cap = run.cost_cap if run.live else None
         details = {
             "seconds_left": _left(max(ends)) if ends else None,
@@ -320,13 +326,10 @@ def _for_call(
     run_id: str, status: str, request: RunRequest, jobs: int, total: int, warnings: Sequence[str]
 ) -> Handle:
     handle = _handle(run_id, status, request.via, is_batch=total > 1 and not request.fleet)
-    if request.fleet:
-        handle["fleet"] = request.fleet
-    else:
-        handle["jobs"] = jobs
-    if warnings:
-        handle["warnings"] = fitting_warnings(warnings, 6000)
-    return handle
+    about = {"fleet": request.fleet} if request.fleet else {"jobs": jobs}
+    return cast(
+        Handle, without_blanks({**handle, **about, "warnings": fitting_warnings(warnings, 6000) or None})
+    )
 
 
 def dispatched(plan: Plan, jobs: Sequence[JobRequest], *, resumed_of: int | None = None) -> Handle:

@@ -1,4 +1,4 @@
-"""The fields of each reply. The tools' output schemas are made from these."""
+"""The fields of each reply."""
 
 from typing import Literal, NotRequired, Required, TypedDict
 

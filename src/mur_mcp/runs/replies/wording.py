@@ -29,22 +29,15 @@ def _shown(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _heading(run: Fields) -> str:
-    return f"run {run['run_id']} — state: {run['state']}, liveness: {run['liveness']}"
-
-
 def counts_text(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {state}" for state, count in counts.items()) or "none yet"
 
 
-def _facts(run: Fields) -> str:
-    counts = counts_text(run["counts"])
-    facts = _labelled(run, "ready", "fleet", "round", "cost_usd", "stop_reason", "started")
-    return " · ".join([f"jobs: {counts}", *facts])
-
-
 def run_lines(run: Fields) -> str:
-    lines = [_heading(run), _facts(run), *filter(None, [run.get("settlement")]), *run.get("warnings", ())]
+    facts = _labelled(run, "ready", "fleet", "round", "cost_usd", "stop_reason", "started")
+    lines = [f"run {run['run_id']} — state: {run['state']}, liveness: {run['liveness']}"]
+    lines += [" · ".join([f"jobs: {counts_text(run['counts'])}", *facts])]
+    lines += [*filter(None, [run.get("settlement")]), *run.get("warnings", ())]
     lines += _labelled(run, "description", "cwd", "activity", "branch", "diffstat", "flaky_jobs", "hint")
     if "check" in run:
         lines.append(f"check: its output is job {run['check']}")
