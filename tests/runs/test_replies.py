@@ -88,6 +88,14 @@ def test_a_binary_file_is_named_over_mcp_and_written_whole_by_the_command_line(s
         assert copy.read_bytes() == content
 
 
+def test_a_redirected_diff_applies_with_git(mur):
+    mur.cli("jobs", r"printf 'a\r\n\xe9\n' > f", "--cwd", mur.repository({"f": "a\n"}), "--isolation", "copy")
+    with (patch := mur.folder / "patch").open("wb") as file:
+        assert mur.popen("output", "last", "--what", "diff", stdout=file).wait() == 0
+    mur.git("apply", "--whitespace=nowarn", patch)
+    assert (mur.project / "f").read_bytes() == b"a\r\n\xe9\n"
+
+
 def test_a_failure_in_an_empty_folder_suggests_the_clients_project(mur, monkeypatch):
     async def roots(_):
         return ListRootsResult(roots=[Root(uri=mur.project.as_uri())])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import anyio
 import typer
@@ -16,6 +16,7 @@ from mur_mcp.config.units import parse_duration
 from mur_mcp.config.yaml_file import NAME
 from mur_mcp.errors import MurError, first_error, quoted
 from mur_mcp.records.text import inert
+from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.types import Show, Status
 from mur_mcp.runs.store import Store
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
@@ -65,9 +66,11 @@ def seconds_of(flag: str, duration: str | float) -> float:
         raise MurError("E-ARG-001", f"{flag}: {error}") from None
 
 
-def exit_as(status: Status) -> typer.Exit:
+def report(status: Status, as_json: bool) -> NoReturn:
+    """Prints a run's status, and exits with 1 if the run is in trouble."""
+    show(status, as_json, wording.status_text)
     trouble = status["state"] in ("failed", "stopped", "abandoned") or status["liveness"] == "dead"
-    return typer.Exit(int(trouble))
+    raise typer.Exit(int(trouble))
 
 
 def run_named(store: Store, name: str) -> str:

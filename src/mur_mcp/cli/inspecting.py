@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from mur_mcp.cli import common
-from mur_mcp.cli.common import Job, Json, RunId, exit_as, on_run, seconds_of, show, supervised, tell
+from mur_mcp.cli.common import Job, Json, RunId, on_run, report, seconds_of, show, supervised, tell
 from mur_mcp.errors import CODES, MurError, nearest, quoted
 from mur_mcp.mcp.arguments import number_or_name
 from mur_mcp.records.text import inert, one_line
@@ -32,9 +32,8 @@ def status(
     """Show a run, or with none, recent runs."""
     if run_id is None:
         return show(supervised(lambda supervisor: supervisor.recent(cursor)), as_json, wording.recent_text)
-    found = on_run(run_id, partial(Supervisor.status, wait=wait, cursor=cursor, until=until, show=shown))
-    show(found, as_json, wording.status_text)
-    raise exit_as(found)
+    reading = partial(Supervisor.status, wait=wait, cursor=cursor, until=until, show=shown)
+    report(on_run(run_id, reading), as_json)
 
 
 def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
@@ -54,12 +53,9 @@ def _decide(name: str, job: str | None, as_json: bool, approved: bool, reason: s
             what = f"nothing in run {run_id} waits for approval"
             raise MurError("E-ARG-006", what, f"see: mur-mcp status {run_id}")
         if len(askers) > 1:
-            listed = (
-                f"\n  --job {asker.job}: {one_line(asker.question or '', 200)}" for asker in askers[:20]
-            )
-            raise MurError(
-                "E-ARG-001", f"{len(askers)} jobs wait for approval", f"name one:{''.join(listed)}"
-            )
+            listed = [f"\n  --job {each.job}: {one_line(each.question or '', 200)}" for each in askers[:20]]
+            remedy = f"name one:{''.join(listed)}"
+            raise MurError("E-ARG-001", f"{len(askers)} jobs wait for approval", remedy)
         tell(askers[0].question)
         await supervisor.answer(run_id, askers[0], approved=approved, text=reason)
         return {"run_id": run_id, "job": askers[0].job, "approved": approved}
@@ -90,9 +86,7 @@ def _fleet_runs(supervisor: Supervisor, name: str) -> list[str]:
 
 def fleet_status(name: FleetName, as_json: Json = False) -> None:
     """Show a fleet's latest run."""
-    found = supervised(lambda supervisor: supervisor.status(_fleet_runs(supervisor, name)[0]))
-    show(found, as_json, wording.status_text)
-    raise exit_as(found)
+    report(supervised(lambda supervisor: supervisor.status(_fleet_runs(supervisor, name)[0])), as_json)
 
 
 def fleet_stop(name: FleetName, as_json: Json = False) -> None:

@@ -21,7 +21,7 @@ from mur_mcp.mcp.job_file import is_binary, open_file, read_file
 from mur_mcp.records.logs import KEPT_BYTES, blocks, open_record, shown_blocks
 from mur_mcp.records.text import on_screen, one_line
 from mur_mcp.runs.logs import Log, Query, What, find_logs, queried_page, read_output
-from mur_mcp.runs.replies.types import LogPage
+from mur_mcp.runs.replies.types import LogFacts, LogPage
 from mur_mcp.runs.store import Store
 from mur_mcp.runs.supervisor import Supervisor
 
@@ -50,20 +50,20 @@ def output(
     async def read(supervisor: Supervisor, run_id: str) -> None:
         store, query = supervisor.store, Query(run_id, number_or_name(job), what, attempt, offset, tail, grep)
         if follow:
-            await _follow(store, query)
-        elif file is not None:
-            await _print_file(store, query, file, as_json)
-        elif as_json:
-            show(await read_output(store, query, wait), True, str)
+            return await _follow(store, query)
+        if as_json:
+            page = (await read_file(store, query, file))[0] if file else await read_output(store, query, wait)
+            return show(page, True, str)
+        if file is not None:
+            return _print_file(*await open_file(store, query, file), query)
+        await read_output(store, query, wait)
+        if isinstance(log := await find_logs(store, query), Log) and what == "diff":
+            _print_file(log.open(), log.facts, query)
+        elif isinstance(log, Log) and (offset, tail, grep) == (None, None, None):
+            print_log(log)
         else:
-            if wait:
-                await read_output(store, query, wait)
-            log = await find_logs(store, query)
-            if isinstance(log, Log) and (offset, tail, grep) == (None, None, None):
-                print_log(log)
-            else:
-                _print_pages(log.page, query)
-            tell(log.facts.get("note"), log.facts.get("settlement"))
+            _print_pages(log.page, query)
+        return tell(log.facts.get("note"), log.facts.get("settlement"))
 
     with suppress(KeyboardInterrupt):
         on_run(run_id, read)
@@ -84,18 +84,15 @@ def _print_pages(read: Callable[[Query], LogPage], query: Query) -> None:
         print((page := read(query._replace(offset=page["next_offset"])))["text"], end="")
 
 
-async def _print_file(store: Store, query: Query, name: str, as_json: bool) -> None:
+def _print_file(file: BinaryIO, facts: LogFacts, query: Query) -> None:
     """Byte for byte, unless it is searched or goes to a terminal."""
-    if as_json:
-        return show((await read_file(store, query, name))[0], True, str)
-    file, facts = await open_file(store, query, name)
     with file:
         if not (query.tail or query.grep or sys.stdout.isatty()):
             file.seek(query.offset or 0)
             return shutil.copyfileobj(file, sys.stdout.buffer)
-        if is_binary(file):
+        if "file" in facts and is_binary(file):
             remedy = "redirect the output to a file, without --tail and --grep"
-            raise MurError("E-ARG-001", f"{quoted(name)} is a binary file", remedy)
+            raise MurError("E-ARG-001", f"{quoted(facts['file'])} is a binary file", remedy)
         return _print_pages(partial(queried_page, file, facts), query)
 
 

@@ -14,7 +14,7 @@ import anyio
 import typer
 
 from mur_mcp.cli import common, inspecting, setting_up
-from mur_mcp.cli.common import Capsules, Json, attended, exit_as, on_run, show, supervised, tell
+from mur_mcp.cli.common import Capsules, Json, attended, on_run, report, show, supervised, tell
 from mur_mcp.cli.output import print_log
 from mur_mcp.config import yaml_file
 from mur_mcp.config.yaml_file import stale_line
@@ -116,14 +116,13 @@ def run(
 
     status, log = supervised(work, capsules)
     if as_json:
-        show(status, True, str)
-    else:
-        print_log(log)
-        ended = status["jobs"][0]
-        tell(ended.get("error"), ended.get("advice"), ended.get("branch"), ended.get("diffstat"))
-        tell(*(warning for warning in status.get("warnings", ()) if warning not in told))
-        print(status.get("settlement", ""), file=sys.stdout if status["state"] == "stopped" else sys.stderr)
-    raise exit_as(status)
+        report(status, as_json)
+    print_log(log)
+    ended = status["jobs"][0]
+    tell(ended.get("error"), ended.get("advice"), ended.get("branch"), ended.get("diffstat"))
+    tell(*(warning for warning in status.get("warnings", ()) if warning not in told))
+    print(status.get("settlement", ""), file=sys.stdout if status["state"] == "stopped" else sys.stderr)
+    raise typer.Exit(int(status["state"] != "done"))
 
 
 @_with_run_flags
@@ -199,9 +198,9 @@ def resume(
         start = supervisor.resume(run_id, number_or_name(job), message, limits, failed=failed)
         return await (start if supervisor.store.run(run_id).live else _follow(supervisor, start, set()))
 
-    outcome = on_run(run_id, work, capsules)
-    show(outcome, as_json, wording.handle_text if "follow" in outcome else wording.status_text)
-    raise typer.Exit() if "follow" in outcome else exit_as(outcome)
+    if "follow" not in (outcome := on_run(run_id, work, capsules)):
+        report(outcome, as_json)
+    show(outcome, as_json, wording.handle_text)
 
 
 def _read_flow(flow: Path, flags: Flags) -> ParallelJobs:
@@ -255,8 +254,7 @@ def _finish(
         start = supervisor.dispatch(supervisor.request(**options), batch, given.run_id)
         return await _follow(supervisor, start, set(), shown)
 
-    show(status := supervised(work, capsules), as_json, wording.status_text)
-    raise exit_as(status)
+    report(supervised(work, capsules), as_json)
 
 
 async def _follow(

@@ -34,29 +34,27 @@ def run_view(status: Fields, most_jobs: int = _MOST_JOBS) -> RenderableType:
     if "fleet" in status:
         progress = f"{status['fleet']} round {status.get('round', 1)}"
     facts = [status["liveness"].replace("n/a", ""), progress]
-    facts += [f"{_duration(status['seconds_left'])} left"] if "seconds_left" in status else []
+    facts += [f"{format_duration(status['seconds_left'])} left"] if "seconds_left" in status else []
     facts += [f"${status['cost_usd']:.2f} spent"] if "cost_usd" in status else []
     facts += [f"${status['usd_left']:.2f} left"] if "usd_left" in status else []
     state = (status["state"], _COLOURS.get(status["state"], "cyan"))
-    parts: list[RenderableType] = [
-        Text.assemble((status["run_id"], "bold"), "  ", state, "  ", " · ".join(filter(None, facts)))
-    ]
+    heading = Text.assemble((status["run_id"], "bold"), "  ", state, "  ", " · ".join(filter(None, facts)))
     table = Table.grid(padding=(0, 2), expand=True)
     for ratio in (None, None, None, None, 2, 3):
         table.add_column(no_wrap=True, ratio=ratio)
     for job in sorted(status["jobs"][:most_jobs], key=lambda job: job["job"]):
         styles = ("dim", "", _COLOURS.get(job["state"], "cyan"), "dim", "", "dim")
         table.add_row(*map(Text, _cells(job), styles))
-    parts.append(table)
-    if status["state"] != "done" and (note := status.get("settlement") or status.get("activity")):
-        parts.append(Text(f"  {note}", state[1]))
-    return Group(*parts)
+    note = status["state"] != "done" and (status.get("settlement") or status.get("activity"))
+    return Group(heading, table, *([Text(f"  {note}", state[1])] if note else []))
 
 
 def _cells(job: Fields) -> tuple[str, ...]:
     seconds = job.get("seconds")
-    times = [] if seconds is None else [f"{seconds:.1f}s" if seconds < 60 else _duration(seconds)]
-    times += [f"{_duration(job['seconds_left'])} left"] if "seconds_left" in job else []
+    times = (
+        [] if seconds is None else [f"{seconds:.1f}s" if seconds < 60 else format_duration(round(seconds))]
+    )
+    times += [f"{format_duration(job['seconds_left'])} left"] if "seconds_left" in job else []
     order = [f"after {one_line(', '.join(job['after']), 60)}:"] if job.get("after") else []
     last = job.get("question") or job.get("resource_limit") or job["output"].strip().rpartition("\n")[2]
     return (
@@ -67,10 +65,6 @@ def _cells(job: Fields) -> tuple[str, ...]:
         " ".join([*order, job.get("description", "")]),
         one_line(last, 200),
     )
-
-
-def _duration(seconds: float) -> str:
-    return format_duration(max(0, round(seconds)))
 
 
 async def _snapshot(supervisor: Supervisor, run_id: str | None) -> list[Fields]:
