@@ -88,9 +88,7 @@ class _Demo:
         self._heading("3. Jobs that pass, fail and hit their limits.")
         shell = (await _call(self._client, "mur_catalog", name="shell"))[0]
         if not (has_cgroup := "W-SEC-010" not in json.dumps(shell)):
-            self._console.print(
-                "This host has no usable cgroup, so rlimits alone apply. See `mur-mcp doctor`."
-            )
+            self._console.print("With no usable cgroup, rlimits alone apply here. See `mur-mcp doctor`.")
         expected = _JOBS + [_CGROUP_JOB] * has_cgroup
         status = await self._run([{"agent": agent, "description": task} for agent, task, *_ in expected])
         self._heading("The last mur_job_status reply, as the model reads it:")
@@ -124,9 +122,8 @@ async def _demonstrate(scratch: Path, console: Console) -> bool:
         (folder := home / "capsules" / name).mkdir(parents=True)
         (folder / "murmur.yaml").write_text(json.dumps({"name": name, "version": "1.0.0", **manifest}))
     (home / "config.yaml").write_text(json.dumps(_SETTINGS, ensure_ascii=False), "utf-8")
-    server = StdioServerParameters(
-        command=sys.executable, args=["-m", "mur_mcp"], env={**os.environ, "MUR_HOME": str(home)}
-    )
+    env = {**os.environ, "MUR_HOME": str(home)}
+    server = StdioServerParameters(command=sys.executable, args=["-m", "mur_mcp"], env=env)
     async with Client(server) as client:
         console.print(f"Connected to mur-mcp over stdio: {len((await client.list_tools()).tools)} tools.")
         demo = _Demo(client, console)
@@ -137,8 +134,6 @@ def demonstrate() -> None:
     console = Console(highlight=False, markup=False)
     with tempfile.TemporaryDirectory(prefix="mur-demo-") as scratch:
         as_planned = anyio.run(_demonstrate, Path(scratch), console)
-    verdict = (
-        "Every job ended as planned." if as_planned else "A job did not end as planned; run `mur-mcp doctor`."
-    )
+    verdict = "Every job ended as planned." if as_planned else "A job ended otherwise; run `mur-mcp doctor`."
     console.print(f"\n{verdict} To add the server to your editor: mur-mcp config --help")
     raise typer.Exit(int(not as_planned))

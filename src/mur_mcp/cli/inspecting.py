@@ -31,9 +31,10 @@ def status(
 ) -> None:
     """Show a run, or with none, recent runs."""
     if run_id is None:
-        return show(supervised(lambda supervisor: supervisor.recent(cursor)), as_json, wording.recent_text)
-    reading = partial(Supervisor.status, wait=wait, cursor=cursor, until=until, show=shown)
-    report(on_run(run_id, reading), as_json)
+        show(supervised(lambda supervisor: supervisor.recent(cursor)), as_json, wording.recent_text)
+    else:
+        reading = partial(Supervisor.status, wait=wait, cursor=cursor, until=until, show=shown)
+        report(on_run(run_id, reading), as_json)
 
 
 def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:

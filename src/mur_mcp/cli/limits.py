@@ -111,7 +111,7 @@ def policy_setter(policy: Policy) -> Any:
         capsule, place = catalog.declared(entry), Place.of(entry, "capsules", catalog.home)
         if policy != "deny" and not capsule.grants_tool(tool) and not tool.endswith("*"):
             _grant(catalog, entry, place, tool)
-        editing.set_tool_policy(place, capsule.manifest.entitlements.tools, tool, policy)
+        editing.set_policy(place, tool, policy)
         done = {"name": name, "tool": tool, "policy": policy, "file": str(place.file)}
         show(done, as_json, "{name}: {tool} is now {policy} ({file})".format_map)
 

@@ -143,7 +143,7 @@ def read_page(
 ) -> Page:
     """From the file's position on, at most `size` in a reply. A `growing` log may end inside a character."""
     if tail is not None:
-        return _last_matches(file, size, tail, grep) if grep else _last_lines(file, size, tail)
+        return _last_lines(file, size, tail, grep)
     return page_of_lines(matches(file, grep), size) if grep else _next_page(file, size, growing)
 
 
@@ -229,36 +229,19 @@ def page_of_lines(lines: Iterable[tuple[int, str]], size: int) -> Page:
     return {"text": text}
 
 
-def _blocks_backwards(file: BinaryIO, overlap: int = 0) -> Iterator[bytes]:
-    spans = [(start, start + len(data)) for start, data in blocks(file, overlap)]
-    return (_read(file, *span) for span in reversed(spans))
-
-
-def _ending(kept: bytes, wanted: int, size: int) -> Page:
-    text, used = _end_within(kept, size, whole=len(kept) == wanted)
-    return {"text": text, "omitted_bytes": wanted - used} if used < wanted else {"text": text}
-
-
-def _last_lines(file: BinaryIO, size: int, count: int) -> Page:
+def _last_lines(file: BinaryIO, size: int, count: int, grep: str | None) -> Page:
+    spans = [(start, start + len(data)) for start, data in blocks(file, _OVERLAP_BYTES if grep else 0)]
     kept, wanted = b"", 0
-    for data in _blocks_backwards(file):
-        # The newline that ends the log starts no line.
+    for data in (_read(file, *span) for span in reversed(spans)):
+        if grep:
+            lines = io.StringIO(text, newline="\n") if grep in (text := shown(data)) else ()
+            data = "".join(_around(line, grep) for line in lines if grep in line).encode()
+        # The newline that ends the last line starts no other.
         count += not wanted and data.endswith(b"\n")
         if (here := data.count(b"\n")) >= count:
             data = data[len(data.rsplit(b"\n", count)[0]) + 1 :]
-        kept, wanted, count = (data + kept)[-_BLOCK_BYTES:], wanted + len(data), count - here
+        kept, wanted, count = (data + kept)[-max(size, _BLOCK_BYTES) :], wanted + len(data), count - here
         if count <= 0:
             break
-    return _ending(kept, wanted, size)
-
-
-def _last_matches(file: BinaryIO, size: int, count: int, grep: str) -> Page:
-    kept, wanted = b"", 0
-    for data in _blocks_backwards(file, _OVERLAP_BYTES):
-        if grep in (text := shown(data)):
-            found = [line for line in io.StringIO(text, newline="\n") if grep in line][-count:]
-            part = "".join(_around(line, grep) for line in found).encode()
-            kept, wanted, count = (part + kept)[-size:], wanted + len(part), count - len(found)
-        if not count:
-            break
-    return _ending(kept, wanted, size)
+    text, used = _end_within(kept, size, whole=len(kept) == wanted)
+    return {"text": text, "omitted_bytes": wanted - used} if used < wanted else {"text": text}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, cast
 
 from mur_mcp.config.catalog import Catalog, Entry
 from mur_mcp.config.limits import KEYS, InForce
@@ -86,12 +86,8 @@ async def _fleet(
     spec, bounds = fleet.spec, planner.limits_of_fleet(catalog, fleet, None)
     fields["description"] = _brief(spec.description or spec.display_name)
     fields["members"] = list(spec.members[:24])
-    if spec.router:
-        fields["router"] = _brief(spec.router)
-    if spec.goal:
-        fields["goal"] = _brief(spec.goal)
-    if spec.loop.done_when:
-        fields["done_when"] = _brief(spec.loop.done_when)
+    texts = {"router": spec.router, "goal": spec.goal, "done_when": spec.loop.done_when}
+    fields |= cast(CatalogEntry, {name: _brief(text) for name, text in texts.items() if text})
     fields["limits"] = _limits(bounds, billable=True)
     request = supervisor.request(fleet=entry.name, goal="any")
     plan = await supervisor.engine.plan("RUN", request, (), nested=True)

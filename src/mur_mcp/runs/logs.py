@@ -158,14 +158,10 @@ class AllLogs:
     def __init__(self, run: RunRecord, jobs: Sequence[JobRecord], what: What) -> None:
         self.facts: LogFacts = {"run_id": run.id}
         self.growing = run.live
-        self._logs = [
-            (place, job.label, _latest_file(job_folder(run.folder, job.job), what))
-            for place, job in enumerate(jobs)
-            if job.started
-        ]
+        self._logs = [(job, _latest_file(job_folder(run.folder, job.job), what)) for job in jobs]
 
     def size(self) -> int:
-        return sum(_size(path) for _, _, path in self._logs)
+        return sum(_size(path) for job, path in self._logs if job.started)
 
     def page(self, query: Query) -> LogPage:
         page = page_of_lines(self._matches(query), _PAGE_BYTES)
@@ -174,12 +170,12 @@ class AllLogs:
     def _matches(self, query: Query) -> Iterator[tuple[int, str]]:
         """With `tail`, the last matches of each job."""
         first, byte = divmod(query.offset or 0, _JOB_STRIDE)
-        for place, label, path in self._logs:
-            with suppress(OSError), open_record(path) if place >= first else io.BytesIO() as file:
+        for place, (job, path) in enumerate(self._logs[first:], first):
+            with suppress(OSError), open_record(path) if job.started else io.BytesIO() as file:
                 file.seek(byte if place == first else 0)
                 found = matches(file, inert(query.grep or "") or str(query.grep))
                 for at, line in deque(found, min(query.tail, _PAGE_BYTES)) if query.tail else found:
-                    yield place * _JOB_STRIDE + at, f"{label}: {line}".removesuffix("\n") + "\n"
+                    yield place * _JOB_STRIDE + at, f"{job.label}: {line}".removesuffix("\n") + "\n"
 
 
 async def find_logs(store: Store, query: Query) -> Log | AllLogs:

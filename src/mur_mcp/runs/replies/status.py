@@ -125,15 +125,13 @@ class StatusReader:
         if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
             raise bad_cursor(cursor)
         records = self._store.recent_runs(_MOST_RUNS + 1, int(cursor or 0))
-        recent: RecentRuns = {"runs": []}
-        runs = recent["runs"]
+        runs: list[RunSummary] = []
         for summary in map(self.listed, records[:_MOST_RUNS]):
             if runs and json_size([*runs, summary]) > REPLY_BYTES - 1000:
                 break
             runs.append(summary)
-        if len(runs) < len(records):
-            recent["next_cursor"] = str(records[len(runs) - 1].key)
-        return recent
+        more = len(runs) < len(records)
+        return {"runs": runs, "next_cursor": str(records[len(runs) - 1].key)} if more else {"runs": runs}
 
     def listed(self, run: RunRecord) -> RunSummary:
         """With what ran, and where: a fleet's goal, or a batch's first job."""
