@@ -24,11 +24,10 @@ from mur_mcp.runs.planning.planner import (
     call_scope,
     global_limits,
 )
-from mur_mcp.runs.planning.reruns import jobs_to_rerun
 from mur_mcp.runs.request import Caller, JobGraph, JobRequest, RunRequest
-from mur_mcp.runs.scheduling.attempt import Budget, RunningJob, RunReporter
-from mur_mcp.runs.scheduling.batch import Batch
-from mur_mcp.runs.scheduling.driver import RunDriver, Workload
+from mur_mcp.runs.scheduling.attempt import Budget, Rerun, RunningJob, RunReporter, stop_for
+from mur_mcp.runs.scheduling.batch import Batch, jobs_to_rerun
+from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
 
 
@@ -88,40 +87,22 @@ class Engine:
         self, plan: Plan, graph: JobGraph, launcher: RunningJob | None = None
     ) -> RunDriver | None:
         """Returns None if the run's id is taken."""
-        store, folder = self.store, uuid7_hex()
+        folder, roster = uuid7_hex(), self.store.roster
         # Shielded: a stored run that nobody drives would read as alive for ever.
         with anyio.CancelScope(shield=True):
-            writer = await store.roster.add(
-                plan.run_id, folder, plan.request, graph.jobs, await self._owner(plan)
-            )
-            if not writer:
-                return None
-            driver = self._driver(plan, writer, self.home.runs / folder, 0, launcher)
-            if plan.fleet:
-                self._drive(driver, self._fleet(driver, plan, (), None))
-            else:
-                (batch := Batch(driver, graph, store, self.machine.clock)).start(plan)
-                self._drive(driver, batch)
-        return driver
+            writer = await roster.add(plan.run_id, folder, plan.request, graph.jobs, await self._owner(plan))
+        return self._drive(plan, graph, writer, self.home.runs / folder, launcher) if writer else None
 
-    async def take_over(
-        self, run: RunRecord, plan: Plan, again: Sequence[JobRecord], message: str | None
-    ) -> None:
-        store = self.store
-        jobs = [] if run.fleet else store.jobs(run.key)
+    async def take_over(self, run: RunRecord, plan: Plan, again: Rerun) -> None:
+        graph = JobGraph([] if run.fleet else [job.request for job in self.store.jobs(run.key)])
         with anyio.CancelScope(shield=True):
-            if not (writer := await store.roster.claim(run, await self._owner(plan))):
-                raise MurError("E-ARG-006", f"run {run.id} has just been resumed by another call")
-            writer.set_run(request=plan.request.model_dump_json())
-            driver = self._driver(plan, writer, run.folder, run.cost_usd or 0, None)
-            # What a dead owner left unfinished; those that are to run again are queued below.
-            writer.stop_jobs(driver.reporter.stop_for("server_exit"), at=run.owner.beat_wall)
-            if plan.fleet:
-                self._drive(driver, self._fleet(driver, plan, [job.job for job in again], message))
-            else:
-                batch = Batch(driver, JobGraph([job.request for job in jobs]), store, self.machine.clock)
-                batch.rerun(again, plan, message, jobs)
-                self._drive(driver, batch)
+            writer = await self.store.roster.claim(run, await self._owner(plan))
+        if not writer:
+            raise MurError("E-ARG-006", f"run {run.id} has just been resumed by another call")
+        writer.set_run(request=plan.request.model_dump_json())
+        # What a dead owner left unfinished. Those that are to run again are queued next.
+        writer.stop_jobs(stop_for("server_exit", plan.request.via, run.id), at=run.owner.beat_wall)
+        self._drive(plan, graph, writer, run.folder, None, run.cost_usd or 0, again)
 
     async def leave(self, grace: float) -> None:
         """Settles every run as `server_exit`, then gives their jobs `grace` seconds to end in order."""
@@ -156,24 +137,29 @@ class Engine:
         self._slots.total_tokens = min(settings.runs.max_concurrent_jobs, here)
         return await self.owners.this_one(settings.runs, self.tasks)
 
-    def _driver(
-        self, plan: Plan, writer: RunWriter, folder: Path, spent: float, launcher: RunningJob | None
+    def _drive(
+        self,
+        plan: Plan,
+        graph: JobGraph,
+        writer: RunWriter,
+        folder: Path,
+        launcher: RunningJob | None,
+        spent: float = 0,
+        again: Rerun | None = None,
     ) -> RunDriver:
-        clock = self.machine.clock
+        key = writer.key
         budget = Budget(None, spent, launcher.budget) if launcher else Budget(plan.run_cost, spent, None)
         writer.set_run(warnings=json.dumps(plan.warnings))
         if plan.billable:
             writer.set_cap(budget.bound.value if budget.bound else None)
-        reporter = RunReporter(plan, folder, writer, clock, partial(self.owners.notify, writer.key))
-        return RunDriver(plan, reporter, budget, clock, self._slots, self._run_nested, launcher)
+        reporter = RunReporter(plan, folder, writer, self.machine.clock, partial(self.owners.notify, key))
+        driver = RunDriver(plan, reporter, budget, self._slots, self._run_nested, launcher)
+        if plan.fleet:
+            from mur_mcp.runs.fleet.loop import FleetLoop
 
-    def _fleet(self, driver: RunDriver, plan: Plan, again: Sequence[int], message: str | None) -> Workload:
-        from mur_mcp.runs.fleet.loop import FleetLoop
-
-        return FleetLoop(driver, plan, self.store, self.machine, again, message)
-
-    def _drive(self, driver: RunDriver, workload: Workload) -> None:
-        key, driver.workload = driver.reporter.writer.key, workload
+            driver.workload = FleetLoop(driver, plan, self.store, self.machine, again or Rerun((), None))
+        else:
+            driver.workload = Batch(driver, plan, graph, self.store, again)
 
         async def drive() -> None:
             await driver.drive()
@@ -185,6 +171,7 @@ class Engine:
         if self._leaving:
             driver.abandon()
         self.tasks.start_soon(drive)
+        return driver
 
     async def _run_nested(self, launcher: RunningJob, fleet: str, goal: str | None, cwd: Path) -> str:
         from mur_mcp.runs.fleet import nested
@@ -245,4 +232,4 @@ class Engine:
             driver.reporter.writer.set_run(
                 request=store.request(run).with_limits(command.limits).model_dump_json()
             )
-        batch.rerun(again, plan, command.text)
+        batch.rerun(plan, Rerun(again, command.text))

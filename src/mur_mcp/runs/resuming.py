@@ -9,10 +9,11 @@ from mur_mcp.runs import upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.owners import Answerer, Command, answering
 from mur_mcp.runs.planning.planner import Plan, require_yes
-from mur_mcp.runs.planning.reruns import jobs_to_rerun
 from mur_mcp.runs.replies.status import continued, dispatched
 from mur_mcp.runs.replies.types import Handle
 from mur_mcp.runs.request import Caller
+from mur_mcp.runs.scheduling.attempt import Rerun
+from mur_mcp.runs.scheduling.batch import jobs_to_rerun
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord
 from mur_mcp.sandbox.cgroups.delegation import sweep_dead_servers
 
@@ -80,7 +81,7 @@ class Resumption:
         plan = await self._plan(again)
         await sweep_dead_servers()
         await upkeep.save_left_work(engine.store, engine.machine, run)
-        await engine.take_over(run, plan, again, self.message)
+        await engine.take_over(run, plan, Rerun(again, self.message))
         await engine.store.catch_up()
         return self._handle(plan, again)
 

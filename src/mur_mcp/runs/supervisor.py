@@ -14,7 +14,7 @@ from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Clock, open_machine
-from mur_mcp.job.seam import Settlement, Stop
+from mur_mcp.job.seam import Settlement
 from mur_mcp.runs import job_files, upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.owners import Answerer, Command, OnChange, answering
@@ -29,9 +29,9 @@ from mur_mcp.runs.request import (
     check_jobs,
     check_run_id,
     check_text,
-    resume_call,
 )
 from mur_mcp.runs.resuming import Resumption
+from mur_mcp.runs.scheduling.attempt import stop_for
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store
 from mur_mcp.runs.store.database import prepare
 from mur_mcp.sandbox.cgroups.delegation import sweep_dead_servers
@@ -201,7 +201,7 @@ class Supervisor:
         await sweep_dead_servers()
         store = self.store
         writer = store.writer(run)
-        stop = Stop("cancelled", f"resume it: {resume_call(self.via, run.id, job)}")
+        stop = stop_for("cancelled", self.via, run.id, job)
         writer.stop_jobs(stop, None if job is None else [job], at=run.owner.beat_wall)
         await writer.flush()
         if job is None or not store.jobs_in(run.key, UNFINISHED):

@@ -12,11 +12,10 @@ from mur_mcp.errors import MurError, first_error
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobSpec, Settlement, Stop, Stopped
-from mur_mcp.runs.fleet import routing
-from mur_mcp.runs.fleet.routing import BadAnswer, PlanStep
-from mur_mcp.runs.fleet.steps import CHECK, RoundJobs, brief, briefed
+from mur_mcp.runs.fleet import steps
+from mur_mcp.runs.fleet.steps import CHECK, BadAnswer, PlanStep, RoundJobs, brief, briefed
 from mur_mcp.runs.planning.planner import CHECK_CAPSULE, Plan
-from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob
+from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob, Rerun
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result, output_of, report
 from mur_mcp.runs.store import Store
@@ -31,15 +30,7 @@ _SAVE_AFTER_STOP_SECS = 5
 class FleetLoop:
     """The Workload whose jobs a router plans, round by round."""
 
-    def __init__(
-        self,
-        driver: RunDriver,
-        plan: Plan,
-        store: Store,
-        machine: Machine,
-        again: Sequence[int],
-        message: str | None,
-    ) -> None:
+    def __init__(self, driver: RunDriver, plan: Plan, store: Store, machine: Machine, again: Rerun) -> None:
         assert plan.fleet
         self._driver, self._plan, self._machine = driver, plan, machine
         self._reporter, self._writer, self._clock = driver.reporter, driver.reporter.writer, machine.clock
@@ -65,12 +56,12 @@ class FleetLoop:
             self._fleet.router and self._kind != "queue-empty"
         )
         self._loops = bool(can_judge) and (request.goal is None if request.loop is None else request.loop)
-        self._jobs = RoundJobs(driver, plan, store, again, message)
+        self._jobs = RoundJobs(driver, plan, store, again)
         self._state = self._jobs.state
         channel = store.channel(self._writer.key)
         self._reporter.posts = [(event.sender, event.text) for event in channel if event.kind == "message"]
-        if message:
-            self._take_instruction(message)
+        if again.message:
+            self._take_instruction(again.message)
 
     async def run(self) -> Settlement:
         async with anyio.create_task_group() as timer:
@@ -245,20 +236,20 @@ class FleetLoop:
     async def _plan_steps(self) -> list[PlanStep]:
         members = {name: self._plan.capsules[name] for name in self._fleet.members}
         if self._fleet.router and len(members) > 1:
-            first = prompt = routing.plan_prompt(self._brief(), members)
+            first = prompt = steps.plan_prompt(self._brief(), members)
             for purpose in ("planning", "planning again"):
                 answer = await self._ask_router(purpose, prompt)
                 try:
                     if answer.job.state != "done":
                         raise BadAnswer(f"it did not arrive whole ({answer.card})")
-                    return routing.read_plan(answer.output, list(members))
+                    return steps.read_plan(answer.output, list(members))
                 except BadAnswer as reason:
                     self._writer.say("bad-plan", self._fleet.router, str(reason))
-                    prompt = routing.replan_prompt(first, answer.output, reason)
+                    prompt = steps.replan_prompt(first, answer.output, reason)
             self._reporter.warn(
                 f"round {self._state.round}: the router gave no usable plan, so every member got the goal"
             )
-        return routing.everyone(self._goal, self._fleet.members)
+        return [PlanStep(id=member, member=member, task=self._goal) for member in members]
 
     async def _judge(self, results: Sequence[Result], summary: str) -> tuple[bool | None, str]:
         """Whether the goal is met, and the evidence. None where nothing judges it."""
@@ -277,11 +268,11 @@ class FleetLoop:
             texts += [text for _, text in self._reporter.posts]
             lines = (line.strip() for text in texts for line in text.split("\n"))
             return self._condition in lines, "nobody has written the marker"
-        prompt = routing.verdict_prompt(self._brief(), self._fleet.loop.done_when, summary[-RESULTS_CHARS:])
+        prompt = steps.verdict_prompt(self._brief(), self._fleet.loop.done_when, summary[-RESULTS_CHARS:])
         answer = await self._ask_router("judging", prompt)
         if answer.job.state != "done":
             return False, "the router gave no verdict"
-        return routing.read_verdict(answer.output)
+        return steps.read_verdict(answer.output)
 
     def _settle(self, results: Sequence[Result], done: bool | None) -> Settlement:
         if done is False:

@@ -55,20 +55,19 @@ class InProcess:
     async def admit_call(
         self, request: RunRequest, jobs: Sequence[JobRequest], capsules: Iterable[Capsule]
     ) -> list[str]:
-        warnings = await self._admit_memory(request.memory) if request.memory else []
+        warnings = []
+        if request.memory and (ceiling := await self._machine.host.memory_ceiling()):
+            require_under_ceiling(request.memory, ceiling)
+        elif request.memory:
+            warnings.append(
+                warning("W-SEC-010", "`memory` is not enforced, since no cgroup bounds this host's jobs")
+            )
         for capsule in capsules if request.ports == "private" else ():
             warnings += await admit_private_ports(self._machine, capsule)
         return warnings
 
     async def run(self, spec: JobSpec, host: JobHost) -> None:
         await run_job(spec, host, self._machine)
-
-    async def _admit_memory(self, size: int) -> list[str]:
-        ceiling = await self._machine.host.memory_ceiling()
-        if ceiling is None:
-            return [warning("W-SEC-010", "`memory` is not enforced, since no cgroup bounds this host's jobs")]
-        require_under_ceiling(size, ceiling)
-        return []
 
 
 def require_under_ceiling(size: int, ceiling: int) -> None:

@@ -17,7 +17,7 @@ from mur_mcp.job import seam
 from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Acted, Answer, JobSpec, Question, Settlement, Steering, Stop, Stopped, StopReason
 from mur_mcp.runs.planning.planner import Plan
-from mur_mcp.runs.request import JobRequest, readiness, resume_call
+from mur_mcp.runs.request import JobRequest, Via, readiness, resume_call
 from mur_mcp.runs.scheduling.state_machine import Event, Move, Reported, Submission
 from mur_mcp.runs.store import JobRecord, RunWriter, job_folder
 from mur_mcp.runs.store.records import Facts, shared_tmp
@@ -145,6 +145,17 @@ class ProgressWatch:
 _MAX_WARNINGS = 50
 
 
+def stop_for(reason: StopReason, via: Via, run_id: str, job: int | None = None) -> Stop:
+    return Stop(reason, f"resume it: {resume_call(via, run_id, job)}")
+
+
+class Rerun(NamedTuple):
+    """The jobs that a resume runs again, and the caller's words for the agents among them."""
+
+    jobs: Sequence[JobRecord]
+    message: str | None
+
+
 class RunReporter:
     """Names a run, records its warnings and messages, and wakes its waiting callers."""
 
@@ -154,7 +165,7 @@ class RunReporter:
         self.run_id, self.folder, self.writer = plan.run_id, folder, writer
         # A fleet's messages, with their senders.
         self.posts: list[tuple[str, str]] = []
-        self.via, self._clock, self._wake = plan.request.via, clock, wake
+        self.via, self.clock, self._wake = plan.request.via, clock, wake
         self._warnings, self._planned = list[str](), plan.warnings
         self._heartbeat_secs = plan.catalog.settings.runs.heartbeat_interval_secs
         self._last_heartbeat = 0.0
@@ -170,7 +181,7 @@ class RunReporter:
         return Isolated(plan.cwds[cwd], f"{self.folder.name}-{self.writer.attempt}", branch, tuple(follows))
 
     def stop_for(self, reason: StopReason, job: int | None = None) -> Stop:
-        return Stop(reason, f"resume it: {resume_call(self.via, self.run_id, job)}")
+        return stop_for(reason, self.via, self.run_id, job)
 
     def notify(self) -> None:
         """Wakes the callers once they can read what has been written so far."""
@@ -193,7 +204,7 @@ class RunReporter:
 
     def heartbeat(self) -> None:
         """However many jobs beat, a waiting caller hears about one for each interval."""
-        if (now := self._clock.now()) - self._last_heartbeat >= self._heartbeat_secs / 2:
+        if (now := self.clock.now()) - self._last_heartbeat >= self._heartbeat_secs / 2:
             self._last_heartbeat = now
             self._wake()
 
@@ -251,7 +262,6 @@ class RunLinks(NamedTuple):
 
     reporter: RunReporter
     budget: Budget
-    clock: Clock
     handle: Callable[[Event], None]
     run_fleet: "Callable[[RunningJob, str, str | None, Path], Awaitable[str]]"
     # The job that started this run, if an agent did.
@@ -281,12 +291,12 @@ class RunningJob(Orders):
         self.facts: Facts = {}
         self.question: OpenQuestion | None = None
         self.settlement: Settlement | None = None
-        self._began = run.clock.now()
+        self._began = run.reporter.clock.now()
         self._question_changed = Signal()
 
     def extend(self, seconds: float, stop: Stop) -> None:
         """Gives it at least `seconds` from now."""
-        total = self.run.clock.now() - self._began + seconds
+        total = self.run.reporter.clock.now() - self._began + seconds
         if self.deadline and total > self.deadline[0]:
             self.deadline = (total, stop)
             self.tell(seam.Extended(self.deadline))

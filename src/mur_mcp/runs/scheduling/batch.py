@@ -1,18 +1,18 @@
-"""The jobs of one parallel_jobs call."""
+"""The jobs of one parallel_jobs call, and which of them a resume runs again."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from mur_mcp.config.limits import Bound
-from mur_mcp.job.machine import Clock
+from mur_mcp.errors import MurError
 from mur_mcp.job.seam import JobSpec, Settlement, Stop
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobGraph
-from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob
+from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob, Rerun
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 from mur_mcp.runs.scheduling.state_machine import State, Submission
-from mur_mcp.runs.store import JobRecord, Store, job_folder
+from mur_mcp.runs.store import UNFINISHED, JobRecord, Store, job_folder
 
 _MOST_RESULTS = 50
 _ENDED_AS = {"done": State.DONE, "failed": State.FAILED}
@@ -21,30 +21,27 @@ _ENDED_AS = {"done": State.DONE, "failed": State.FAILED}
 class Batch:
     """The Workload whose jobs, and their order, the caller gave."""
 
-    def __init__(self, driver: RunDriver, graph: JobGraph, store: Store, clock: Clock) -> None:
-        self._driver, self._graph, self._store, self._clock = driver, graph, store, clock
+    def __init__(
+        self, driver: RunDriver, plan: Plan, graph: JobGraph, store: Store, again: Rerun | None
+    ) -> None:
+        """With `again`, it goes on from where an earlier owner left it."""
+        self._driver, self._graph, self._store = driver, graph, store
         self._reporter, self._key = driver.reporter, driver.reporter.writer.key
         # Deadlines that were extended before their jobs began. None stands for every job.
         self._extended: dict[int | None, Bound] = {}
+        if again:
+            self.rerun(plan, again, store.jobs(self._key))
+        else:
+            driver.submit([QueuedJob(n, job, plan, graph.waits_for(n)) for n, job in enumerate(graph.jobs)])
 
-    def start(self, plan: Plan) -> None:
-        graph = self._graph
-        self._driver.submit([QueuedJob(n, job, plan, graph.waits_for(n)) for n, job in enumerate(graph.jobs)])
-
-    def rerun(
-        self, jobs: Sequence[JobRecord], plan: Plan, message: str | None, others: Sequence[JobRecord] = ()
-    ) -> None:
-        """`others` are the jobs that an earlier owner left."""
+    def rerun(self, plan: Plan, again: Rerun, left: Sequence[JobRecord] = ()) -> None:
         waits_for = self._graph.waits_for
-        self._reporter.writer.requeue([job.job for job in jobs])
-        ended = [
-            (
-                Submission(job.job, waits_for(job.job), bool(job.ready)),
-                _ENDED_AS.get(job.state, State.STOPPED),
-            )
-            for job in others
-        ]
-        self._driver.submit([QueuedJob.again(job, plan, waits_for(job.job), message) for job in jobs], ended)
+        self._reporter.writer.requeue([job.job for job in again.jobs])
+        known = [Submission(job.job, waits_for(job.job), bool(job.ready)) for job in left]
+        ended = [(each, _ENDED_AS.get(left[each.job].state, State.STOPPED)) for each in known]
+        self._driver.submit(
+            [QueuedJob.again(job, plan, waits_for(job.job), again.message) for job in again.jobs], ended
+        )
 
     async def run(self) -> None:
         await self._driver.until_finished()
@@ -62,7 +59,7 @@ class Batch:
         if job.after and spec.capsule.kind == "agent":
             spec = self._with_results(job, spec)
         stuck = job.plan.bounds[job.request.agent].stuck
-        return spec, ProgressWatch(stuck, self._clock, self._reporter.warn)
+        return spec, ProgressWatch(stuck, self._reporter.clock, self._reporter.warn)
 
     def ended(self, job: QueuedJob, ending: Settlement) -> None:
         self._extended.pop(job.number, None)
@@ -91,3 +88,64 @@ class Batch:
         stale = job.attempt > 1 and any(each.attempt > 1 and not each.ready for each in leaders)
         message = "\n\n".join(filter(None, (spec.message, given))) if stale else spec.message
         return replace(spec, task=f"{spec.task}\n\n{given}", message=message)
+
+
+_BY_A_FAILURE = ("skipped", "fail_fast")
+
+
+def jobs_to_rerun(
+    jobs: Sequence[JobRecord], named: int | None, *, failed: bool, live: bool
+) -> list[JobRecord]:
+    """The named job, else the failed and what they skipped, else the interrupted; with their services.
+
+    `jobs` is the whole batch. Raises if all that was asked for would only be skipped again.
+    """
+    graph = JobGraph([job.request for job in jobs])
+    under_way = {job.job for job in jobs if live and job.state in UNFINISHED}
+    if named is not None:
+        wanted = {named}
+    elif failed:
+        wanted = {job.job for job in jobs if job.state == "failed" or job.stop_reason in _BY_A_FAILURE}
+    else:
+        wanted = {job.job for job in jobs if job.state in ("stopped", *UNFINISHED) or job.was_lost}
+    wanted -= under_way
+    chosen = _with_services(graph, wanted, under_way)
+    held_back = _held_back(graph, jobs, chosen, under_way)
+    if wanted and wanted <= held_back.keys():
+        job, leader = jobs[min(wanted)], held_back[min(wanted)]
+        remedy = "pass failed=true (--failed)" if leader.state == "failed" else f"resume {leader.label} first"
+        raise MurError("E-ARG-006", f"{job.label} follows {leader.label}, which is {leader.state}", remedy)
+    wanted -= held_back.keys()
+    # A service that stopped for want of followers stays stopped while they do.
+    unneeded = {service for job in held_back for service in graph.services(job)}
+    wanted -= {job for job in unneeded if jobs[job].stop_reason in _BY_A_FAILURE}
+    return [jobs[number] for number in sorted(_with_services(graph, wanted, under_way))]
+
+
+def _with_services(graph: JobGraph, wanted: set[int], under_way: set[int]) -> set[int]:
+    chosen, pending = set(wanted), list(wanted)
+    for job in pending:
+        needed = [each for each in graph.services(job) if each not in chosen and each not in under_way]
+        chosen.update(needed)
+        pending += needed
+    return chosen
+
+
+def _held_back(
+    graph: JobGraph, jobs: Sequence[JobRecord], chosen: set[int], under_way: set[int]
+) -> dict[int, JobRecord]:
+    """Each chosen job that cannot start, with the job that is the cause."""
+    held: dict[int, JobRecord] = {}
+    followers: dict[int, list[int]] = {}
+    for job in chosen:
+        for leader in graph.waits_for(job):
+            followers.setdefault(leader, []).append(job)
+            if leader not in chosen and leader not in under_way and jobs[leader].state != "done":
+                held[job] = jobs[leader]
+    pending = list(held)
+    for job in pending:
+        for follower in followers.get(job, ()):
+            if follower not in held:
+                held[follower] = held[job]
+                pending.append(follower)
+    return held

@@ -12,7 +12,6 @@ from anyio.abc import TaskGroup
 
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError, storage_error, unwrapped
-from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Dismissed, JobSpec, Settlement, Stop, StopReason
 from mur_mcp.records.first_errors import first_errors
 from mur_mcp.records.folder import JobFolder
@@ -63,7 +62,6 @@ class RunDriver:
         plan: Plan,
         reporter: RunReporter,
         budget: Budget,
-        clock: Clock,
         slots: anyio.CapacityLimiter,
         run_fleet: Callable[[RunningJob, str, str | None, Path], Awaitable[str]],
         launcher: RunningJob | None,
@@ -78,7 +76,7 @@ class RunDriver:
             fail_fast=plan.request.fail_fast,
             needs_success=not plan.fleet,
         )
-        self._links = RunLinks(reporter, budget, clock, self.handle, run_fleet, launcher)
+        self._links = RunLinks(reporter, budget, self.handle, run_fleet, launcher)
         # The server's own cap. A run queues for one slot at a time, so runs take turns.
         self._slots, self._granted = slots, Slot(slots)
         self._is_fleet, self._writer = bool(plan.fleet), reporter.writer
