@@ -100,10 +100,8 @@ class Journal:
     """A merge into the user's folder that has begun. It is stored before the folder is touched."""
 
     effect: ChangeSet
-    # By path, the name under which its new version is drafted, and its old one is then held.
+    # By path, the name under which its new version is drafted.
     drafts: dict[str, str]
-    # Set once all drafts are whole.
-    swapping: bool = False
 
 
 @dataclass

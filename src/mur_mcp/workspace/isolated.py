@@ -21,7 +21,6 @@ from mur_mcp.workspace.snapshot import (
     FOLDER,
     Entry,
     Snapshot,
-    Writes,
     in_git_folder,
     is_among,
     is_file,
@@ -175,17 +174,13 @@ def _combine(contents: Contents, record: Record, leaders: Sequence[Record]) -> N
         for path, layer in source.layers.items():
             layers[path] = stacked(Snapshot(contents, layers.get(path, "")), Snapshot(contents, layer)).id
     # One job's build output can be newer than another's edit, and would pass for up to date.
-    unseen = (
-        change
-        for end in ends
-        for change in ChangeSet(end, start.id, tuple(ignored)).sources(contents).items()
-    )
-    now = time.time_ns()
-    start = start.edited(
-        {p: c.after._replace(mtime_ns=now) for p, c in unseen if c.after and is_file(c.after)}
-    )
+    now, left_out = time.time_ns(), tuple(sorted(ignored))
+    for end in ends:
+        unseen = ChangeSet(end, start.id, left_out).sources(contents).items()
+        files = {path: each.after for path, each in unseen if each.after and is_file(each.after)}
+        start = start.edited({path: entry._replace(mtime_ns=now) for path, entry in files.items()})
     record.inherited, record.start, record.layers = tuple(steps), start.id, layers
-    record.changes = ChangeSet(base, start.id, tuple(sorted(ignored)))
+    record.changes = ChangeSet(base, start.id, left_out)
 
 
 def _replayed(step: ChangeSet, onto: Snapshot) -> Snapshot:
@@ -226,20 +221,14 @@ def save(home: Home, folder: Path, most_spare_bytes: int) -> Record | None:
 def _record_changes(folder: Path, record: Record, copy: Copy, found: Snapshot) -> None:
     contents, base = copy.contents, record.base
     start, given = Snapshot(contents, record.start), as_copied(copy, record)
-    # None of these is a change: what was relocated, the job's own git folders, and a narrower sparse
-    # checkout.
-    as_given: Writes = {path: start.at(path) for path in base.relocated if found.at(path) == given.at(path)}
-    for path, checkout in base.checkouts.items():
-        if checkout.repository.exists and (not path or is_folder(found.at(path))):
-            as_given[joined(path, ".git")] = None
-    as_given |= {path: start.at(path) for path in _left_out_by_git(record, copy) if not found.at(path)}
-    after = found.edited(as_given).edited(
-        {path: start.at(path) for path, entry in as_given.items() if not entry}
-    )
-    changed = ChangeSet(record.start, after.id).paths(contents) | ChangeSet(base.snapshot, after.id).paths(
-        contents
-    )
-    record.changes = ChangeSet(base.snapshot, after.id, _ignored(record, copy, changed))
+    # What was relocated is no change, nor is a narrower sparse checkout, or the job's own git folder.
+    as_given = [path for path in base.relocated if found.at(path) == given.at(path)]
+    as_given += [path for path in _left_out_by_git(record, copy) if not found.at(path)]
+    repositories = (path for path, checkout in base.checkouts.items() if checkout.repository.exists)
+    as_given += [joined(path, ".git") for path in repositories if not path or is_folder(found.at(path))]
+    after = found.edited({path: start.at(path) for path in as_given}).id
+    changed = ChangeSet(start.id, after).paths(contents) | ChangeSet(base.snapshot, after).paths(contents)
+    record.changes = ChangeSet(base.snapshot, after, _ignored(record, copy, changed))
     for path in base.shared:
         if (layer := layer_of(folder, record.project, path)).is_dir() and not in_git_folder(path):
             record.layers[path] = Layer(contents, layer, f"{copy.tree} {path}").scan().id
@@ -251,9 +240,8 @@ def _export(folder: Path, record: Record, contents: Contents) -> None:
     exporter = Exporter(record, JobFolder(folder).work, contents)
     branch = exporter.export() if record.branch else None
     warnings = (*record.base.warnings, *exporter.warnings)
-    record.summary = Changes(
-        record.summary.number, branch, diffstat, _ignored_summary(record, contents), warnings
-    )
+    ignored = _ignored_summary(record, contents)
+    record.summary = Changes(record.summary.number, branch, diffstat, ignored, warnings)
     record.open_copy, record.exported = "", record.changes.after if record.branch else ""
     record.store(folder, contents)
 
@@ -270,32 +258,22 @@ def _ignored(record: Record, copy: Copy, changed: dict[str, Change]) -> tuple[st
     """A path that the project had stays as it was. A new one goes by the ignore files that the job left."""
     base, given = record.base, Snapshot(copy.contents, record.base.snapshot)
     # With the shared folders, the submodules that the user has not checked out.
-    apart = {
-        joined(path, each) for path, c in base.checkouts.items() for each in c.submodules
-    } - base.checkouts.keys()
-    apart |= base.shared.keys()
-    was_ignored, ignored, unclear, new = set(base.ignored), set(), defaultdict(list), set()
-    for path in changed:
+    modules = {joined(path, each) for path, holder in base.checkouts.items() for each in holder.submodules}
+    apart = {*base.shared, *(modules - base.checkouts.keys())}
+    was_ignored, inherited = set(base.ignored), set(record.changes.ignored)
+    ignored, new, unclear = set(), {path for path in changed if not given.at(path)}, defaultdict(list)
+    for path, change in changed.items():
         if in_git_folder(path) or any(folder in apart for folder in parents(path)):
             ignored.add(path)
-        elif not given.at(path):
-            new.add(path)
+        elif path in new and change.after:
             holder = checkout_around(path, base.checkouts)
             unclear[holder].append(within(holder, path))
-        elif is_among(path, was_ignored):
+        elif is_among(path, inherited if path in new else was_ignored):
             ignored.add(path)
     for holder, paths in unclear.items():
-        there = [path for path in paths if changed[joined(holder, path)].after]
-        ignored.update(
-            p
-            for p in (joined(holder, each) for each in paths)
-            if not changed[p].after and is_among(p, record.changes.ignored)
-        )
-        if there:
-            with base.checkouts[holder].git_on(Path(copy.root, holder), copy.contents.folder) as git:
-                ignored.update(joined(holder, path) for path in git.ignored_among(there))
-    # A folder goes with what is in it: a new one is ignored if all of that is, and none is if any of that is
-    # not.
+        with base.checkouts[holder].git_on(Path(copy.root, holder), copy.contents.folder) as git:
+            ignored.update(joined(holder, path) for path in git.ignored_among(paths))
+    # A new folder is ignored if all in it is, and no folder is if anything in it is not.
     holds_ignored, holds_source = set[str](), set[str]()
     for path in sorted(changed, reverse=True):
         if path in holds_source:

@@ -272,9 +272,8 @@ class Contents:
         """Returns the listings that the trees which stay vouch for."""
         with self._pack:
             trees = self._pack.execute("SELECT DISTINCT tree FROM seen").fetchall()
-            self._pack.executemany(
-                "DELETE FROM seen WHERE tree = ?", (t for t in trees if not is_wanted(t[0]))
-            )
+            unwanted = (row for row in trees if not is_wanted(row[0]))
+            self._pack.executemany("DELETE FROM seen WHERE tree = ?", unwanted)
         return {listing for (listing,) in self._pack.execute("SELECT listing FROM seen")}
 
     def keep_only(self, names: set[str]) -> None:

@@ -1,39 +1,20 @@
 """The user's own folder. Nothing else writes into it, and this never goes through a link.
 
-A merge's plan is carried out under a journal. Each new file is drafted, then swapped in by one rename, and
-what it displaced is checked and held under the draft's name until all is done. So a failure can be rolled
-back, and after a kill each file is either as it was or as it should be.
+Each new file is drafted, then put in place by one rename. So after a kill each file is either as it was or as
+it should be, and a second apply finishes the rest. The journal names the drafts to clear away.
 """
 
-import ctypes
-import errno
 import os
 import stat
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.workspace.changes import ChangeSet, Journal
-from mur_mcp.workspace.snapshot import (
-    LINK,
-    Entry,
-    Snapshot,
-    Writes,
-    is_among,
-    is_file,
-    is_folder,
-    joined,
-    mode_of,
-    parents,
-    same,
-)
-from mur_mcp.workspace.store import UNREAD, Contents, checkpoint, chunks, folder_within, name_of, open_file
+from mur_mcp.workspace.snapshot import LINK, Entry, Snapshot, Writes, is_folder, joined, mode_of, parents
+from mur_mcp.workspace.store import Contents, checkpoint, folder_within, open_file
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
-_RENAME, _NO_REPLACE = ("renameat2", 1) if sys.platform == "linux" else ("renameatx_np", 4)
-_EXCHANGE = 2
 _GONE = (FileNotFoundError, NotADirectoryError)
 
 Mark = tuple[int, ...] | None
@@ -84,107 +65,41 @@ class UsersFolder:
         return Journal(ChangeSet(old, new), drafts)
 
     def carry_out(self, writes: Writes, journal: Journal, store_journal: Callable[[], None]) -> None:
-        """If it raises, the folder is as it was."""
-        drafts = journal.drafts
-        with ExitStack() as rollback:
-            store_journal()
+        store_journal()
+        try:
             for path, entry in writes.items():
                 if entry and not is_folder(entry):
-                    rollback.callback(self._remove, drafts[path])
-                    self._write_draft(drafts[path], entry)
-            if drafts:
-                self._sync(drafts)
-            journal.swapping = True
-            store_journal()
-            for path in sorted(writes):
-                if (old := self.at(path)) and is_folder(old):
-                    self._set_mode(path, old.mode | 0o700, rollback)
-            # New files come before old ones go, but for those that need an old one's place.
-            blocked = {p for p, new in writes.items() if new and self._is_in_the_way(p, new)}
-            late = {path for path, new in writes.items() if new and blocked and is_among(path, blocked)}
-            for path in sorted(path for path, new in writes.items() if new and path not in late):
-                self._put(path, writes[path], drafts, rollback, replaces=bool(self.at(path)))
-            for path in sorted(
-                (path for path, new in writes.items() if not new or path in blocked), reverse=True
-            ):
-                self._take_away(path, drafts, rollback)
-            for path in sorted(late):
-                self._put(path, writes[path], drafts, rollback, replaces=False)
-            for path in sorted(writes, reverse=True):
-                if (new := writes[path]) and is_folder(new):
-                    self._set_mode(path, new.mode, rollback)
-            rollback.pop_all()
-        for draft in drafts.values():
-            self._remove(draft)
-            self._remove(f"{draft}.old")
+                    self._write_draft(journal.drafts[path], entry)
+            if moved := [path for path in writes if self._mark(path) != self._found[path][1]]:
+                what = f"conflict: {quoted(moved[0], 200)} changed during the apply"
+                raise MurError("E-GIT-002", what, "apply again")
+            self._replace(dict(sorted(writes.items())), journal.drafts)
+        finally:
+            self.clear_up_after(journal)
 
     def clear_up_after(self, journal: Journal) -> None:
-        """After a kill. An edit that was displaced in that very moment goes back to its place."""
-        sides = [Snapshot(self.contents, side) for side in (journal.effect.before, journal.effect.after)]
-        for path, draft in journal.drafts.items():
-            for name in (draft, f"{draft}.old"):
-                held = self._read(name)[0] if journal.swapping else None
-                if held and not any(same(held, side.at(path)) for side in sides):
-                    now = self._read(path)[0]
-                    is_free = not now or same(now, sides[1].at(path))
-                    self._rename(name, path if is_free else f"{path}{draft[draft.rindex('.') :]}", 0)
-                self._remove(name)
-        self._names.clear()
+        for draft in journal.drafts.values():
+            with suppress(*_GONE), self._entry(draft) as (folder, name):
+                os.unlink(name, dir_fd=folder)
 
-    def _is_in_the_way(self, path: str, new: Entry) -> bool:
-        old = self.at(path)
-        return is_folder(old) != is_folder(new) if old else self._found[path][1] is not None
-
-    def _put(
-        self, path: str, new: Entry | None, drafts: dict[str, str], undo: ExitStack, *, replaces: bool
-    ) -> None:
-        with self._unless_changed(path):
-            if is_folder(new):
-                if not replaces:
-                    self._call(os.mkdir, path)
-                    undo.callback(self._try, os.rmdir, path)
-            elif replaces:
-                self._exchange(drafts[path], path)
-                undo.callback(self._take_back, path, drafts[path], self._mark(path), replaces)
-                self._require_as_found(path, drafts[path])
-            else:
-                self._rename(drafts[path], path, _NO_REPLACE)
-                undo.callback(self._take_back, path, drafts[path], self._mark(path), replaces)
-
-    def _take_away(self, path: str, drafts: dict[str, str], undo: ExitStack) -> None:
-        with self._unless_changed(path):
-            if is_folder(self.at(path)):
-                self._call(os.rmdir, path)
-                undo.callback(self._try, os.mkdir, path)
-            elif self.at(path):
-                self._rename(path, held := f"{drafts[path]}.old", 0)
-                undo.callback(self._give_back, held, path)
-                self._require_as_found(path, held)
-
-    def _take_back(self, path: str, draft: str, written: Mark, replaced: bool) -> None:
-        """What the user has saved over our file since then stays."""
-        if self._mark(path) == written:
-            self._exchange(draft, path) if replaced else self._remove(path)
-
-    def _give_back(self, held: str, path: str) -> None:
-        with suppress(FileExistsError):
-            self._rename(held, path, _NO_REPLACE)
-        self._remove(held)
-
-    def _require_as_found(self, path: str, displaced: str) -> None:
-        found, mark = self._found[path]
-        if self._mark(displaced) != mark or not same(self._version(displaced, keep=False), found):
-            raise FileExistsError
-
-    @contextmanager
-    def _unless_changed(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if not isinstance(error, (FileExistsError, *_GONE)) and error.errno != errno.ENOTEMPTY:
-                raise
-            what = f"conflict in {quoted(path, 200)}, which changed at that very moment"
-            raise MurError("E-GIT-002", what, "nothing was changed; try again") from None
+    def _replace(self, writes: Writes, drafts: dict[str, str]) -> None:
+        for path in writes:
+            if (old := self.at(path)) and is_folder(old):
+                self._set_mode(path, old.mode | 0o700)
+        for path, new in reversed(writes.items()):
+            if (old := self.at(path)) and (not new or is_folder(old) != is_folder(new)):
+                with self._entry(path) as (folder, name):
+                    (os.rmdir if is_folder(old) else os.unlink)(name, dir_fd=folder)
+        for path, new in writes.items():
+            if new and not is_folder(new):
+                with self._entry(drafts[path]) as (source, draft), self._entry(path) as (folder, name):
+                    os.rename(draft, name, src_dir_fd=source, dst_dir_fd=folder)
+            elif new and not is_folder(self.at(path)):
+                with self._entry(path) as (folder, name):
+                    os.mkdir(name, dir_fd=folder)
+        for path, new in reversed(writes.items()):
+            if new and is_folder(new):
+                self._set_mode(path, new.mode)
 
     def _write_draft(self, draft: str, entry: Entry) -> None:
         checkpoint()
@@ -194,57 +109,11 @@ class UsersFolder:
                 return
             self.contents.write(entry.content, name, folder)
             with open_file(name, folder) as made:
-                if not entry.content.startswith(UNREAD) and name_of(chunks(made)) != entry.content:
-                    raise self.contents.damaged(entry.content)
                 os.fchmod(made.fileno(), stat.S_IMODE(entry.mode))
 
-    def _sync(self, drafts: dict[str, str]) -> None:
-        """Or a power cut could leave an empty file in a whole one's place."""
-        for path, draft in drafts.items():
-            if is_file(self.at(path)):
-                with suppress(OSError), self._entry(draft) as (folder, name), open_file(name, folder) as made:
-                    os.fsync(made.fileno())
-
-    def _exchange(self, draft: str, path: str) -> None:
-        if not self._rename(draft, path, _EXCHANGE):
-            self._rename(path, f"{draft}.old", 0)
-            self._rename(draft, path, 0)
-            self._rename(f"{draft}.old", draft, 0)
-
-    def _rename(self, source: str, target: str, flags: int) -> bool:
-        """Returns False for an exchange on a file system that has none."""
-        with self._entry(source) as (old_folder, old), self._entry(target) as (new_folder, new):
-            if flags and (rename := getattr(_LIBC, _RENAME, None)):
-                sys.audit("os.rename", old, new, old_folder, new_folder)
-                if rename(old_folder, os.fsencode(old), new_folder, os.fsencode(new), flags) == 0:
-                    return True
-                if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-                    raise OSError(code, os.strerror(code), target)
-            if flags == _NO_REPLACE and self._mark(target):
-                raise FileExistsError
-            if flags != _EXCHANGE:
-                os.rename(old, new, src_dir_fd=old_folder, dst_dir_fd=new_folder)
-        return flags != _EXCHANGE
-
-    def _set_mode(self, path: str, mode: int, undo: ExitStack | None = None) -> None:
-        with self._unless_changed(path), folder_within(self.root, path) as folder:
-            old = os.fstat(folder).st_mode
-            if undo:
-                undo.callback(self._set_mode, path, old)
-            if (old ^ mode) & 0o777:
-                os.fchmod(folder, mode & 0o777 | old & 0o7000)
-
-    def _remove(self, path: str) -> None:
-        with suppress(*_GONE):
-            self._call(os.unlink, path)
-
-    def _try(self, function: Callable[..., None], path: str) -> None:
-        with suppress(OSError):
-            self._call(function, path)
-
-    def _call(self, function: Callable[..., None], path: str) -> None:
-        with self._entry(path) as (folder, name):
-            function(name, dir_fd=folder)
+    def _set_mode(self, path: str, mode: int) -> None:
+        with folder_within(self.root, path) as folder:
+            os.fchmod(folder, stat.S_IMODE(mode) | os.fstat(folder).st_mode & stat.S_ISGID)
 
     @contextmanager
     def _entry(self, path: str) -> Iterator[tuple[int, str]]:
@@ -253,19 +122,18 @@ class UsersFolder:
             yield folder, name
 
     def _mark(self, path: str) -> Mark:
-        """It outlasts a rename."""
         with suppress(*_GONE), self._entry(path) as (folder, name):
             found = os.lstat(name, dir_fd=folder)
-            return found.st_ino, found.st_mode, found.st_mtime_ns, found.st_size
+            return found.st_ino, found.st_mode, found.st_ctime_ns, found.st_size
         return None
 
     def _read(self, path: str) -> tuple[Entry | None, Mark]:
         parent, _, name = path.rpartition("/")
         mark = self._mark(path)
         # A file system without case would answer for a name that is not there.
-        return self._version(path, keep=True) if mark and name in self.names_in(parent) else None, mark
+        return self._version(path) if mark and name in self.names_in(parent) else None, mark
 
-    def _version(self, path: str, *, keep: bool) -> Entry:
+    def _version(self, path: str) -> Entry:
         with self._entry(path) as (folder, name):
             found = os.lstat(name, dir_fd=folder)
             if stat.S_ISLNK(found.st_mode):
@@ -273,5 +141,5 @@ class UsersFolder:
             if not stat.S_ISREG(found.st_mode):
                 return Entry(mode_of(found))
             with open_file(name, folder) as file:
-                content = self.contents.add(file) if keep else name_of(chunks(file))
+                content = self.contents.add(file)
         return Entry(mode_of(found), content, found.st_mtime_ns, found.st_size)
