@@ -107,7 +107,7 @@ class Copy(Scanner):
         # Last, since a folder may be read-only.
         for path, mode in reversed(modes):
             os.chmod(f"{self.root}/{path}", stat.S_IMODE(mode))
-        self.contents.note_seen(self.tree, news)
+        self.contents.note_seen(self.tree, news if self.tree else {})
 
     def make(self, path: str, entry: Entry) -> None:
         place = f"{self.root}/{path}"
@@ -155,7 +155,10 @@ class Copy(Scanner):
 
 
 class Layer(Copy):
-    """The upper folder of an overlay, which takes a job's writes and deletions in a shared folder."""
+    """The upper folder of an overlay, which takes a job's writes and deletions in a shared folder.
+
+    It is filled once and scanned once, so it has no `tree` under which its files' marks are kept.
+    """
 
     def stand_in(self, path: str, found: os.stat_result) -> Entry:
         os.chmod(place := f"{self.root}/{path}", mode := mode_of(found) | 0o700)

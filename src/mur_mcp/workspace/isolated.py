@@ -44,18 +44,15 @@ def begin(
 ) -> Record:
     """Stores the record of a new attempt. It takes a snapshot, unless there is one to start from."""
     earlier = load_record(folder)
-    known = [
-        each for each in (earlier, *map(load_record, follows)) if each and cwd.is_relative_to(each.project)
-    ]
+    known = _records_around(cwd, (folder, *follows))
     if known:
         repository = known[0].base.checkouts[""].repository
     else:
         repository = Repository.around(cwd) if branch else Repository.for_copy(cwd)
     project = repository.top
     # A copy at the project's path would hide either of these.
-    remapped = can_remap and not any(
-        each.is_relative_to(project) for each in (home.root, Path.home().resolve())
-    )
+    hidden = (home.root, Path.home().resolve())
+    remapped = can_remap and not any(each.is_relative_to(project) for each in hidden)
     with project_contents(home, project) as contents:
         absorb_bundle(contents, folder)
         usable = (
@@ -65,9 +62,8 @@ def begin(
             and base_file(contents, each.base.name).exists()
             and (each.base.checkouts[""].commit or not branch)
         )
-        base = next(usable, None) or shared_base(
-            contents, home, repository, key, folder, bool(branch), remapped
-        )
+        if not (base := next(usable, None)):
+            base = shared_base(contents, home, repository, key, folder, bool(branch), remapped)
         if earlier:
             summary = replace(earlier.summary, number=earlier.summary.number + 1)
             record = replace(earlier, base=base, summary=summary, applies=[], journal=None)
@@ -76,6 +72,10 @@ def begin(
             record = Record(project, cwd, base, Changes(1), unchanged, start=base.snapshot, branch=branch)
         record.store(folder, contents)
     return record
+
+
+def _records_around(cwd: Path, folders: Sequence[Path]) -> list[Record]:
+    return [each for each in map(load_record, folders) if each and cwd.is_relative_to(each.project)]
 
 
 def absorb_bundle(contents: Contents, folder: Path) -> None:
@@ -89,14 +89,9 @@ def absorb_bundle(contents: Contents, folder: Path) -> None:
 def fill(home: Home, folder: Path, record: Record, follows: Sequence[Path]) -> None:
     """The copy holds the base, with the changes of earlier attempts and of the jobs that this one follows."""
     base, root = record.base, JobFolder(folder).work
-    leaders = [each for each in map(load_record, follows) if each and record.cwd.is_relative_to(each.project)]
+    leaders = [e for e in _records_around(record.cwd, follows) if e.project.is_relative_to(record.project)]
     with project_contents(home, record.project) as contents, locked(folder):
-        leaders = [
-            _moved(home, contents, each, record.project)
-            for each in leaders
-            if each.project.is_relative_to(record.project)
-        ]
-        _combine(contents, record, leaders)
+        _combine(contents, record, [_moved(home, contents, each, record.project) for each in leaders])
         remove_tree(root)
         tree, held = take_spare(contents, root)
         wanted = as_copied(Copy(contents, root, tree), record)
@@ -113,10 +108,8 @@ def fill(home: Home, folder: Path, record: Record, follows: Sequence[Path]) -> N
             (layer := layer_of(folder, record.project, path)).mkdir(parents=True)
             if source.is_dir():
                 layer.chmod(source.stat().st_mode | 0o700)
-            if path in record.layers:
-                Layer(contents, layer, f"{tree} {path}").check_out(
-                    Snapshot(contents), Snapshot(contents, record.layers[path])
-                )
+            if written := record.layers.get(path):
+                Layer(contents, layer, "").check_out(Snapshot(contents), Snapshot(contents, written))
         work = root / record.cwd.relative_to(record.project)
         if work.resolve() != work:
             what = f"in the job's copy, cwd {record.cwd} is a link"
@@ -231,7 +224,7 @@ def _record_changes(folder: Path, record: Record, copy: Copy, found: Snapshot) -
     record.changes = ChangeSet(base.snapshot, after, _ignored(record, copy, changed))
     for path in base.shared:
         if (layer := layer_of(folder, record.project, path)).is_dir() and not in_git_folder(path):
-            record.layers[path] = Layer(contents, layer, f"{copy.tree} {path}").scan().id
+            record.layers[path] = Layer(contents, layer, "").scan().id
     record.store(folder, contents)
 
 

@@ -157,7 +157,7 @@ def _from_schema_2(home: Home, folder: Path, row: Any, repository: Repository, c
         record.exported = snapshot.id
     for path in () if record.open_copy else base.shared:
         if (layer := layer_of(folder, repository.top, path)).is_dir():
-            record.layers[path] = Layer(contents, layer, "layer").scan().id
+            record.layers[path] = Layer(contents, layer, "").scan().id
     with suppress(FileNotFoundError):
         for draft in json.loads((folder / "apply.json").read_bytes())["drafts"]:
             (repository.top / draft).unlink(missing_ok=True)

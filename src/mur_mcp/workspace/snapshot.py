@@ -258,11 +258,12 @@ class Scanner:
         self.contents, self.root, self.tree = contents, str(root), tree
         self.size = 0
         self.unreadable: list[str] = []
-        self._seen = contents.seen(tree)
+        self._seen: dict[str, Seen] = {}
         self._news: dict[str, Seen | None] = {}
         self._started, self._room = time.time_ns(), shutil.disk_usage(contents.folder).free
 
     def scan(self, start: str = "") -> Snapshot:
+        self._seen = self.contents.seen(self.tree)
         stack, listing = [self._scan_folder(start)], None
         while stack:
             try:
