@@ -4,15 +4,18 @@ import shlex
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted
+from mur_mcp.job.seam import EndState, Settlement
+from mur_mcp.job.service import ServiceWatch
 from mur_mcp.job.session import Session, refuse_if_denied
-from mur_mcp.records.output_log import OutputLog
-from mur_mcp.records.trace import elapsed_ms
+from mur_mcp.records.folder import elapsed_ms
+from mur_mcp.records.logs import OutputLog
 from mur_mcp.sandbox import Exit
 
 _TRACED_CHARS = 4096
@@ -98,3 +101,29 @@ def advice_on(session: Session, ended: Exit, errors: OutputLog) -> str | None:
     """Our own lines about a limit or a denial that the process met."""
     denial = session.sandbox.denial_hint(errors.tail(_EVIDENCE_BYTES)) if ended.code else None
     return "\n".join(filter(None, (ended.limit_line, denial))) or None
+
+
+async def run_command(session: Session, line: str, message: str | None = None) -> Settlement:
+    argv = task_argv(session.capsule, line)
+    await session.approvals.authorize(argv[0], {"command": line})
+    state: EndState
+    own = not session.nested
+    run = partial(run_traced, session, argv, line, session.output, terminal=own and session.spec.terminal)
+    if own and (readiness := session.spec.ready):
+        service = ServiceWatch(readiness, session.sandbox, session.output, session.host)
+        ended = await service.during(run)
+        state, card = "failed", service.card_for_exit(ended.code)
+    else:
+        ended = await run()
+        state, card = (
+            ("failed", f"✗ failed with exit code {ended.code}") if ended.code else ("done", "✓ done")
+        )
+    if ended.code and ended.resource_limit:
+        card += f" · raise capabilities.resources.{ended.resource_limit}"
+    return Settlement(
+        state,
+        card,
+        exit_code=ended.code,
+        resource_limit=ended.resource_limit,
+        advice=advice_on(session, ended, session.output),
+    )

@@ -12,9 +12,8 @@ from mur_mcp.sandbox.backend import Confinement
 from mur_mcp.sandbox.defaults import CA_VARIABLES
 from mur_mcp.sandbox.network.variables import java_properties, proxy_variables
 from mur_mcp.sandbox.policy import Policy
-from mur_mcp.sandbox.redaction import SECRET_NAME, without_logins
 from mur_mcp.sandbox.spec import SandboxSpec
-from mur_mcp.sandbox.tool_settings import CARGO
+from mur_mcp.sandbox.tool_settings import CARGO, SECRET_NAME, without_logins
 
 _PASSED = re.compile(
     "|".join(

@@ -15,7 +15,7 @@ from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.process import kernel
 from mur_mcp.process.helper.fork_server import remove_cgroups
-from mur_mcp.process.identity import process_identity
+from mur_mcp.process.kernel import process_identity
 from mur_mcp.process.spawner import Spawner
 from mur_mcp.sandbox.cgroups import systemd
 from mur_mcp.sandbox.cgroups.scopes import Scope, Tree, TreeV1, TreeV2, destroy, enable_controllers
