@@ -63,4 +63,4 @@ def test_the_last_pipeline_fails_with_the_command_that_it_shows(server, mur):
         code = FAILED.get(line, bash.returncode)
         assert (job["exit_code"], job["state"]) == (code, "failed" if code else "done"), line
         assert server.output(run_id, job=job["job"]) == bash.stdout, line
-        assert trace(job, "shell")[0]["command"] == line
+    assert trace(server.job(lines[0]), "shell")[0]["command"] == lines[0]

@@ -3,6 +3,7 @@
 import os
 import signal
 import sqlite3
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,6 +14,7 @@ import pytest
 
 from tests.support.mur import (
     PATIENCE,
+    REPOSITORY,
     Gate,
     cgroups_left_by,
     new_marker,
@@ -186,3 +188,11 @@ def test_a_very_deep_tree_breaks_neither_its_job_nor_collection(server, mur):
     assert server.job(deep)["state"] == "done"
     assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 2}
     assert not list(mur.home.glob("mcp/runs/*"))
+
+
+@pytest.mark.needs("sandbox")
+def test_with_namespaces_and_no_cgroup_only_the_jobs_own_processes_are_leftovers(mur):
+    mur.configure(host={"allow_no_cgroup": True, "sandbox": "namespaces"}, runs={"stop_grace": 600})
+    program = [sys.executable, str(REPOSITORY / "tests/support/lesser_host.py"), "no-cgroup"]
+    jobs = mur.serve_process(program=program).run("true", "sleep 600 &")["jobs"]
+    assert [job.get("killed_leftovers") for job in jobs] == [None, 1]

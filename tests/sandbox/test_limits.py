@@ -209,5 +209,5 @@ def test_a_job_inherits_no_count_or_limit_from_the_one_before_it(server, mur):
     assert "resource_limit" not in job
     assert int(job["output"]) > 1024
     assert server.job("ulimit -Hn", agent=few)["output"] == "1024\n"
-    # The empty cgroups that are kept for reuse go soon after the last job.
-    until(lambda: not scopes_left_by(os.getpid(), "slot-"))
+
+    assert not scopes_left_by(os.getpid(), "job-")

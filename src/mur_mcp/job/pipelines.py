@@ -8,7 +8,7 @@ from tree_sitter import Language, Node, Parser
 
 _BASH = Language(tree_sitter_bash.language())
 _VIEWER = re.compile(
-    rb"(\S*/)?((cat|head|tail|tee|less|more|nl|tac|fold|column|ts|pv|bat)(\s|$)|cut -c|sed -n \W?[\d,$]+p\W?$)"
+    rb"(\S*/)?((cat|head|tail|tee|less|more|nl|tac|fold|column|ts|pv)(\s|$)|cut -c|sed -n \W?[\d,$]+p\W?$)"
 )
 # The grammar nests these in other ways than bash does, so only their parts are looked at.
 _FLATTENED = ("list", "pipeline", "redirected_statement", "heredoc_redirect", "negated_command")

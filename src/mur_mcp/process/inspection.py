@@ -1,11 +1,10 @@
-"""Whether a TCP port is held by one of some processes, in whichever network they have."""
+"""Looking at processes from outside: their TCP ports and, where no cgroup says so, which are a job's."""
 
 import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from mur_mcp.process import kernel
 
@@ -46,6 +45,8 @@ def _sockets(pid: int, port: int, listening: bool) -> set[str]:
 
 
 def _by_psutil(pids: Collection[int], port: int) -> bool:
+    import psutil
+
     for pid in pids:
         with suppress(psutil.Error):
             connections = psutil.Process(pid).net_connections("tcp")
@@ -54,33 +55,32 @@ def _by_psutil(pids: Collection[int], port: int) -> bool:
     return False
 
 
-def find(leaders: Collection[int], mark: str | None) -> list[int]:
+def strays(leaders: Collection[int], mark: str | None) -> list[int]:
     """Those in these sessions or with this mark (a $HOME or a pid namespace), and their descendants."""
-    found = [process for process in psutil.process_iter() if _belongs(process, leaders, mark)]
-    for process in list(found):
-        with suppress(psutil.Error):
-            found += [
-                child for child in process.children(recursive=True) if child.status() != psutil.STATUS_ZOMBIE
-            ]
-    return list({process.pid for process in found})
+    import psutil
+
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if mark and mark.startswith("pid:"):
+                belongs = os.readlink(f"/proc/{process.pid}/ns/pid") == mark and not _is_first(process.pid)
+            else:
+                belongs = os.getsid(process.pid) in leaders or process.environ().get("HOME", "") == mark
+            if belongs:
+                found |= {process.pid, *(child.pid for child in process.children(recursive=True))}
+    return list(filter(kernel.process_identity, found))
+
+
+def _is_first(pid: int) -> bool:
+    """A pid namespace's first process is ours, and not the job's."""
+    return bool(re.search(r"^NSpid:.*\t1$", kernel.read(f"/proc/{pid}/status"), re.MULTILINE))
 
 
 def memory_of(pids: Collection[int]) -> int:
+    import psutil
+
     total = 0
     for pid in pids:
         with suppress(psutil.Error):
             total += psutil.Process(pid).memory_info().rss
     return total
-
-
-def _belongs(process: psutil.Process, leaders: Collection[int], mark: str | None) -> bool:
-    try:
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return False
-        if mark and mark.startswith("pid:"):
-            # The namespace's first process is a fork of the fork server, and not the job's.
-            ours = any(word.endswith("fork_server.py") for word in process.cmdline()[3:4])
-            return os.readlink(f"/proc/{process.pid}/ns/pid") == mark and not ours
-        return os.getsid(process.pid) in leaders or bool(mark and process.environ().get("HOME") == mark)
-    except (OSError, psutil.Error):
-        return False

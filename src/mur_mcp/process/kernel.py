@@ -16,14 +16,8 @@ _SPARE_FILES, _FILES_FOR_A_JOB = 128, 10
 
 
 def read(path: str) -> str:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        content = b""
-        while more := os.read(descriptor, 1 << 12):
-            content += more
-        return os.fsdecode(content)
-    finally:
-        os.close(descriptor)
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
 
 
 def write(path: str, value: object) -> None:

@@ -1,12 +1,14 @@
-"""One running process."""
+"""One running process, and our ends of its pipes or terminal."""
 
 import errno
-import fcntl
 import os
-import struct
+import tempfile
 import termios
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
+from signal import SIGKILL
+from typing import NamedTuple
 
 import anyio
 
@@ -14,7 +16,6 @@ from mur_mcp.errors import MurError
 from mur_mcp.event_loop import DescriptorWatch
 from mur_mcp.process.spawner import Child, Spawner
 
-_SIGKILL = 9
 Sink = Callable[[bytes], object]
 
 _CHUNK = 1 << 16
@@ -23,13 +24,13 @@ _MOST_WAITING = 1 << 20
 _ROWS, _COLUMNS = 40, 120
 
 
-class Output:
+class OutputEnd:
     """Read for as long as the job lasts: closing it would kill a background process at its next write."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         os.set_blocking(descriptor, False)
-        self._readiness = DescriptorWatch(descriptor)
+        self._watch = DescriptorWatch(descriptor)
         self._sink: Sink | None = None
         self.failure: Exception | None = None
         self._on_failure: Callable[[], None] = lambda: None
@@ -38,7 +39,7 @@ class Output:
     def pour(self, sink: Sink, on_failure: Callable[[], None]) -> None:
         self._sink, self._on_failure = sink, on_failure
         if not self.closed:
-            self._readiness.while_readable(self._read)
+            self._watch.while_readable(self._read)
 
     def drain(self) -> None:
         """Delivers what has been written so far; anything later is dropped."""
@@ -50,7 +51,7 @@ class Output:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._readiness.stop_reading()
+            self._watch.stop_reading()
             os.close(self._descriptor)
 
     def _read(self) -> int:
@@ -71,11 +72,11 @@ class Output:
         return len(data)
 
 
-class Input:
+class InputEnd:
     """What an interactive process reads."""
 
-    def __init__(self, descriptor: int, *, terminal: bool) -> None:
-        self._descriptor, self._terminal = descriptor, terminal
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
         os.set_blocking(descriptor, False)
         self._turn = anyio.Lock()
         self.closed = False
@@ -94,16 +95,6 @@ class Input:
             except (anyio.ClosedResourceError, OSError):
                 raise BrokenPipeError(errno.EPIPE, "the process reads no more input") from None
 
-    def end(self) -> None:
-        """A terminal has no closing of one direction, so it gets Ctrl-D."""
-        if self._terminal and not self.closed:
-            try:
-                os.write(self._descriptor, b"\x04")
-            except OSError:
-                self.close()
-        else:
-            self.close()
-
     def close(self) -> None:
         if not self.closed:
             self.closed = True
@@ -111,29 +102,39 @@ class Input:
             os.close(self._descriptor)
 
 
+class Wiring(NamedTuple):
+    """What a process's three streams are to be."""
+
+    # All of its input, as a file. With none, it reads /dev/null.
+    stdin: bytes | None = None
+    split_stderr: bool = False
+    # With either of these, its input is whatever `Process.send` is given.
+    interactive: bool = False
+    terminal: bool = False
+
+
 class Streams:
     """A process's stdin, stdout and stderr, with our ends of them."""
 
-    def __init__(
-        self, stdin: int | None, *, split_stderr: bool, terminal: tuple[int, int] | None = None
-    ) -> None:
-        """Takes ownership of the descriptors. With neither `stdin` nor a terminal, the input is a pipe."""
-        self.input: Input | None = None
+    def __init__(self, wiring: Wiring, terminal: tuple[int, int] | None) -> None:
+        """Takes ownership of the terminal's two ends."""
+        self.input: InputEnd | None = None
+        ours, stdout = terminal or os.pipe()
         if terminal:
-            ours, stdout = terminal
-            fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", _ROWS, _COLUMNS, 0, 0))
-            stdin, self.input = os.dup(stdout), Input(os.dup(ours), terminal=True)
-        else:
-            ours, stdout = os.pipe()
-        if stdin is None:
+            termios.tcsetwinsize(ours, (_ROWS, _COLUMNS))
+            stdin, self.input = os.dup(stdout), InputEnd(os.dup(ours))
+        elif wiring.interactive:
             stdin, writing = os.pipe()
-            self.input = Input(writing, terminal=False)
-        self.outputs = [Output(ours)]
-        if split_stderr:
-            errors, stderr = os.pipe()
-            self.outputs.append(Output(errors))
+            self.input = InputEnd(writing)
+        elif wiring.stdin is None:
+            stdin = os.open(os.devnull, os.O_RDONLY)
         else:
-            stderr = os.dup(stdout)
+            with tempfile.TemporaryFile() as file:
+                file.write(wiring.stdin)
+                file.seek(0)
+                stdin = os.dup(file.fileno())
+        errors, stderr = os.pipe() if wiring.split_stderr else (None, os.dup(stdout))
+        self.outputs = [OutputEnd(descriptor) for descriptor in (ours, errors) if descriptor is not None]
         self.theirs = (stdin, stdout, stderr)
 
     def close(self) -> None:
@@ -152,7 +153,11 @@ class Exit:
 
 
 class Process:
-    """A command of a job: its input, its output and its exit."""
+    """A command of a job: its input, its output and its exit.
+
+    The job's process tree makes it, and lends it the two things that take the whole job to know: how to
+    judge its exit status, and how to stop it.
+    """
 
     def __init__(
         self,
@@ -177,21 +182,18 @@ class Process:
 
     def close_input(self) -> None:
         if self.streams.input:
-            self.streams.input.end()
+            self.streams.input.close()
 
     def signal(self, number: int) -> None:
         """Sends it to the process's group."""
         if self.running:
             self._spawner.tell("signal", int(number), self.child.number)
 
-    def kill(self) -> None:
-        self.signal(_SIGKILL)
-
     async def pump(self, on_stdout: Sink, on_stderr: Sink | None = None) -> Exit:
         """Returns when the process exits, whatever it left in the background. A cancel stops it."""
         outputs = self.streams.outputs
         for output, sink in zip(outputs, (on_stdout, on_stderr or on_stdout), strict=False):
-            output.pour(sink, self.kill)
+            output.pour(sink, partial(self.signal, SIGKILL))
         try:
             await self.child.ended.wait()
         except BaseException:

@@ -26,6 +26,8 @@ _RUN = "import sys; sys.path.append(sys.argv[1]); import fork_server; fork_serve
 _FULL = (errno.EAGAIN, errno.EMSGSIZE, errno.ENOBUFS)
 # macOS sends descriptors only with a message that fits its socket's buffer whole.
 _BYTES_WITH_DESCRIPTORS = 4
+# Some Python builds cannot start without these.
+_LOADER_VARIABLES = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 
 
 class Launch(NamedTuple):
@@ -37,14 +39,12 @@ class Launch(NamedTuple):
     folder: str
     # The cgroup files to write itself into.
     joins: list[str]
-    rlimits: list[tuple[int, tuple[int, int]]]
+    rlimits: kernel.Rlimits
     # Whether its stdin becomes its controlling terminal.
     terminal: bool = False
     seccomp: bytes = b""
     # The keys of what it joins, in the namespace keeper.
     namespaces: tuple[int, ...] = ()
-    # The cgroup files by which a namespace's first process steps back out. With none, the process is forked.
-    exits: Sequence[str] = ()
     # Descriptors of Landlock rulesets, which the spawner closes.
     rulesets: tuple[int, ...] = ()
 
@@ -65,14 +65,15 @@ class Child:
 
 
 class Spawner:
-    """Sends requests without waiting."""
+    """Owns one fork server. Sending never blocks the event loop: what does not fit waits in an outbox."""
 
     def __init__(self, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
         """`wrapper` is a command that runs its arguments in place."""
         self.alive = True
         self.on_death: Callable[[], object] = lambda: None
         self._socket, theirs = socket.socketpair()
-        try:
+        loader = {name: os.environ[name] for name in _LOADER_VARIABLES if name in os.environ}
+        with theirs:
             self.process = subprocess.Popen(
                 [*wrapper, sys.executable, "-ISc", _RUN, _HELPER, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
@@ -80,19 +81,17 @@ class Spawner:
                 stderr=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 cwd="/",
-                env={"PYTHONUTF8": "1", "LC_ALL": "C.UTF-8", **_loader_variables(), **(env or {})},
+                env={"PYTHONUTF8": "1", "LC_ALL": "C.UTF-8", **loader, **(env or {})},
                 start_new_session=True,
             )
-        finally:
-            theirs.close()
         self._socket.setblocking(False)
         self._numbers = itertools.count()
         self._children: dict[int, Child] = {}
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
-        self._inbox = b""
+        self._inbox = bytearray()
         self._lent: deque[int] = deque()
-        self._readiness = DescriptorWatch(self._socket.fileno())
-        self._readiness.while_readable(self._read)
+        self._watch = DescriptorWatch(self._socket.fileno())
+        self._watch.while_readable(self._read)
 
     async def ready(self) -> None:
         """Raises OSError, with its last words, if it does not start."""
@@ -106,14 +105,12 @@ class Spawner:
         if hello.error or not hello.ended.is_set():
             self.process.kill()
             self.close()
-            raise OSError(
-                " ".join(self.process.communicate()[1].decode(errors="replace").split())[-300:]
-                or "it was killed"
-            )
+            words = self.process.communicate()[1].decode(errors="replace").split()
+            raise OSError(" ".join(words)[-300:] or "it was killed")
 
     def spawn(self, launch: Launch, streams: Sequence[int]) -> Child:
         """Takes ownership of `streams`: stdin, stdout and stderr."""
-        return self._request("spawn", launch[:-1], [*streams, *launch.rulesets])
+        return self._request("spawn", launch._asdict(), [*streams, *launch.rulesets])
 
     async def ask(self, verb: str, details: object = None) -> int | None:
         """Waits until it is done, for the descriptor that it may yield. Raises OSError if it fails."""
@@ -128,20 +125,20 @@ class Spawner:
     def tell(
         self, verb: str, details: object = None, number: int = 0, descriptors: Sequence[int] = ()
     ) -> None:
-        body = marshal.dumps((verb, number, details))  # type: ignore[arg-type]
+        body = marshal.dumps((number, verb, details))  # type: ignore[arg-type]
         self._outbox.append((len(body).to_bytes(4) + body, list(descriptors)))
         if not self.alive:
             self._discard_outbox()
         elif len(self._outbox) == 1 and not self._flush():
-            self._readiness.while_writable(self._flush_later)
+            self._watch.while_writable(self._flush_later)
 
     def close(self) -> None:
         """The fork server then kills every tree and removes its cgroups."""
         if not self.alive:
             return
         self.alive = False
-        self._readiness.stop_reading()
-        self._readiness.stop_writing()
+        self._watch.stop_reading()
+        self._watch.stop_writing()
         self._socket.close()
         self._discard_outbox()
         for child in self._children.values():
@@ -160,12 +157,11 @@ class Spawner:
         while self._outbox:
             data, descriptors = self._outbox[0]
             try:
-                part = data[:_BYTES_WITH_DESCRIPTORS] if descriptors and not kernel.LINUX else data
-                sent = (
-                    socket.send_fds(self._socket, [part], descriptors)
-                    if descriptors
-                    else self._socket.send(part)
-                )
+                if descriptors:
+                    part = data if kernel.LINUX else data[:_BYTES_WITH_DESCRIPTORS]
+                    sent = socket.send_fds(self._socket, [part], descriptors)
+                else:
+                    sent = self._socket.send(data)
             except OSError as error:
                 if error.errno in _FULL:
                     return False
@@ -181,7 +177,7 @@ class Spawner:
 
     def _flush_later(self) -> None:
         if self._flush():
-            self._readiness.stop_writing()
+            self._watch.stop_writing()
 
     def _discard_outbox(self) -> None:
         while self._outbox:
@@ -201,23 +197,18 @@ class Spawner:
         if not data:
             self.close()
             self.on_death()
-        *lines, self._inbox = (self._inbox + data).split(b"\n")
-        for line in lines:
-            number, kind, value = line.decode().split(" ", 2)
-            child = self._children[int(number)]
-            if kind == "pid":
-                child.pid = int(value)
-            elif kind == "error":
-                child.error = value[1:-1]
-            elif kind == "descriptor":
+        self._inbox += data
+        while len(self._inbox) >= (end := 4 + int.from_bytes(self._inbox[:4])):
+            number, verb, value = marshal.loads(self._inbox[4:end])
+            del self._inbox[:end]
+            child = self._children[number]
+            if verb == "pid":
+                child.pid = value
+            elif verb == "error":
+                child.error = value
+            elif verb == "descriptor":
                 child.descriptor = self._lent.popleft() if self._lent else None
                 child.error = "too many files are open" if child.descriptor is None else None
             else:
-                status, _, cpu = value.strip("()").partition(",")
-                child.status, child.cpu_seconds = int(status), float(cpu or 0)
-                self._children.pop(child.number).ended.set()
-
-
-def _loader_variables() -> dict[str, str]:
-    """Some Python builds cannot start without these."""
-    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH") if name in os.environ}
+                child.status, child.cpu_seconds = value
+                self._children.pop(number).ended.set()

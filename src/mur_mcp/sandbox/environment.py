@@ -2,12 +2,11 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from mur_mcp.errors import MurError, quoted
+from mur_mcp.files import replacing, write_whole
 from mur_mcp.sandbox.backend import Confinement
 from mur_mcp.sandbox.defaults import CA_VARIABLES
 from mur_mcp.sandbox.network.variables import java_properties, proxy_variables
@@ -90,7 +89,6 @@ class Environments:
         self._values = {"PATH": os.defpath, "LANG": "C.UTF-8", "SHELL": "/bin/sh"} | _UNATTENDED | passed
         self._values |= {name: folder for name, folder in homes.items() if os.path.isdir(folder)}
         self._maven = f"{Path.home()}/.m2/repository"
-        self._programs: dict[tuple[str, str | None], str] = {}
         self._cargo_settings: dict[Path, tuple[str | None, str | None]] = {}
         if "PYENV_ROOT" in self._values:
             # pyenv rewrites its shims after each `pip install`, and fails the install if it cannot.
@@ -98,14 +96,6 @@ class Environments:
         if os.getuid() == 0:
             # Root's tar gives files to their first owners, which a job has no capability for.
             self._values["TAR_OPTIONS"] = "--no-same-owner"
-
-    def find(self, program: str, path: str | None) -> str:
-        known = self._programs.get((program, path))
-        if not (known and os.access(known, os.X_OK)):
-            if not (known := shutil.which(program, path=path)):
-                raise MurError("E-RUN-006", f"the program {quoted(program)} was not found")
-            self._programs[program, path] = known = os.path.abspath(known)
-        return known
 
     def prepare_cache(self, policy: Policy) -> None:
         shared = policy.shared()
@@ -159,12 +149,10 @@ def _place_cargo_settings(cache: Path, text: str | None, original: str | None) -
             (cache / "cargo").mkdir(exist_ok=True)
         folder = os.open(cache / "cargo", os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            draft = f".{os.urandom(8).hex()}"
             if original:
-                os.symlink(original, draft, dir_fd=folder)
+                with replacing("config.toml", dir_fd=folder) as draft:
+                    os.symlink(original, draft, dir_fd=folder)
             else:
-                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as file:
-                    file.write(os.fsencode(text or ""))
-            os.replace(draft, "config.toml", src_dir_fd=folder, dst_dir_fd=folder)
+                write_whole("config.toml", os.fsencode(text or ""), dir_fd=folder)
         finally:
             os.close(folder)

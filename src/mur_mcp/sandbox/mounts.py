@@ -2,15 +2,13 @@
 
 import os
 import re
-import stat
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from mur_mcp.process import kernel
 
 
-class Mount(NamedTuple):
+class MountEntry(NamedTuple):
     """One line of the mount table."""
 
     root: str
@@ -24,13 +22,13 @@ def _unescaped(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
-def mounts() -> list[Mount]:
+def mounts() -> list[MountEntry]:
     found = []
     for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines():
         before, _, after = line.partition(" - ")
         root, point = map(_unescaped, before.split(" ")[3:5])
         kind, source, options = after.split(" ")[:3]
-        found.append(Mount(root, point, kind, _unescaped(source), options.split(",")))
+        found.append(MountEntry(root, point, kind, _unescaped(source), options.split(",")))
     return found
 
 
@@ -49,38 +47,19 @@ def cgroups_of(pid: int) -> dict[str, str]:
     return folders
 
 
-def whole_disk(folder: Path) -> str:
-    """`MAJOR:MINOR` of the disk beneath a folder that need not exist yet. Raises OSError if there is none."""
-    try:
-        device = os.stat(folder).st_dev
-    except FileNotFoundError:
-        return whole_disk(folder.parent)
-    if device not in _DISKS:
-        _DISKS[device] = _disk_at(folder.resolve(), device)
-    return _DISKS[device]
-
-
-_DISKS: dict[int, str] = {}
-
-
-def holding(path: str | Path) -> Mount:
+def holding(path: str | Path) -> MountEntry:
     above = [mount for mount in reversed(mounts()) if Path(path).is_relative_to(mount.point)]
     return max(above, key=lambda mount: len(mount.point))
 
 
-def _disk_at(folder: Path, device: int) -> str:
-    mount = holding(folder)
+def whole_disk(folder: Path) -> str:
+    """`MAJOR:MINOR` of the disk beneath a folder. Raises OSError if there is none."""
+    mount, device = holding(folder.resolve()), folder.stat().st_dev
     # By its source, because btrfs gives files a device number that is no disk's.
-    if mount.source.startswith("/") and os.path.exists(mount.source):
-        source = os.stat(mount.source)
-        device = source.st_rdev if stat.S_ISBLK(source.st_mode) else device
-    if not (disk := _disk_of(device)):
-        raise OSError(f"{mount.point} is {mount.type}, which is on no block device")
-    return disk
-
-
-@lru_cache
-def _disk_of(device: int) -> str | None:
+    if mount.source.startswith("/") and Path(mount.source).is_block_device():
+        device = os.stat(mount.source).st_rdev
     entry = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
     disk = entry.parent if (entry / "partition").exists() else entry
-    return (disk / "dev").read_text().strip() if (disk / "dev").exists() else None
+    if not (disk / "dev").exists():
+        raise OSError(f"{mount.point} is {mount.type}, which is on no block device")
+    return (disk / "dev").read_text().strip()

@@ -1,87 +1,115 @@
-"""A job's processes as a whole: their cgroup scope, and their end."""
+"""A job's processes as a whole: their start, the limits that they meet, and their end."""
 
 import math
 import os
+import shutil
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import anyio
 
 from mur_mcp.config.capabilities import SHELLS, Resources
 from mur_mcp.config.units import format_size
-from mur_mcp.errors import MurError
-from mur_mcp.process.process import Exit, Process, Streams
-from mur_mcp.process.spawner import Launch, Spawner
-from mur_mcp.sandbox.cgroups.scopes import Counts, Scope
+from mur_mcp.errors import MurError, quoted
+from mur_mcp.process import inspection, kernel
+from mur_mcp.process.process import Exit, Process, Streams, Wiring
+from mur_mcp.process.spawner import Launch
+from mur_mcp.sandbox.backend import Confinement
+from mur_mcp.sandbox.cgroups.delegation import Launcher
+from mur_mcp.sandbox.cgroups.scopes import Counts
 
 _KILL_SECS = 5
 _LONGEST_PAUSE = 0.02
 _WATCH_SECS = 0.25
 _SWEEPS = 5
-_ROOM_TO_SPAWN = 8
+_REMEDIES = {
+    "max_file_size_bytes": "Write smaller files",
+    "cpu_seconds": "Do less work",
+    "cgroup_memory_bytes": "Use less memory",
+    "cgroup_pids_max": "Start fewer at once",
+}
 
 
 @dataclass
-class _Command:
+class _Evidence:
+    """What is known of one command, for naming the limit that it met."""
+
     is_shell: bool
     resources: Resources
     before: Counts
     # Counters belong to the scope, so they say nothing about one of several commands.
     alone: bool
-    # The limit for which we killed it, where the kernel keeps none.
-    breached: str | None = None
+    # The limit for which we killed it, where the kernel keeps none, and what we saw.
+    breach: tuple[str, str] | None = None
 
 
 class ProcessTree:
-    """Starts a job's commands, and sees to it that nothing they started is left."""
+    """Starts a job's commands, and sees to it that nothing they started is left.
 
-    def __init__(self, spawner: Spawner, scope: Scope | None, grace: float) -> None:
-        self.spawner, self.scope, self._grace = spawner, scope, grace
-        # Tells the job's processes from others where there is no scope.
-        self.mark: str | None = None
+    It owns the job's cgroup scope. Where there is none, it finds the job's processes by looking at them all.
+    """
+
+    def __init__(self, launcher: Launcher, resources: Resources, work: Path, grace: float) -> None:
+        self._spawner, self._grace = launcher.spawner, grace
+        self.scope = launcher.tree.scope(resources, work) if launcher.tree else None
         self.killed_leftovers = 0
         self.cpu_seconds: float | None = None
         self.peak_memory_bytes: int | None = None
-        self._closed = self._saw_kill = False
+        self._closed = self._lost_one = False
         self._latest_kill = math.inf
         self._processes: list[Process] = []
         self._started = 0
+        self._latest: _Evidence | None = None
+        # These tell the job's processes from others where there is no scope.
         self._leaders: set[int] = set()
-        self._latest: _Command | None = None
+        self._mark: str | None = None
 
-    def start(self, launch: Launch, name: str, resources: Resources, streams: Streams) -> Process:
-        self._forget_ended()
-        running = any(process.running for process in self._processes)
-        before = self.scope.counts() if self.scope and self._latest else Counts()
-        if self._latest and running:
-            self._latest.alone = False
-        self._latest = command = _Command(name in SHELLS, resources, before, not running)
-        child = self.spawner.spawn(launch, streams.theirs)
-        process = Process(self.spawner, child, streams, partial(self._judge, command), self._stop)
+    async def start(
+        self,
+        argv: Sequence[str],
+        confinement: Confinement,
+        env: dict[str, str],
+        folder: Path,
+        resources: Resources,
+        wiring: Wiring,
+    ) -> Process:
+        if any("\0" in word for word in argv):
+            raise MurError("E-ARG-001", "the command holds a NUL character", "remove it")
+        if not (program := shutil.which(argv[0], path=env.get("PATH"))):
+            raise MurError("E-RUN-006", f"the program {quoted(argv[0])} was not found")
+        if self.scope:
+            joins, limits = self.scope.joins, kernel.rlimits(resources, scoped=True)
+        else:
+            self._mark = self._mark or await confinement.process_mark()
+            joins, limits = (
+                [],
+                await anyio.to_thread.run_sync(partial(kernel.rlimits, resources, scoped=False)),
+            )
+        if self._closed:
+            raise MurError("E-RUN-013", "the job's folders are too large, so it may start no more processes")
+        env = env | {"TERM": "xterm-256color"} if wiring.terminal else env
+        launch = Launch(
+            os.path.abspath(program), list(argv), env, str(folder), joins, limits, wiring.terminal
+        )
+        terminal = await confinement.open_terminal() if wiring.terminal else None
+        launch, streams = await confinement.wrap(launch), Streams(wiring, terminal)
+        judge = partial(self._judge, self._new_evidence(argv[0], resources))
+        process = Process(
+            self._spawner, self._spawner.spawn(launch, streams.theirs), streams, judge, self._stop
+        )
         self._processes.append(process)
         self._started += 1
         return process
 
-    @property
-    def exits(self) -> list[str]:
-        """For a first process, which needs room in the scope for itself and the command."""
-        if not self.scope:
-            return []
-        taken = self.scope.task_count() if self._started else 0
-        return self.scope.exits if self.scope.resources.cgroup_pids_max - taken >= _ROOM_TO_SPAWN else []
-
     def members(self) -> list[int]:
         if self.scope:
-            return self.scope.members() if self._started else []
+            return self.scope.members()
         self._leaders.update(process.child.pid for process in self._processes if process.child.pid)
-        return _strays(self._leaders, self.mark) if self._started else []
-
-    def require_open(self) -> None:
-        if self._closed:
-            raise MurError("E-RUN-013", "the job's folders are too large, so it may start no more processes")
+        return inspection.strays(set(self._leaders), self._mark) if self._started else []
 
     def close_to_processes(self) -> None:
         self._closed = True
@@ -94,18 +122,18 @@ class ProcessTree:
 
     async def watch(self, resources: Resources) -> None:
         """Best effort, for a system with no cgroups: kills the tree once it is seen to be past a bound."""
-        from mur_mcp.process.inspection import memory_of
-
+        most_pids, most_memory = resources.cgroup_pids_max, resources.cgroup_memory_bytes
         while True:
             await anyio.sleep(_WATCH_SECS)
             pids = await self._find(self.members)
-            memory = memory_of(pids)
+            memory = inspection.memory_of(pids)
             self.peak_memory_bytes = max(memory, self.peak_memory_bytes or 0)
-            if self._latest and (
-                memory > resources.cgroup_memory_bytes or len(pids) > resources.cgroup_pids_max
-            ):
-                too_many = len(pids) > resources.cgroup_pids_max
-                self._latest.breached = "cgroup_pids_max" if too_many else "cgroup_memory_bytes"
+            if self._latest and (memory > most_memory or len(pids) > most_pids):
+                self._latest.breach = (
+                    ("cgroup_pids_max", f"had more than {most_pids} processes")
+                    if len(pids) > most_pids
+                    else ("cgroup_memory_bytes", f"held more than {format_size(most_memory)}")
+                )
                 await self._sweep(self.members)
 
     async def clear(self) -> bool:
@@ -116,17 +144,15 @@ class ProcessTree:
             if left or unfinished:
                 self.killed_leftovers += max(0, len(left) - len(unfinished))
                 await self._end(self.members, unfinished)
-            for process in self._processes:
-                process.streams.close()
-                self._count(process)
-            if not self.scope:
-                self.spawner.tell("forget", list(self._leaders))
-                return False
-            cpu, self.peak_memory_bytes = self.scope.usage() if self._started else (None, None)
+        for process in list(self._processes):
+            self._retire(process)
+        if not self.scope:
+            self._spawner.tell("forget", list(self._leaders))
+            return False
+        if self._started:
+            cpu, self.peak_memory_bytes = self.scope.usage()
             self.cpu_seconds = self.cpu_seconds if cpu is None else cpu
-            # Whatever killed a process of the job may have caught the namespace's first process in passing.
-            return await self.scope.release() and not self._saw_kill
-        raise AssertionError("the scope is shielded")
+        return await self.scope.remove() and not self._lost_one
 
     async def _stop(self, process: Process) -> None:
         """A job's only command takes the whole tree along; one of several, its session and descendants."""
@@ -134,7 +160,7 @@ class ProcessTree:
 
     def _family(self, process: Process) -> list[int]:
         # In a scope the fork server signals its group, and the rest goes with the job.
-        return _strays([process.child.pid], None) if process.child.pid else []
+        return inspection.strays([process.child.pid], None) if process.child.pid else []
 
     async def _end(self, members: Callable[[], list[int]], commands: list[Process]) -> None:
         """SIGTERM, the grace, then SIGKILL."""
@@ -153,95 +179,73 @@ class ProcessTree:
         await self._sweep(members)
         with anyio.move_on_after(_KILL_SECS):
             for command in commands:
-                command.kill()
+                command.signal(signal.SIGKILL)
                 await command.child.ended.wait()
 
     async def _sweep(self, members: Callable[[], list[int]]) -> None:
         for _ in range(_SWEEPS):
             if not (pids := await self._find(members)):
                 return
-            self._saw_kill = True
             _signal(pids, signal.SIGKILL)
             await anyio.sleep(0.002)
 
     async def _find(self, members: Callable[[], list[int]]) -> list[int]:
         return members() if self.scope or not self._started else await anyio.to_thread.run_sync(members)
 
-    def _forget_ended(self) -> None:
-        for process in list(self._processes):
-            if not process.running and all(output.closed for output in process.streams.outputs):
-                self._processes.remove(process)
-                process.streams.close()
-                self._count(process)
-
-    def _count(self, process: Process) -> None:
+    def _retire(self, process: Process) -> None:
+        self._processes.remove(process)
+        process.streams.close()
         self.cpu_seconds = (self.cpu_seconds or 0) + process.child.cpu_seconds
-        self._saw_kill |= process.child.status == -signal.SIGKILL
+        self._lost_one |= bool(process.child.error)
         self._leaders.update(filter(None, [process.child.pid]))
 
-    def _judge(self, command: _Command, status: int) -> Exit:
-        code = 128 - status if status < 0 else status
-        if command.breached:
-            return by_watching(code, command.breached, command.resources)
-        signalled = status < 0 or command.is_shell
-        named = by_signal(code, code - 128, command.resources) if signalled else None
-        if not named and self.scope and command.alone:
-            named = by_counters(code, self.scope, command.before, self.scope.counts())
-        return named or Exit(code)
+    def _new_evidence(self, program: str, resources: Resources) -> _Evidence:
+        for process in list(self._processes):
+            if not process.running and all(output.closed for output in process.streams.outputs):
+                self._retire(process)
+        alone = not any(process.running for process in self._processes)
+        before = self.scope.counts() if self.scope and self._latest else Counts()
+        if self._latest and not alone:
+            self._latest.alone = False
+        self._latest = _Evidence(program in SHELLS, resources, before, alone)
+        return self._latest
+
+    def _judge(self, evidence: _Evidence, status: int) -> Exit:
+        """Names a limit only where the kernel, or our own measurement, says that it was met."""
+        code, resources = 128 - status if status < 0 else status, evidence.resources
+        killer = code - 128 if status < 0 or evidence.is_shell else None
+        if evidence.breach:
+            return _named(code, evidence.breach[0], f"the job was killed when it {evidence.breach[1]}")
+        if killer == signal.SIGXFSZ:
+            size = format_size(resources.max_file_size_bytes)
+            return _named(code, "max_file_size_bytes", f"a file grew past {size}")
+        if killer == signal.SIGXCPU and resources.cpu_seconds:
+            return _named(code, "cpu_seconds", f"a process used its {resources.cpu_seconds}s of CPU time")
+        if not ((scope := self.scope) and evidence.alone):
+            return Exit(code)
+        after = scope.counts()
+        if after.oom_kills > evidence.before.oom_kills:
+            if scope.tree.reached_own_memory_limit(scope):
+                size = format_size(scope.resources.cgroup_memory_bytes)
+                happened = f"the kernel killed a process when the job reached {size}"
+                return _named(code, "cgroup_memory_bytes", happened)
+            line = (
+                "The kernel killed a process for lack of memory, below this job's own limit. All jobs share "
+                f"{format_size(scope.tree.ceiling)}: run fewer at once, or raise host.memory_ceiling_bytes."
+            )
+            return Exit(code, None, line)
+        if after.refused_forks > evidence.before.refused_forks:
+            happened = f"the kernel refused a process or thread beyond {scope.resources.cgroup_pids_max}"
+            return _named(code, "cgroup_pids_max", happened)
+        return Exit(code)
 
 
-def _strays(leaders: Iterable[int], mark: str | None) -> list[int]:
-    from mur_mcp.process import inspection  # loads psutil
-
-    return inspection.find(set(leaders), mark)
+def _named(code: int, field: str, happened: str) -> Exit:
+    remedy = f"{_REMEDIES[field]}, or raise capabilities.resources.{field}"
+    return Exit(code, field, f"resource_limit: {field} — {happened}. {remedy}.")
 
 
 def _signal(pids: Iterable[int], number: int) -> None:
     for pid in filter(None, pids):
         with suppress(OSError):
             os.kill(pid, number)
-
-
-def _named(code: int, field: str, happened: str, remedy: str) -> Exit:
-    line = f"resource_limit: {field} — {happened}. {remedy}, or raise capabilities.resources.{field}."
-    return Exit(code, field, line)
-
-
-def by_signal(code: int, number: int, resources: Resources) -> Exit | None:
-    if number == signal.SIGXFSZ:
-        size = format_size(resources.max_file_size_bytes)
-        return _named(code, "max_file_size_bytes", f"a file grew past {size}", "Write smaller files")
-    if number == signal.SIGXCPU and resources.cpu_seconds:
-        return _named(
-            code, "cpu_seconds", f"a process used its {resources.cpu_seconds}s of CPU time", "Do less work"
-        )
-    return None
-
-
-def by_counters(code: int, scope: Scope, before: Counts, after: Counts) -> Exit | None:
-    resources = scope.resources
-    if after.oom_kills > before.oom_kills:
-        if scope.tree.reached_own_memory_limit(scope):
-            happened = (
-                "the kernel killed a process when the job reached "
-                f"{format_size(resources.cgroup_memory_bytes)}"
-            )
-            return _named(code, "cgroup_memory_bytes", happened, "Use less memory")
-        line = (
-            "The kernel killed a process for lack of memory, below this job's own limit. All jobs share "
-            f"{format_size(scope.tree.ceiling)}: run fewer at once, or raise host.memory_ceiling_bytes."
-        )
-        return Exit(code, None, line)
-    if after.refused_forks > before.refused_forks:
-        happened = f"the kernel refused a process or thread beyond {resources.cgroup_pids_max}"
-        return _named(code, "cgroup_pids_max", happened, "Start fewer at once")
-    return None
-
-
-def by_watching(code: int, field: str, resources: Resources) -> Exit:
-    """Where there is no cgroup, the evidence is our own measurement."""
-    if field == "cgroup_pids_max":
-        happened = f"the job was killed when it had more than {resources.cgroup_pids_max} processes"
-        return _named(code, field, happened, "Start fewer at once")
-    happened = f"the job was killed when it held more than {format_size(resources.cgroup_memory_bytes)}"
-    return _named(code, field, happened, "Use less memory")

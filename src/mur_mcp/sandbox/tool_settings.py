@@ -102,7 +102,7 @@ _GIT_UNUSABLE = re.compile(r".*\.(gpgsign|signingkey|forcesignannotated|fsmonito
 _MOST_INCLUDES = 32
 
 
-class Copy(NamedTuple):
+class SettingsCopy(NamedTuple):
     """One settings file, as a job gets it."""
 
     source: str
@@ -123,7 +123,7 @@ class ToolSettings:
 
     def __init__(self, home: str) -> None:
         self._home = home
-        self.copies: dict[str, Copy] = {}
+        self.copies: dict[str, SettingsCopy] = {}
         self._stamps: dict[str, tuple[int, int] | None] = {}
         for name, (variable, clean) in _FILES.items():
             self._copy(name, self._locate(name, variable), clean)
@@ -154,12 +154,12 @@ class ToolSettings:
         with suppress(OSError, ValueError):
             if self._exists(source):
                 text = Path(source).read_text(errors="replace")
-                self.copies[name] = Copy(source, clean(text), clean is not str and holds_secret(text))
+                self.copies[name] = SettingsCopy(source, clean(text), clean is not str and holds_secret(text))
 
     def _copy_git(self, name: str, source: str) -> None:
         if not self._exists(source) or len(self.copies) > len(_FILES) + _MOST_INCLUDES:
             return
-        self.copies[name] = Copy(source, "", False)
+        self.copies[name] = SettingsCopy(source, "", False)
         lines, lost_secret = list[str](), False
         for key, value in _git_entries(source):
             section, _, rest = key.partition(".")
@@ -180,7 +180,7 @@ class ToolSettings:
             entry = f"[{header}]\n\t{last} = {_git_quoted(value)}\n"
             lines.append(without_logins(entry))
             lost_secret |= lines[-1] != entry
-        self.copies[name] = Copy(source, "".join(lines), lost_secret)
+        self.copies[name] = SettingsCopy(source, "".join(lines), lost_secret)
 
 
 def _git_entries(file: str) -> list[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """The small single-threaded process that starts every job's processes, and kills them when the server dies.
 
-It runs under `python -I -S` with this folder on its path, so it imports none of our packages. A request is a
-length and a marshalled tuple. A reply is one line: `ID KIND VALUE`. Either may have descriptors attached.
+It runs under `python -I -S` with this folder on its path, so it imports none of our packages. A message is a
+length and a marshalled `(request's number, verb, details)`, in both directions, and may carry descriptors.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ import struct
 import sys
 import termios
 import time
+from types import SimpleNamespace
 
 # The public modules would import enum and more, which every fork then pays for.
 import _signal  # type: ignore[import-not-found]  # isort: skip
@@ -28,8 +29,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from mur_mcp.process.helper.first_process import Launch
     from mur_mcp.process.helper.namespace_keeper import NamespaceKeeper
+    from mur_mcp.process.spawner import Launch
 
 
 class Linux:
@@ -54,9 +55,6 @@ class Linux:
     def confine(self, rulesets: list[int], program: bytes) -> None:
         _check(self._capset(*self._no_capabilities))
         self._prctl(_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
-        self.restrict(rulesets, program)
-
-    def restrict(self, rulesets: list[int], program: bytes) -> None:
         for ruleset in rulesets:
             _check(self._syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0, 0, 0))
         if program:
@@ -75,7 +73,7 @@ def _kill(pid: int, number: int = _signal.SIGKILL) -> None:
         pass
 
 
-def _pids_in(path: str) -> list[int]:
+def pids_in(path: str) -> list[int]:
     try:
         with open(path, "rb") as file:
             return [int(pid) for pid in file.read().split()]
@@ -93,7 +91,7 @@ def kill_cgroup(folder: str) -> None:
             continue
         if name == "cgroup.kill":
             return
-    for pid in _pids_in(f"{folder}/cgroup.procs"):
+    for pid in pids_in(f"{folder}/cgroup.procs"):
         if pid:
             _kill(pid)
 
@@ -116,7 +114,6 @@ class ForkServer:
     def __init__(self, requests: int) -> None:
         self._requests = _socket.socket(fileno=requests)
         os.set_inheritable(requests, False)
-        self._watched = select.poll()
         self._keeper: NamespaceKeeper | None = None
         self._linux: Linux | None = None
         self._cgroups: list[str] = []
@@ -134,7 +131,7 @@ class ForkServer:
         for number in (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP):
             _signal.signal(number, lambda *_: sys.exit())
         _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
-        watched = self._watched
+        watched = select.poll()
         watched.register(wake, select.POLLIN)
         watched.register(self._requests, select.POLLIN)
         try:
@@ -143,11 +140,8 @@ class ForkServer:
                     if descriptor == wake:
                         os.read(wake, 4096)
                         self._reap()
-                    elif descriptor == self._requests.fileno():
+                    else:
                         self._obey()
-                    elif self._keeper:
-                        for answer in self._keeper.answers(descriptor):
-                            self._reply(*answer)
         except (EOFError, ConnectionError):
             pass
         finally:
@@ -157,9 +151,9 @@ class ForkServer:
         head, attached, _, _ = self._requests.recvmsg(4, _socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS))
         descriptors = list(memoryview(attached[0][2]).cast("i")) if attached else []
         size = int.from_bytes(head + self._receive(4 - len(head)))
-        verb, number, details = marshal.loads(self._receive(size))
+        number, verb, details = marshal.loads(self._receive(size))
         if verb == "spawn":
-            self._spawn(number, details, descriptors)
+            self._spawn(number, SimpleNamespace(**details), descriptors)  # type: ignore[arg-type]
         elif verb == "signal":
             self._signal(number, details)
         elif verb == "forget":
@@ -176,9 +170,7 @@ class ForkServer:
             self._answer(number, verb, details)
 
     def _signal(self, number: int, signal: int) -> None:
-        if self._keeper:
-            self._keeper.signal(number, signal)
-        for pid in [pid for pid, request in self._children.items() if request == number]:
+        for pid in (pid for pid, request in self._children.items() if request == number):
             try:
                 os.killpg(pid, signal)
             except OSError:  # it has yet to make its group
@@ -198,12 +190,11 @@ class ForkServer:
                 os.close(descriptor)
         except OSError as error:
             self._reply(number, "error", str(error))
-        self._reply(number, "exit", 0)
+        self._reply(number, "exit", (0, 0))
 
     def _isolate(self) -> None:
-        assert self._linux
-        self._keeper = __import__("namespace_keeper").NamespaceKeeper(self._watched, self._linux.restrict)
-        # A new user namespace gave back every capability, and the keeper carries on in a new process.
+        self._keeper = __import__("namespace_keeper").NamespaceKeeper()
+        # The keeper put us in a new process and user namespace, which undid what `Linux` had set up.
         self._linux = Linux()
 
     def _receive(self, size: int) -> bytes:
@@ -214,56 +205,49 @@ class ForkServer:
             data += more
         return data
 
-    def _reply(self, number: int, kind: str, value: object, descriptor: int | None = None) -> None:
-        line = f"{number} {kind} {value!a}"[:500].encode() + b"\n"
-        rights = (
-            []
-            if descriptor is None
-            else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
-        )
-        self._requests.sendmsg([line], rights)
+    def _reply(self, number: int, verb: str, value: "Any", descriptor: int | None = None) -> None:
+        """Children reply too, so each message is short enough to be sent in one piece."""
+        body = marshal.dumps((number, verb, value[:400] if verb == "error" else value))
+        rights = descriptor and [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+        self._requests.sendmsg([len(body).to_bytes(4) + body], rights or [])
 
     def _spawn(self, number: int, launch: "Launch", descriptors: list[int]) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         try:
-            if not (self._keeper and self._keeper.start(number, launch, descriptors)):
-                self._fork(number, launch, descriptors)
+            if self._keeper:
+                self._keeper.before_fork(launch.namespaces)
+            if not (pid := os.fork()):
+                self._become(number, launch, descriptors)
         except OSError as error:
             self._reply(number, "error", str(error))
-            self._reply(number, "exit", 126)
+            self._reply(number, "exit", (126, 0))
+        else:
+            self._children[pid] = number
+            if not (launch.joins or self._keeper):
+                self._groups.add(pid)
+                self._reply(number, "pid", pid)
         for descriptor in descriptors:
             os.close(descriptor)
-
-    def _fork(self, number: int, launch: "Launch", descriptors: list[int]) -> None:
-        if self._keeper:
-            self._keeper.before_fork(launch[8])
-        if not (pid := os.fork()):
-            self._become(number, launch, descriptors)
-        self._children[pid] = number
-        if not (launch[4] or self._keeper):
-            self._groups.add(pid)
-            self._reply(number, "pid", pid)
 
     def _become(self, number: int, launch: "Launch", descriptors: list[int]) -> None:
         """`descriptors` are stdin, stdout, stderr and then Landlock rulesets."""
         try:
-            program, argv, env, folder, joins, rlimits, terminal, seccomp, namespaces, _ = launch
             os.setsid()
-            for path in joins:
+            for path in launch.joins:
                 os.write(os.open(path, os.O_WRONLY), b"0")
             for target in range(3):
                 os.dup2(descriptors[target], target)
-            if terminal:
+            if launch.terminal:
                 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
             if self._keeper:
-                self._keeper.join(namespaces)
-            os.chdir(folder)
+                self._keeper.join(launch.namespaces)
+            os.chdir(launch.folder)
             if self._linux:
-                self._linux.confine(descriptors[3:], seccomp)
-            for limit in rlimits:
-                resource.setrlimit(*limit)
-            os.execve(program, argv, env)
+                self._linux.confine(descriptors[3:], launch.seccomp)
+            for kind, limit in launch.rlimits.items():
+                resource.setrlimit(kind, limit)
+            os.execve(launch.program, launch.argv, launch.env)
         except BaseException as error:
             self._reply(number, "error", str(error) or type(error).__name__)
         finally:
@@ -281,7 +265,7 @@ class ForkServer:
     def _kill_adopted(self) -> bool:
         if self._keeper:  # each orphan has its own namespace's first process for a parent
             return False
-        adopted = _pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
+        adopted = pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
         for pid in adopted:
             _kill(pid)
         return bool(adopted)

@@ -6,7 +6,6 @@ and raised by whatever next uses it.
 
 import fcntl
 import os
-import select
 import struct
 
 import _signal  # type: ignore[import-not-found]  # isort: skip
@@ -17,14 +16,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from mur_mcp.process.helper import first_process
     from mur_mcp.process.helper import mount_calls as calls
 else:  # the fork server has this folder on its path, and none of our packages
-    import first_process
     import mount_calls as calls
-
-# The fields of `mount_plan.Mount`.
-Mount = tuple[str, str, "tuple[Any, ...]", int, tuple[str, ...]]
 
 _USER, _MOUNT, _IPC, _PID, _NET = 0x10000000, 0x20000, 0x8000000, 0x20000000, 0x40000000
 _PDEATHSIG, _DUMPABLE, _SET_INTERFACE_FLAGS, _RECURSIVE = 1, 4, 0x8914, 0x4000
@@ -32,12 +26,19 @@ _PDEATHSIG, _DUMPABLE, _SET_INTERFACE_FLAGS, _RECURSIVE = 1, 4, 0x8914, 0x4000
 _STAND_IN = "trap 'kill $1; read _' TERM INT HUP; read _"
 
 
+class _MountOrder:
+    """One mount that the server asked for."""
+
+    def __init__(
+        self, at: str, kind: str, arguments: "tuple[Any, ...]", flags: int, lifted: tuple[str, ...]
+    ) -> None:
+        self.at, self.kind, self.arguments, self.flags, self.lifted = at, kind, arguments, flags, lifted
+
+
 class NamespaceKeeper:
     """Moves the fork server into a user namespace, where it may mount, and holds what it makes there."""
 
-    def __init__(self, watched: "select.poll", confine: "Callable[[list[int], bytes], None]") -> None:
-        """The fork server passes what `watched` reports of a descriptor not its own to `answers`."""
-        self._watched, self._confine = watched, confine
+    def __init__(self) -> None:
         uid, gid = os.getuid(), os.getgid()
         _unshare(_USER | _MOUNT | _PID)
         inner_uid, inner_gid = (uid, gid) if uid else (calls.ROOT_ALIAS, calls.ROOT_ALIAS)
@@ -47,7 +48,8 @@ class NamespaceKeeper:
             calls.checked(calls.libc.write(file, text.encode(), len(text)), name)
             os.close(file)
         calls.checked(calls.libc.mount(None, b"/", None, calls.SLAVE | _RECURSIVE, None), "mount")
-        # A process can return only to a pid namespace of this user namespace.
+        # After forking into a job's pid namespace we must go back to ours, and the kernel allows that only
+        # for one that our user namespace owns. Only a child enters the one that was just made.
         _carry_on_in_a_child()
         self._umask = os.umask(0)
         self._namespaces = os.open("/proc/self/ns", os.O_PATH)
@@ -57,9 +59,8 @@ class NamespaceKeeper:
         os.close(stage)
         # For each key: its namespace, None for a staged mount, or why it could not be made.
         self._held: dict[int, int | OSError | None] = {}
-        # By key, and by the descriptor of their channel.
-        self._first_processes: dict[int, first_process.Handle] = {}
-        self._channels: dict[int, first_process.Handle] = {}
+        # For each pid namespace, a channel to its first process. Closing it ends every process there.
+        self._lifelines: dict[int, _socket.socket] = {}
         self._staged: set[int] = set()
 
     def keep(self, key: int, kind: str, arguments: "tuple[Any, ...]") -> None:
@@ -80,8 +81,8 @@ class NamespaceKeeper:
         for key in keys:
             if isinstance(held := self._held.pop(key), int):
                 os.close(held)
-            if (first := self._first_processes.pop(key, None)) and first.channel.fileno() in self._channels:
-                first.kill()
+            if key in self._lifelines:
+                self._lifelines.pop(key).close()
             if key in self._staged:
                 self._staged.remove(key)
                 calls.detach(f"{calls.STAGE}/{key}")
@@ -98,44 +99,27 @@ class NamespaceKeeper:
                 _enter(namespace)
                 return _socket.socket(family).detach()
 
-            _enter(self._own_pids)
-            return _from_child(new_socket)
+            return self._from_child(new_socket)
         try:
             _enter(namespace)
             return os.open("/", os.O_PATH)
         finally:
             _enter(self._own_mounts)
 
-    def start(self, number: int, launch: first_process.Launch, descriptors: list[int]) -> bool:
-        """Has the namespace's first process start it, if that can."""
-        namespaces = [self._get(key) for key in launch[8]]
-        return bool(launch[9]) and self._first_processes[launch[8][0]].start(
-            number, launch, descriptors + namespaces[1:]
-        )
-
-    def signal(self, number: int, signal: int) -> None:
-        for first in self._channels.values():
-            if number in first.numbers:
-                first.signal(number, signal)
-
-    def answers(self, channel: int) -> list[tuple[int, str, object]]:
-        first = self._channels[channel]
-        if answer := first.answer():
-            return [answer]
-        self._watched.unregister(channel)
-        self._channels.pop(channel).channel.close()
-        return [(number, "exit", -_signal.SIGKILL) for number in first.numbers]
-
     def before_fork(self, keys: tuple[int, ...]) -> None:
-        """The first key is the pid namespace's, which only a new process can enter."""
-        _enter(self._get(keys[0]))
+        """Only a new process can enter a pid namespace, so that one is chosen before the fork."""
+        for key in keys:
+            namespace = self._get(key)
+            if key in self._lifelines:
+                _enter(namespace)
 
     def join(self, keys: tuple[int, ...]) -> None:
         # Until its exec, the child holds our descriptors in sight of the job's other processes.
         calls.libc.prctl(_DUMPABLE, 0, 0, 0, 0)
         os.umask(self._umask)
-        for key in keys[1:]:
-            _enter(self._get(key))
+        for key in keys:
+            if key not in self._lifelines:
+                _enter(self._get(key))
 
     def end_all(self) -> None:
         """In our own pid namespace, that is every job's processes and no others."""
@@ -166,25 +150,24 @@ class NamespaceKeeper:
             fcntl.ioctl(_socket.socket(), _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", 1))
             return os.open("/proc/self/ns/net", os.O_RDONLY)
 
-        # In a child, since we could not return to the host's network.
+        return self._from_child(create)
+
+    def _from_child(self, make: "Callable[[], int]") -> int:
+        """For work in another network namespace, from which we could not return to the host's."""
         _enter(self._own_pids)
-        return _from_child(create)
+        channel, descriptor = _start_child(make)
+        channel.close()
+        return descriptor
 
     def _new_ipc(self) -> int:
         _unshare(_IPC)
         return self._current("ipc")
 
     def _new_pids(self, key: int, covered: tuple[str, ...]) -> int:
-        """With its /proc staged. Once empty but for its first process, it can serve another job."""
+        """Stages its /proc, with the `covered` entries read-only. Once emptied, it can serve another job."""
         _enter(self._own_pids)
         _unshare(_PID)
-
-        def serve(channel: _socket.socket) -> None:
-            first_process.FirstProcess(channel, self._own_mounts, self._umask, self._confine).serve()
-
-        pid, channel, proc = _start_child(lambda: calls.new_filesystem("proc"), serve)
-        self._first_processes[key] = self._channels[channel.fileno()] = first_process.Handle(pid, channel)
-        self._watched.register(channel, select.POLLIN)
+        self._lifelines[key], proc = _start_child(lambda: calls.new_filesystem("proc"))
         self._stage(key, proc)
         for path in (f"{calls.STAGE}/{key}/{name}" for name in covered):
             calls.restrict(tree := calls.clone(path), calls.READ_ONLY)
@@ -192,33 +175,39 @@ class NamespaceKeeper:
             os.close(tree)
         return self._current("pid_for_children")
 
-    def _new_mounts(self, base: int | None, needs: list[int], mounts: list[Mount]) -> int:
+    def _new_mounts(self, base: int | None, needs: list[int], orders: "list[tuple[Any, ...]]") -> int:
         """A copy of the mount namespace `base`, with these added. Without one, the first is the root."""
         for key in needs:
             self._get(key)
-        trees: dict[Mount, int] = {}
+        mounts = [_MountOrder(*order) for order in orders]
+        trees: dict[_MountOrder, int] = {}
         try:
-            # All are made while the host's tree is in sight. Inner ones first: their uppers lie in others'.
+            # Their sources are host paths, so all are made before we leave our own mount namespace.
+            # The kernel refuses an overlay whose upper folder lies in a mounted overlay's upper folder,
+            # but not the reverse, so the innermost is made first.
             for mount in reversed(mounts):
-                _unless_absent(mount, lambda mount: trees.setdefault(mount, self._tree(*mount[1:4])))
+                _unless_absent(mount, lambda mount: trees.setdefault(mount, self._tree(mount)))
             if base is not None:
                 _enter(self._get(base))
             _unshare(_MOUNT)
             for mount in filter(trees.__contains__, mounts):
-                if mount[0] == "/":
+                if mount.at == "/":
                     calls.become_root(trees[mount])
                 else:
-                    _unless_absent(mount, lambda mount: calls.attach(trees[mount], mount[0], *mount[3:]))
-            for (_, kind, _, flags, _), tree in trees.items():
-                if kind in ("folder", "skeleton"):
-                    calls.restrict(tree, flags, recursive=False)
+                    _unless_absent(
+                        mount, lambda mount: calls.attach(trees[mount], mount.at, mount.flags, mount.lifted)
+                    )
+            for mount, tree in trees.items():
+                if mount.kind in ("folder", "skeleton"):
+                    calls.restrict(tree, mount.flags, recursive=False)
             return self._current("mnt")
         finally:
             _enter(self._own_mounts)
             for tree in trees.values():
                 os.close(tree)
 
-    def _tree(self, kind: str, arguments: "tuple[Any, ...]", flags: int) -> int:
+    def _tree(self, mount: _MountOrder) -> int:
+        kind, arguments = mount.kind, mount.arguments
         # These two are restricted last, once the places of other mounts have been made in them.
         if kind == "folder":
             return calls.new_folder(*arguments)
@@ -237,7 +226,7 @@ class NamespaceKeeper:
         }
         tree = makers[kind](*arguments)
         try:
-            calls.restrict(tree, flags)
+            calls.restrict(tree, mount.flags)
         except OSError:
             os.close(tree)
             raise
@@ -257,11 +246,11 @@ def _carry_on_in_a_child() -> None:
     calls.libc.prctl(_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
 
 
-def _unless_absent(mount: Mount, action: "Callable[[Mount], object]") -> None:
+def _unless_absent(mount: _MountOrder, action: "Callable[[_MountOrder], object]") -> None:
     try:
         action(mount)
     except FileNotFoundError:
-        if not mount[3] & calls.OPTIONAL:
+        if not mount.flags & calls.OPTIONAL:
             raise
 
 
@@ -273,29 +262,28 @@ def _enter(namespace: int) -> None:
     calls.checked(calls.libc.setns(namespace, 0), "setns")
 
 
-def _from_child(make: "Callable[[], int]") -> int:
-    _, channel, descriptor = _start_child(make, lambda channel: None)
-    channel.close()
-    return descriptor
-
-
-def _start_child(
-    make: "Callable[[], int]", then: "Callable[[_socket.socket], None]"
-) -> tuple[int, _socket.socket, int]:
-    """A new child's pid, a channel to it, and the descriptor that it made."""
+def _start_child(make: "Callable[[], int]") -> tuple[_socket.socket, int]:
+    """A channel to a new child, and the descriptor that it made. The child lives until the channel closes."""
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    if not (pid := os.fork()):
+    if not os.fork():
         try:
-            try:
-                theirs.sendmsg([b" "], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", make()))])
-            except OSError as error:
-                theirs.send(str(error).encode())
-            else:
-                then(theirs)
+            # It may be a pid namespace's first process. With these settings it reaps the orphans there,
+            # takes no signal from them, and shows them none of our descriptors.
+            calls.libc.prctl(_DUMPABLE, 0, 0, 0, 0)
+            for number in range(1, _signal.SIGSYS):
+                if callable(_signal.getsignal(number)):
+                    _signal.signal(number, _signal.SIG_IGN)
+            made = make()
+            calls.close_all_but(theirs.fileno(), made)
+            os.dup2(1, 2)
+            theirs.sendmsg([b" "], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", made))])
+            theirs.recv(1)
+        except OSError as error:
+            theirs.send(str(error).encode())
         finally:
             os._exit(0)
     theirs.close()
     words, attached, _, _ = ours.recvmsg(500, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
     if not (attached and attached[0][2]):
         raise OSError(words.decode().strip() or "too many files are open")
-    return pid, ours, struct.unpack("i", attached[0][2])[0]
+    return ours, struct.unpack("i", attached[0][2])[0]

@@ -62,7 +62,7 @@ class Landlock(Backend):
         return [WAY_OUT] if kernel.LINUX and has_sockets and abi() < UNIX_ABI else []
 
     def confine(self, policy: Policy, outer: Confinement | None) -> Confinement:
-        return _Confinement(self, policy, outer)
+        return LandlockConfinement(self, policy, outer)
 
     def rulesets(self, policy: Policy, tmp: str) -> tuple[int, int]:
         """New descriptors, for the caller to close."""
@@ -90,7 +90,7 @@ class Landlock(Backend):
         return layers[connects][0]
 
 
-class _Confinement(Confinement):
+class LandlockConfinement(Confinement):
     def __init__(self, backend: Landlock, policy: Policy, outer: Confinement | None) -> None:
         self._backend, self._policy = backend, policy
         if outer:

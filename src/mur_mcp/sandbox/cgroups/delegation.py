@@ -7,18 +7,16 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import anyio
 
-from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.process import kernel
 from mur_mcp.process.helper.fork_server import remove_cgroups
 from mur_mcp.process.kernel import process_identity
 from mur_mcp.process.spawner import Spawner
 from mur_mcp.sandbox.cgroups import systemd
-from mur_mcp.sandbox.cgroups.scopes import Scope, Tree, TreeV1, TreeV2, destroy, enable_controllers
+from mur_mcp.sandbox.cgroups.scopes import Tree, TreeV1, TreeV2, destroy, enable_controllers
 from mur_mcp.sandbox.mounts import cgroups_of
 
 _V1_NAMES = {"pids": "pids", "memory": "memory", "cpu": "cpu", "io": "blkio", "cpuacct": "cpuacct"}
@@ -36,9 +34,6 @@ class Launcher:
     tree: Tree | None
     # Why there is no tree.
     problems: list[str]
-
-    def scope(self, resources: Resources, work: Path) -> Scope | None:
-        return self.tree.scope(resources, work) if self.tree else None
 
     async def close(self) -> None:
         """Gives the fork server a moment to clear up. It finishes alone if that is not enough."""
@@ -135,12 +130,6 @@ async def start_launcher(ceiling: int) -> Launcher:
         spawner.tell("own", tree.roots)
         try:
             tree.create(ceiling)
-            own = cgroups_of(spawner.process.pid)
-            exits = {
-                name: f"{own.get(_V1_NAMES[name] if tree.version == 1 else '')}/{tree.join_file}"
-                for name in tree.folders
-            }
-            tree.exits = {name: file for name, file in exits.items() if os.access(file, os.W_OK)}
             return Launcher(spawner, tree, [])
         except OSError as error:
             problems.append(str(error))

@@ -14,7 +14,7 @@ import anyio
 from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.process import kernel
-from mur_mcp.process.helper.fork_server import remove_cgroups
+from mur_mcp.process.helper.fork_server import pids_in, remove_cgroups
 from mur_mcp.sandbox import mounts
 
 _CPU_PERIOD = 100_000
@@ -39,14 +39,6 @@ class Scope:
     folders: dict[str, str]
     # Why the disk is not throttled, if it is not.
     io_problem: str | None = None
-    # What its limits were set from. Its folders other than memory's may serve another scope with the same.
-    settings: tuple[object, ...] | None = None
-
-    @property
-    def exits(self) -> list[str]:
-        """The files that lead back to the fork server's own cgroups, if all of them may be written."""
-        files = [self.tree.exits.get(controller, "") for controller in self.folders]
-        return list(dict.fromkeys(files)) if all(files) else []
 
     @property
     def joins(self) -> list[str]:
@@ -59,13 +51,7 @@ class Scope:
         )
 
     def members(self) -> list[int]:
-        try:
-            return [int(pid) for pid in kernel.read(f"{self.folders['pids']}/cgroup.procs").split()]
-        except OSError:
-            return []
-
-    def task_count(self) -> int:
-        return int(kernel.read(f"{self.folders['pids']}/pids.current"))
+        return pids_in(f"{self.folders['pids']}/cgroup.procs")
 
     def usage(self) -> tuple[float | None, int | None]:
         """CPU seconds and peak memory, where the kernel counts them."""
@@ -77,29 +63,15 @@ class Scope:
         return cpu, peak
 
     def refuse_forks(self) -> None:
-        self.settings = None
         with suppress(OSError):
             kernel.write(f"{self.folders['pids']}/pids.max", 0)
 
-    async def release(self) -> bool:
-        """As `remove`, but keeps for another job the folders that are empty and have counted nothing."""
-        with suppress(OSError):
-            counters = (f"{self.folders['pids']}/pids.{name}" for name in ("current", "events"))
-            if self.settings and "".join(map(kernel.read, counters)) == "0\nmax 0\n":
-                os.rmdir(self.folders["memory"])
-                self.tree.spares.setdefault(self.settings, []).append(self)
-                return True
-        return await self.remove()
-
     async def remove(self) -> bool:
         """Kills whatever is left, and returns once it is gone. True if nothing was."""
-        busy = []
-        for folder in dict.fromkeys(self.folders.values()):
-            try:
+        for folder in (folders := set(self.folders.values())):
+            with suppress(OSError):
                 os.rmdir(folder)
-            except OSError:
-                busy.append(folder)
-        if busy:
+        if busy := list(filter(os.path.exists, folders)):
             await destroy(busy)
         return not busy
 
@@ -127,9 +99,7 @@ class Tree(ABC):
         self.roots = list(dict.fromkeys(self.folders.values()))
         self.ceiling = 0
         self.limits_swap = False
-        # By controller: the file that leads into the fork server's cgroup.
-        self.exits: dict[str, str] = {}
-        self.spares: dict[tuple[object, ...], list[Scope]] = {}
+        self._disks: dict[int, str] = {}
         self._numbers = itertools.count()
 
     def create(self, ceiling: int) -> None:
@@ -142,69 +112,37 @@ class Tree(ABC):
         self._limit_memory(memory, self.ceiling)
 
     def scope(self, resources: Resources, work: Path) -> Scope:
-        """Memory's folder is always new: an emptied one would keep its peak and its page cache's charge."""
-        number, disk = next(self._numbers), self._disk_for(work)
-        memory = f"{self.folders['memory']}/job-{number}"
-        wanted = [name for name in self.folders if name != "cpu" or resources.cgroup_cpu_percent]
-        apart = {
-            name: f"{self.folders[name]}/slot-{number}"
-            for name in wanted
-            if self.folders[name] != self.folders["memory"]
-        }
-        scope = Scope(self, resources, dict.fromkeys(wanted, memory) | apart)
-        if len(apart) == len(wanted) - 1 and not resources.cgroup_cpu_percent:
-            scope.settings = (resources.cgroup_pids_max, resources.cgroup_io_bytes_per_sec, str(disk))
+        name, percent = f"job-{next(self._numbers)}", resources.cgroup_cpu_percent
+        folders = {kind: f"{top}/{name}" for kind, top in self.folders.items() if kind != "cpu" or percent}
+        scope = Scope(self, resources, folders)
         try:
-            os.mkdir(memory)
-            self._limit_memory(memory, resources.cgroup_memory_bytes)
-            if spares := self.spares.get(scope.settings or ()):
-                self._take_over(scope, spares.pop())
-            else:
-                self._limit_the_rest(scope, disk)
-        except OSError as error:
-            remove_cgroups(list(scope.folders.values()))
-            raise MurError("E-RUN-012", f"the job's cgroup limits could not be set: {error}") from None
-        return scope
-
-    def drop_spares(self) -> None:
-        spares, self.spares = self.spares, {}
-        remove_cgroups(
-            [folder for kept in spares.values() for scope in kept for folder in scope.folders.values()]
-        )
-
-    def _disk_for(self, work: Path) -> str | OSError:
-        try:
-            return (
-                mounts.whole_disk(work)
-                if "io" in self.folders
-                else OSError("the io controller is not delegated to this user")
-            )
-        except OSError as error:
-            return error
-
-    def _take_over(self, scope: Scope, spare: Scope) -> None:
-        scope.folders, scope.io_problem = (
-            spare.folders | {"memory": scope.folders["memory"]},
-            spare.io_problem,
-        )
-        if "cpuacct" in scope.folders:
-            kernel.write(f"{scope.folders['cpuacct']}/cpuacct.usage", 0)
-
-    def _limit_the_rest(self, scope: Scope, disk: str | OSError) -> None:
-        folders, resources = scope.folders, scope.resources
-        for folder in set(folders.values()) - {folders["memory"]}:
-            os.mkdir(folder)
-        kernel.write(f"{folders['pids']}/pids.max", min(resources.cgroup_pids_max, _MOST_PIDS))
-        if percent := resources.cgroup_cpu_percent:
-            if "cpu" not in folders:
+            for folder in set(folders.values()):
+                os.mkdir(folder)
+            self._limit_memory(folders["memory"], resources.cgroup_memory_bytes)
+            kernel.write(f"{folders['pids']}/pids.max", min(resources.cgroup_pids_max, _MOST_PIDS))
+            if percent and "cpu" not in folders:
                 raise OSError("cgroup_cpu_percent needs the cpu controller, which is not delegated")
-            self._limit_cpu(folders["cpu"], min(percent, 100 * (os.cpu_count() or 1)) * _CPU_PERIOD // 100)
+            if percent:
+                self._limit_cpu(
+                    folders["cpu"], min(percent, 100 * (os.cpu_count() or 1)) * _CPU_PERIOD // 100
+                )
+        except OSError as error:
+            remove_cgroups(list(folders.values()))
+            raise MurError("E-RUN-012", f"the job's cgroup limits could not be set: {error}") from None
         try:
-            if isinstance(disk, OSError):
-                raise disk
-            self._limit_io(folders["io"], disk, resources.cgroup_io_bytes_per_sec)
+            if "io" not in folders:
+                raise OSError("the io controller is not delegated to this user")
+            self._limit_io(folders["io"], self._disk_beneath(work), resources.cgroup_io_bytes_per_sec)
         except OSError as error:
             scope.io_problem = str(error)
+        return scope
+
+    def _disk_beneath(self, folder: Path) -> str:
+        while not folder.exists():
+            folder = folder.parent
+        if (device := folder.stat().st_dev) not in self._disks:
+            self._disks[device] = mounts.whole_disk(folder)
+        return self._disks[device]
 
     def set_ceiling(self, size: int) -> bool:
         """False, with nothing changed, if the jobs hold more than that and cannot give it back."""
