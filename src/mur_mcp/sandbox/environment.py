@@ -98,8 +98,7 @@ class Environments:
             self._values["TAR_OPTIONS"] = "--no-same-owner"
 
     def prepare_cache(self, policy: Policy) -> None:
-        shared = policy.shared()
-        settings = shared.home_files.get(CARGO), shared.home_entries.get(CARGO)
+        settings = policy.home_files.get(CARGO), policy.home_entries.get(CARGO)
         if self._cargo_settings.get(policy.cache) != settings:
             self._cargo_settings[policy.cache] = settings
             _place_cargo_settings(policy.cache, *settings)

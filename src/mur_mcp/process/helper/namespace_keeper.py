@@ -29,10 +29,8 @@ _STAND_IN = "trap 'kill $1; read _' TERM INT HUP; read _"
 class _MountOrder:
     """One mount that the server asked for."""
 
-    def __init__(
-        self, at: str, kind: str, arguments: "tuple[Any, ...]", flags: int, lifted: tuple[str, ...]
-    ) -> None:
-        self.at, self.kind, self.arguments, self.flags, self.lifted = at, kind, arguments, flags, lifted
+    def __init__(self, at: str, kind: str, arguments: "tuple[Any, ...]", flags: int, *_: object) -> None:
+        self.at, self.kind, self.arguments, self.flags = at, kind, arguments, flags
 
 
 class NamespaceKeeper:
@@ -183,9 +181,7 @@ class NamespaceKeeper:
         trees: dict[_MountOrder, int] = {}
         try:
             # Their sources are host paths, so all are made before we leave our own mount namespace.
-            # The kernel refuses an overlay whose upper folder lies in a mounted overlay's upper folder,
-            # but not the reverse, so the innermost is made first.
-            for mount in reversed(mounts):
+            for mount in mounts:
                 _unless_absent(mount, lambda mount: trees.setdefault(mount, self._tree(mount)))
             if base is not None:
                 _enter(self._get(base))
@@ -194,11 +190,9 @@ class NamespaceKeeper:
                 if mount.at == "/":
                     calls.become_root(trees[mount])
                 else:
-                    _unless_absent(
-                        mount, lambda mount: calls.attach(trees[mount], mount.at, mount.flags, mount.lifted)
-                    )
+                    _unless_absent(mount, lambda mount: calls.attach(trees[mount], mount.at, mount.flags))
             for mount, tree in trees.items():
-                if mount.kind in ("folder", "skeleton"):
+                if mount.kind == "folder":
                     calls.restrict(tree, mount.flags, recursive=False)
             return self._current("mnt")
         finally:
@@ -208,23 +202,16 @@ class NamespaceKeeper:
 
     def _tree(self, mount: _MountOrder) -> int:
         kind, arguments = mount.kind, mount.arguments
-        # These two are restricted last, once the places of other mounts have been made in them.
+        # It is restricted last, once the places of other mounts have been made in it.
         if kind == "folder":
             return calls.new_folder(*arguments)
-        if kind == "skeleton":
-            return calls.clone(*arguments)
         if kind == "borrow":
             try:
                 _enter(self._get(arguments[0]))
                 return calls.clone(arguments[1], recursive=False)
             finally:
                 _enter(self._own_mounts)
-        makers: dict[str, Callable[..., int]] = {
-            "bind": calls.clone,
-            "overlay": calls.new_overlay,
-            "new": calls.new_filesystem,
-        }
-        tree = makers[kind](*arguments)
+        tree = calls.clone(*arguments) if kind == "bind" else calls.new_filesystem(*arguments)
         try:
             calls.restrict(tree, mount.flags)
         except OSError:

@@ -4,18 +4,15 @@ It uses whichever of the two the kernel has, so with neither it is also how a jo
 """
 
 import os
-from io import FileIO
-from weakref import WeakKeyDictionary
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process import kernel, seccomp
 from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox import landlock_rules, mounts
-from mur_mcp.sandbox.access import CHANGE, LIST, NONE, WRITE, access_at
 from mur_mcp.sandbox.backend import Backend, Confinement
-from mur_mcp.sandbox.landlock_rules import CONNECT, UNIX_ABI, PathRules, abi, rights_for
+from mur_mcp.sandbox.landlock_rules import CONNECT, SCOPES_ABI, TRUNCATE_ABI, UNIX_ABI, abi, rights_for
 from mur_mcp.sandbox.own_folders import ShortTmp, furnish_home
-from mur_mcp.sandbox.policy import SERVICE_MANAGERS, Policy, SharedRules
+from mur_mcp.sandbox.policy import CHANGE, LIST, SERVICE_MANAGERS, SHORT_TMP, Policy
 
 WAY_OUT = (
     "a job with Unix sockets can ask the systemd user manager (systemd-run --user) to start a process "
@@ -23,19 +20,12 @@ WAY_OUT = (
 )
 ON_WINDOWS = "a Windows drive, where Landlock is reported to deny what it grants"
 OFF_WINDOWS = "keep the project and $MUR_HOME in WSL's own file system, such as ~"
-_EVERYTHING = rights_for(WRITE) | CONNECT
 
 
 class Landlock(Backend):
-    """Stacks two rulesets. The large one leaves the private folders to the job's, and serves many jobs."""
+    """Gives each process one ruleset, made from its policy."""
 
     name = "landlock"
-
-    def __init__(self) -> None:
-        self._layers: WeakKeyDictionary[SharedRules, dict[bool, tuple[FileIO, PathRules]]] = (
-            WeakKeyDictionary()
-        )
-        self._around_private: PathRules | None = None
 
     async def start(self, spawner: Spawner) -> None:
         """It needs nothing of the fork server, and names what the kernel lacks in `gaps`."""
@@ -47,12 +37,11 @@ class Landlock(Backend):
         return "none" if not seccomp.available() else "landlock+seccomp" if abi() else "seccomp-only"
 
     def gaps(self) -> list[str]:
+        version = abi()
         gaps = {
-            "there is no Landlock, so a job's processes can read and write whatever the user can": not abi(),
-            "a job can truncate files outside its folders": 0 < abi() < landlock_rules.TRUNCATE_ABI,
-            "a job can signal the server and the user's other processes": 0
-            < abi()
-            < landlock_rules.SCOPES_ABI,
+            "there is no Landlock, so a job can read and write whatever the user can": not version,
+            "a job can truncate files outside its folders": 0 < version < TRUNCATE_ABI,
+            "a job can signal the server and the user's other processes": 0 < version < SCOPES_ABI,
             "there is no seccomp, so the network cannot be closed": not seccomp.available(),
         }
         return [gap for gap, present in gaps.items() if present]
@@ -62,37 +51,27 @@ class Landlock(Backend):
         return [WAY_OUT] if kernel.LINUX and has_sockets and abi() < UNIX_ABI else []
 
     def confine(self, policy: Policy, outer: Confinement | None) -> Confinement:
-        return LandlockConfinement(self, policy, outer)
+        return LandlockConfinement(policy, outer)
 
-    def rulesets(self, policy: Policy, tmp: str) -> tuple[int, int]:
-        """New descriptors, for the caller to close."""
-        own = policy.own | {tmp: access_at(policy.own, str(policy.spec.tmp))}
-        # Each command is its own Landlock domain, and must reach the sockets that the job's others made.
-        rights = {path: rights_for(access) | CONNECT * bool(access & CHANGE) for path, access in own.items()}
-        if not (self._around_private and self._around_private.fresh()):
-            # Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
-            closed = dict(zip(policy.private, (NONE, rights_for(LIST)), strict=True))
-            self._around_private = PathRules({"/": _EVERYTHING} | closed)
-            self._around_private.hold_open()
-        shared = self._shared_ruleset(policy)
-        parts = [self._around_private, PathRules(rights)]
-        return os.dup(shared.fileno()), landlock_rules.ruleset(parts, abstract_sockets=True)
 
-    def _shared_ruleset(self, policy: Policy) -> FileIO:
-        shared, connects = policy.shared(), policy.network.unix_sockets is True
-        layers = self._layers.setdefault(shared, {})
-        if connects not in layers or not layers[connects][1].fresh():
-            rights = {path: rights_for(access) for path, access in shared.rules.items()}
-            parts = [PathRules(rights | dict.fromkeys(policy.private, _EVERYTHING))]
-            if connects and abi() >= UNIX_ABI:
-                parts.append(PathRules({"/": CONNECT} | dict.fromkeys(SERVICE_MANAGERS + shared.denied, 0)))
-            layers[connects] = FileIO(landlock_rules.ruleset(parts, abstract_sockets=connects)), parts[0]
-        return layers[connects][0]
+def _ruleset(policy: Policy, tmp: str) -> int:
+    """A new descriptor, for the caller to close."""
+    # Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
+    rules = policy.rules | {SHORT_TMP: LIST, tmp: policy.access(str(policy.spec.tmp))}
+    parts = [{path: rights_for(access) for path, access in rules.items()}]
+    # Each command is its own Landlock domain, and must reach the sockets that the job's others made.
+    parts.append(
+        {path: CONNECT for path, access in rules.items() if access & CHANGE and policy.is_private(path)}
+    )
+    connects = policy.network.unix_sockets is True
+    if connects and abi() >= UNIX_ABI:
+        parts.append({"/": CONNECT} | dict.fromkeys((*SERVICE_MANAGERS, *policy.denied, *policy.private), 0))
+    return landlock_rules.ruleset(parts, abstract_sockets=connects)
 
 
 class LandlockConfinement(Confinement):
-    def __init__(self, backend: Landlock, policy: Policy, outer: Confinement | None) -> None:
-        self._backend, self._policy = backend, policy
+    def __init__(self, policy: Policy, outer: Confinement | None) -> None:
+        self._policy = policy
         if outer:
             self._short, self.home, self.tmp = None, outer.home, outer.tmp
         else:
@@ -105,7 +84,7 @@ class LandlockConfinement(Confinement):
         unix = bool(network.unix_sockets) or abi() >= UNIX_ABI
         return launch._replace(
             seccomp=seccomp.for_sockets("all" if network.open else "none", unix=unix),
-            rulesets=self._backend.rulesets(self._policy, self.tmp) if abi() else (),
+            rulesets=(_ruleset(self._policy, self.tmp),) if abi() else (),
         )
 
     async def close(self, *, emptied: bool) -> None:
