@@ -47,9 +47,10 @@ async def test_a_process_takes_input_through_a_pipe_or_a_terminal(mur, backend):
         with pytest.raises(BrokenPipeError):
             await process.send(b"late")
         asks = "read -p 'name? ' name </dev/tty; test -t 1 && echo hello $name; stty size"
-        code, said = await run(sandbox, asks, terminal=True, stdin=b"Ada\n")
-        assert code == 0
-        assert said.endswith("hello Ada\r\n40 120\r\n")
+        process = await sandbox.spawn(["bash", "-c", asks], terminal=True)
+        await process.send(b"Ada\n")
+        assert (await process.pump(output.extend)).code == 0
+        assert output.endswith(b"hello Ada\r\n40 120\r\n")
         assert await run(sandbox, "test -t 1") == (1, "")
 
 

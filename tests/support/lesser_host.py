@@ -40,7 +40,7 @@ def wsl():
     refuse(UNSHARE)
     system = os.uname()
     os.uname = lambda: os.uname_result((*system[:2], "6.6.87.2-microsoft-standard-WSL2", *system[3:]))
-    mounts.holding = lambda path: mounts.Mount("/", "/mnt/c", "9p", "C:", [])
+    mounts.holding = lambda path: mounts.MountEntry("/", "/mnt/c", "9p", "C:", [])
 
 
 def not_linux():

@@ -123,7 +123,8 @@ class Host:
 
     @asynccontextmanager
     async def throwaway_scope(self, grants: Capabilities, work: Path) -> AsyncIterator[Scope | None]:
-        scope = (await self.enforcer()).launcher.scope(grants.resources, work)
+        tree = (await self.enforcer()).launcher.tree
+        scope = tree.scope(grants.resources, work) if tree else None
         try:
             yield scope
         finally:
@@ -280,8 +281,6 @@ class Host:
                 await enforcer.launcher.close()
         for enforcer in self._enforcers:
             enforcer.backend.tidy()
-            if enforcer.launcher.tree:
-                enforcer.launcher.tree.drop_spares()
 
     async def _bury(self, launcher: Launcher) -> None:
         """A fork server that was killed could not clear its trees."""

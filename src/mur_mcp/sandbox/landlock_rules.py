@@ -105,10 +105,3 @@ def _grant(ruleset: int, path: str, rights: int, *, named: bool) -> None:
             _syscall()(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
     finally:
         os.close(descriptor)
-
-
-class PathRules(dict[str, int]):
-    def fresh(self) -> bool:
-        return False
-
-    def hold_open(self) -> None: ...

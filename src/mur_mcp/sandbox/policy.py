@@ -58,13 +58,6 @@ class Policy:
         self.redacted: list[str] = []
         self._fill_home(granted, given)
 
-    def shared(self) -> "Policy":
-        return self
-
-    @property
-    def own(self) -> Rules:
-        return {path: access for path, access in self.rules.items() if self.is_private(path)}
-
     def narrowed(self, spec: SandboxSpec) -> "Policy":
         return Policy(spec, Path(self.private[0]), self.defaults, self)
 
@@ -150,9 +143,6 @@ class Policy:
                 self.home_files[name] = _with_variables(copy.text, grants.env.allow)
                 self.redacted += [copy.source.replace(f"{home}/", "~/", 1)] * copy.lost_secret
         self.home_entries = {name: path for name, path in sorted(entries.items()) if readable(path)}
-
-
-SharedRules = Policy
 
 
 def _with_variables(text: str, granted: tuple[str, ...]) -> str:

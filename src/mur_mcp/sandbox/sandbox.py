@@ -2,7 +2,6 @@
 
 import errno
 import os
-import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,10 +17,7 @@ from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.errors import MurError, Refusal
 from mur_mcp.process import kernel
 from mur_mcp.process.listening import listens_on
-from mur_mcp.process.process import Process
-from mur_mcp.process.rlimits import rlimits
-from mur_mcp.process.spawner import Launch
-from mur_mcp.process.streams import Streams
+from mur_mcp.process.process import Process, Wiring
 from mur_mcp.sandbox import hints
 from mur_mcp.sandbox.backend import Confinement, Enforcer, Protection
 from mur_mcp.sandbox.cgroups.scopes import Scope
@@ -87,31 +83,13 @@ class Sandbox:
 
         `env` is added as it is, whatever the spec withholds.
         """
-        if any("\0" in word for word in argv):
-            raise MurError("E-ARG-001", "the command holds a NUL character", "remove it")
         await self._job.recover()
         tree, resources = self._job.tree, self.spec.capabilities.resources
         assert tree, "the spec said that it starts no process"
         with _making():
             confinement, variables = await self._prepared()
-        variables = variables | ({"TERM": "xterm-256color"} if terminal else {}) | dict(env)
-        program = self._job.environments.find(argv[0], variables.get("PATH"))
-        if tree.scope:
-            joins, limits = tree.scope.joins, rlimits(resources, scoped=True)
-        else:
-            joins, limits = [], await anyio.to_thread.run_sync(partial(rlimits, resources, scoped=False))
-        tree.require_open()
-        launch = Launch(program, list(argv), variables, str(self.cwd), joins, list(limits.items()), terminal)
-        with _making():
-            ends = await confinement.open_terminal() if terminal else None
-            launch = await confinement.wrap(launch)
-        given = None if interactive or terminal else self._input(stdin)
-        process = tree.start(
-            launch, argv[0], resources, Streams(given, split_stderr=split_stderr, terminal=ends)
-        )
-        if stdin and given is None:
-            self._job.serve(partial(process.send, stdin))
-        return process
+            wiring = Wiring(stdin, split_stderr, interactive, terminal)
+            return await tree.start(argv, confinement, variables | dict(env), self.cwd, resources, wiring)
 
     def open_file(self, path: str, mode: Mode) -> BinaryIO:
         """Sees what the job's processes see. Call it in one of anyio's worker threads."""
@@ -183,8 +161,6 @@ class Sandbox:
             confinement = self._confinement()
             if not self._ready or self._ready[0] is not confinement:
                 proxy_port = await self._start_proxy(confinement)
-                if (tree := self._job.tree) and not (tree.scope or tree.mark):
-                    tree.mark = await confinement.process_mark()
                 self._ready = (
                     confinement,
                     self._job.environments.variables(self._policy, confinement, proxy_port),
@@ -201,14 +177,6 @@ class Sandbox:
         return await edge.start_proxy(
             confinement, network.allow, job.denied_hosts.setdefault, job.serve, members
         )
-
-    def _input(self, content: bytes | None) -> int:
-        if content is None:
-            return os.open(os.devnull, os.O_RDONLY)
-        with tempfile.TemporaryFile(dir=self.spec.tmp) as file:
-            file.write(content)
-            file.seek(0)
-            return os.dup(file.fileno())
 
 
 @contextmanager
@@ -288,6 +256,4 @@ class JobContext:
         spec = self._spec
         if not (self.enforcer and spec.starts_processes):
             return None
-        launcher = self.enforcer.launcher
-        scope = launcher.scope(spec.capabilities.resources, spec.work)
-        return ProcessTree(launcher.spawner, scope, spec.stop_grace)
+        return ProcessTree(self.enforcer.launcher, spec.capabilities.resources, spec.work, spec.stop_grace)

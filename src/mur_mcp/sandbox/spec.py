@@ -78,16 +78,10 @@ class SandboxSpec:
     # Where the job finds its copy of `project`, if it has one. That is `project` itself under a `Bind`.
     copy: Path | None = None
 
-    # Until the callers pass `mounts`.
-    read: tuple[Path, ...] = ()
-    write: tuple[Path, ...] = ()
-    closed: tuple[Path, ...] = ()
-    views: tuple[View, ...] = ()
-
-    def __post_init__(self) -> None:
-        old = (*map(Closed, self.closed), *map(ReadOnly, self.read), *map(Writable, self.write), *self.views)
-        mounts = tuple(dict.fromkeys((*old, *self.mounts)))
-        vars(self).update(mounts=mounts, views=tuple(each for each in mounts if isinstance(each, View)))
+    @property
+    def views(self) -> list[View]:
+        """The mounts that show a job other files than the host has at a path."""
+        return [mount for mount in self.mounts if isinstance(mount, View)]
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def clone(path: str, *, recursive: bool = True) -> int:
         os.close(place)
 
 
-def attach(tree: int, at: str, flags: int = 0, *_: object) -> None:
+def attach(tree: int, at: str, flags: int = 0) -> None:
     make = flags & CREATE and (stat.S_IFDIR if stat.S_ISDIR(os.fstat(tree).st_mode) else stat.S_IFREG)
     place = open_place(at, make=make)
     try:

@@ -153,7 +153,7 @@ class Namespaces(Backend):
         return self.keeper.shared(name, make)
 
     def new_mounts(self, base: Kept | None, needs: list[Kept], planned: list[MountStep]) -> Kept:
-        mounts = [(*mount, ()) for mount in planned]
+        mounts = list(map(tuple, planned))
         return self.keeper.new("mounts", base and base.key, [kept.key for kept in needs], mounts, needs=needs)
 
     def stage(self, needs: list[Kept], *order: Any) -> str:
