@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from mur_mcp.config.capabilities import Filesystem, Network
+from mur_mcp.sandbox.policy import Writable
 from mur_mcp.sandbox.probe import self_check
-from mur_mcp.sandbox.spec import Writable
 from tests.support.sandboxes import sandboxes
 
 pytestmark = pytest.mark.anyio

@@ -9,7 +9,7 @@ import pytest
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.errors import MurError, Refusal
-from mur_mcp.sandbox.spec import Bind, Closed, Overlay, ReadOnly, Writable, tmp_layer_files
+from mur_mcp.sandbox.policy import Bind, Closed, Overlay, ReadOnly, Writable, tmp_layer_files
 from tests.support.mur import free_port
 from tests.support.sandboxes import OPEN, run, sandboxes
 

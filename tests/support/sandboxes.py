@@ -6,7 +6,7 @@ from itertools import count
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.sandbox.host import open_host
-from mur_mcp.sandbox.spec import SandboxSpec
+from mur_mcp.sandbox.policy import SandboxSpec
 
 OPEN = {"network": {"allow": ["*"], "unix_sockets": "own"}}
 

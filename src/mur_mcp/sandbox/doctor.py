@@ -11,10 +11,10 @@ from typing import NamedTuple
 from mur_mcp.config.capabilities import Capabilities, Network
 from mur_mcp.config.units import format_size
 from mur_mcp.process import kernel, seccomp
-from mur_mcp.sandbox.backend import Enforcer
 from mur_mcp.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, WAY_OUT, windows_drive
 from mur_mcp.sandbox.cgroups.scopes import Scope
 from mur_mcp.sandbox.host import Host
+from mur_mcp.sandbox.sandbox import Enforcer
 
 _DELEGATE = (
     "as root: mkdir -p /etc/systemd/system/user@.service.d && "

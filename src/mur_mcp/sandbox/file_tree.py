@@ -26,6 +26,7 @@ from mur_mcp.sandbox.policy import (
     READ,
     READ_FILES,
     SERVICE_MANAGERS,
+    Overlay,
     Policy,
     Rules,
     access_at,
@@ -33,8 +34,8 @@ from mur_mcp.sandbox.policy import (
     inside,
     on_disk,
     parent_of,
+    tmp_layer_files,
 )
-from mur_mcp.sandbox.spec import Overlay, tmp_layer_files
 
 # A closed folder can be passed through, to what is reopened in it, but not listed.
 _CLOSED, _OPEN = 0o111, 0o755

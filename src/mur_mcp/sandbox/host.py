@@ -1,4 +1,4 @@
-"""This machine as a place to run jobs: the choice of a back end, and what that enforces of a capsule."""
+"""This machine as a place to run jobs: the choice of a back end, and the making of sandboxes."""
 
 import errno
 import logging
@@ -18,7 +18,7 @@ from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError, warning
 from mur_mcp.process import kernel, rlimits
-from mur_mcp.sandbox.backend import DOCTOR, Backend, Enforcer, Protection, io_warnings
+from mur_mcp.sandbox.backend import Backend
 from mur_mcp.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, Landlock, windows_drive
 from mur_mcp.sandbox.backends.namespaces import Namespaces
 from mur_mcp.sandbox.backends.seatbelt import Seatbelt
@@ -28,10 +28,9 @@ from mur_mcp.sandbox.cgroups.scopes import Scope, destroy
 from mur_mcp.sandbox.defaults import Defaults
 from mur_mcp.sandbox.environment import Environments
 from mur_mcp.sandbox.own_folders import sweep_short_tmp
-from mur_mcp.sandbox.policy import Policy
+from mur_mcp.sandbox.policy import Policy, SandboxSpec
 from mur_mcp.sandbox.probe import self_check
-from mur_mcp.sandbox.sandbox import JobContext, Sandbox
-from mur_mcp.sandbox.spec import SandboxSpec
+from mur_mcp.sandbox.sandbox import DOCTOR, Enforcer, JobContext, Protection, Sandbox, io_warnings
 from mur_mcp.sandbox.tool_settings import stamp
 
 _DISK_TROUBLE = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EMFILE)]

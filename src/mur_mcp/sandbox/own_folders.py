@@ -10,7 +10,7 @@ from pathlib import Path
 
 import anyio
 
-from mur_mcp.process.identity import process_identity
+from mur_mcp.process.kernel import process_identity
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.sandbox.policy import SHORT_TMP, Policy, inside, parent_of
 

@@ -13,8 +13,8 @@ import anyio
 
 from mur_mcp.config.capabilities import Capabilities, Filesystem, Network
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.sandbox.policy import ReadOnly, SandboxSpec
 from mur_mcp.sandbox.sandbox import Sandbox
-from mur_mcp.sandbox.spec import ReadOnly, SandboxSpec
 
 OpenSandbox = Callable[[SandboxSpec], AbstractAsyncContextManager[Sandbox]]
 

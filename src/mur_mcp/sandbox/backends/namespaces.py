@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from io import FileIO
 from typing import Any
 
@@ -22,8 +22,7 @@ from mur_mcp.sandbox import file_tree, landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.file_tree import TMP_FOLDERS, TMPDIR, FileTree, MountStep
 from mur_mcp.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, abi
-from mur_mcp.sandbox.policy import CHANGE, Policy, entries_of
-from mur_mcp.sandbox.spec import tmp_layer_files
+from mur_mcp.sandbox.policy import CHANGE, Policy, entries_of, tmp_layer_files
 
 # Root owns these, so its jobs could change the kernel's settings without any capability.
 _ROOT_WRITES_IN_PROC = "sys sysrq-trigger irq bus fs acpi scsi asound mtrr dynamic_debug"
@@ -110,6 +109,12 @@ class Namespaces(Backend):
         await spawner.ask("isolate")
         self.keeper = Keeper(spawner)
 
+    def confines(self) -> bool:
+        return True
+
+    def gaps(self) -> list[str]:
+        return []
+
     def tier(self) -> str:
         return "namespaces+seccomp" + "+landlock" * (abi() >= SCOPES_ABI)
 
@@ -162,6 +167,11 @@ class Namespaces(Backend):
         return needs[-1].staged
 
 
+@cache
+def _abstract_sockets_closed() -> int:
+    return landlock_rules.ruleset([], abstract_sockets=False, handled=0)
+
+
 def _inode(path: str) -> int:
     try:
         return os.lstat(path).st_ino
@@ -208,7 +218,7 @@ class JobNamespaces(Confinement):
         if sockets is False and abi() >= UNIX_ABI:
             rulesets.append(await self._own_sockets_alone())
         elif sockets is not True and not self._network and abi() >= SCOPES_ABI:
-            rulesets.append(landlock_rules.ruleset([], abstract_sockets=False, handled=0))
+            rulesets.append(os.dup(_abstract_sockets_closed()))
         keys = tuple(kept.key for kept in (self._pids, self._ipc, self._network, self._mounts) if kept)
         unix = bool(sockets) or abi() >= UNIX_ABI
         filtered = seccomp.for_sockets("internet" if self._network else "all", unix=unix)
