@@ -8,8 +8,7 @@ from pydantic import TypeAdapter
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.fleet import FleetFile
-from mur_mcp.config.manifest import ArtifactEntry, ArtifactManifest, Inference, Manifest
-from mur_mcp.config.mcp_servers import McpServer
+from mur_mcp.config.manifest import ArtifactEntry, ArtifactManifest, Inference, Manifest, McpServer
 from mur_mcp.config.models import Model
 from mur_mcp.config.yaml_file import Bounds, Section
 from tests.support.mur import REPOSITORY

@@ -14,10 +14,10 @@ from mur_mcp.config.manifest import (
     ArtifactManifest,
     Inference,
     Manifest,
+    McpServer,
     Policy,
     ToolRule,
 )
-from mur_mcp.config.mcp_servers import McpServer
 from mur_mcp.config.models import Model
 from mur_mcp.config.yaml_file import load
 from mur_mcp.errors import MurError, quoted
@@ -70,9 +70,7 @@ def installed(store: Path, name: str, version: str | None = None) -> Path | None
 def payload_of(manifest: ArtifactManifest, folder: Path) -> Path:
     """The file to run or read, which must be there along with every file the manifest requires."""
     if manifest.runtime == "skill":
-        payload = next(
-            (file for file in folder.iterdir() if file.name.lower() == "skill.md"), folder / "skill.md"
-        )
+        payload = next(folder.glob("[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"), folder / "skill.md")
     elif manifest.native:
         payload = folder / "bin" / manifest.name.rpartition("/")[2]
     else:
@@ -103,15 +101,8 @@ def find_artifact(entry: ArtifactEntry, capsule_folder: Path, store: Path) -> Ar
 Kind = Literal["command", "agent", "script", "tool"]
 Origin = Literal["capsule", "profile", "installed", "bundled"]
 
-AGENT_TOOLS = (
-    "read_file",
-    "write_file",
-    "edit_file",
-    "request_input",
-    "post_message",
-    "spawn_capsule",
-    "fleet_run",
-)
+_FILE_TOOLS = ("read_file", "write_file", "edit_file")
+AGENT_TOOLS = (*_FILE_TOOLS, "request_input", "post_message", "spawn_capsule", "fleet_run")
 # Talking to the caller or the team changes nothing, so even a profile needs no approval for it.
 _HARMLESS_TOOLS = ("request_input", "post_message")
 
@@ -216,9 +207,9 @@ class Capsule:
         grants = self.manifest.capabilities
         names = [*grants.shell.allow, *(tool.name for tool in self.artifacts_of("tool"))]
         if self.kind == "agent":
-            writers = [] if "." in grants.filesystem.read_only else ["write_file", "edit_file"]
+            files = _FILE_TOOLS[:1] if "." in grants.filesystem.read_only else _FILE_TOOLS
             helpers = ["spawn_capsule"] * bool(self.children) + ["fleet_run"] * self.may_run_fleets
-            names = ["read_file", *writers, "request_input", "post_message", *names, *helpers]
+            names = [*files, "request_input", "post_message", *names, *helpers]
         return list(dict.fromkeys(names))
 
     def grants_tool(self, name: str) -> bool:

@@ -1,13 +1,21 @@
-"""The capsules and fleets that exist. Files are read on each look-up, so edits apply to the next dispatch."""
+"""The capsules and fleets that exist, and the models that an agent uses.
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+Files are read on each look-up, so edits apply to the next dispatch.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, get_args
 
-from mur_mcp.config import agent_clis, model_choice, overrides, yaml_file
+from pydantic import SecretStr
+
+from mur_mcp.config import agent_clis, overrides, yaml_file
+from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.capsule import (
     MANIFEST,
     Artifact,
@@ -22,8 +30,8 @@ from mur_mcp.config.capsule import (
 )
 from mur_mcp.config.fleet import DEFAULT_ROUTER, Fleet, FleetFile
 from mur_mcp.config.home import BUNDLED, Home
-from mur_mcp.config.manifest import ArtifactEntry, ArtifactManifest, Manifest
-from mur_mcp.config.models import ModelsFile
+from mur_mcp.config.manifest import ArtifactEntry, ArtifactManifest, Gateway, Inference, Manifest
+from mur_mcp.config.models import AGENT_CLIS, Model, ModelsFile
 from mur_mcp.config.profile import Profile
 from mur_mcp.config.settings import Settings
 from mur_mcp.config.yaml_file import Checked, S, check, load, load_optional
@@ -31,6 +39,18 @@ from mur_mcp.errors import MurError, nearest, quoted, warning
 
 MAX_SPAWN_DEPTH = 3
 _HOME_FOLDERS = {"capsules": MANIFEST, "agents": "profile.yaml", "fleets": "fleet.yaml"}
+
+_DRIVERS = {"murmur-driver-openai": "openai", "murmur-driver-anthropic": "anthropic"}
+_MODEL_FOR_KEY = {"anthropic": "claude-sonnet-5-5", "openai": "gpt-5.5"}
+VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
+
+_NO_MODEL = """\
+set ANTHROPIC_API_KEY or OPENAI_API_KEY in the server's environment, or add these lines.
+To {home.models}:
+models:
+  local: {{provider: ollama, model: qwen3-coder}}
+To {home.config}:
+default_model: local"""
 
 Overridable = Literal["capsules", "fleets"]
 
@@ -70,10 +90,10 @@ class Catalog:
         return self._config_file.value
 
     def capsule_entries(self) -> dict[str, Entry]:
-        return _first_wins(self._capsule_files(None))
+        return _by_name(self._capsule_files(None))
 
     def fleet_entries(self) -> dict[str, Entry]:
-        return _first_wins(self._fleet_files(None))
+        return _by_name(self._fleet_files(None))
 
     def find_capsule(self, name: str) -> Entry | None:
         return next(self._capsule_files(name), None) if name else None
@@ -89,22 +109,21 @@ class Catalog:
     def declared(self, entry: Entry) -> Capsule:
         """The capsule as its file describes it, before its models, prompts and artifacts are found."""
         self._require_well_named(entry)
-        if entry.origin == "profile":
-            profile = load(Profile, entry.file)
-            own = Checked(check(Manifest, profile.value.as_manifest(), entry.file).value, profile.warnings)
-            loaded = self._overridden(own, entry, "capsules")
-            stale = profile.stale + loaded.stale
-            return Capsule(entry.name, "agent", "profile", entry.file, loaded.value, loaded.warnings, stale)
-        if yaml_file.read(entry.file).get("runtime"):
-            return _lone_tool(entry, self._overridden(load(ArtifactManifest, entry.file), entry, "capsules"))
-        loaded = self._overridden(load(Manifest, entry.file), entry, "capsules")
+        name, origin, file = entry.name, entry.origin, entry.file
+        if origin == "profile":
+            profile = load(Profile, file)
+            converted = check(Manifest, profile.value.as_manifest(), file).value
+            own = Checked(converted, profile.warnings, profile.stale)
+        elif yaml_file.read(file).get("runtime"):
+            return _lone_tool(entry, self._overridden(load(ArtifactManifest, file), entry, "capsules"))
+        else:
+            own = load(Manifest, file)
+        loaded = self._overridden(own, entry, "capsules")
         manifest = loaded.value
         component = None if manifest.inference else component_in(entry.file.parent)
         kind: Kind = "agent" if manifest.inference else "script" if component else "command"
         warnings = loaded.warnings + _literal_key_warnings(manifest, entry.file)
-        return Capsule(
-            entry.name, kind, entry.origin, entry.file, manifest, warnings, loaded.stale, component
-        )
+        return Capsule(name, kind, origin, file, manifest, warnings, loaded.stale, component)
 
     def capsule(self, name: str) -> Capsule:
         return self.resolved(self.entry(name))
@@ -116,22 +135,15 @@ class Catalog:
         if entry.name in parents or len(parents) > MAX_SPAWN_DEPTH:
             what = f"spawn.allow loops or nests deeper than {MAX_SPAWN_DEPTH}: {' → '.join(lineage)}"
             raise MurError("E-MAN-003", what, f"shorten the chain in {entry.file}", entry.file.name)
-        declared = tuple(
-            find_artifact(item, entry.file.parent, self.home.artifacts)
-            for item in manifest.artifacts
-            if item.runtime != "driver"
-        )
-        children = tuple(
-            self.resolved(self.entry(name), lineage) for name in manifest.capabilities.spawn.allow
-        )
+        listed = (item for item in manifest.artifacts if item.runtime != "driver")
+        declared = tuple(find_artifact(item, entry.file.parent, self.home.artifacts) for item in listed)
+        children = tuple(self.resolved(self.entry(n), lineage) for n in manifest.capabilities.spawn.allow)
         capsule = replace(capsule, artifacts=capsule.artifacts + declared, children=children)
         if manifest.inference is None:
             return capsule
         return replace(
             capsule,
-            models=model_choice.choose(
-                manifest, manifest.inference, self.home, self.settings.default_model, self._manifest_named
-            ),
+            models=self._chain(manifest, manifest.inference),
             system_prompt=system_prompt(capsule, manifest.inference),
             may_run_fleets=entry.name in self.settings.fleet_run.agents,
             warnings=capsule.warnings + self._models_warnings(),
@@ -147,9 +159,7 @@ class Catalog:
         if spec.router in (None, DEFAULT_ROUTER):
             spec = spec.model_copy(update={"router": self.find_capsule(DEFAULT_ROUTER) and DEFAULT_ROUTER})
         if spec.loop.needs_router and not spec.router:
-            what = (
-                f"done_when {quoted(spec.loop.done_when)} needs a router to judge it, and the fleet has none"
-            )
+            what = f"done_when {quoted(spec.loop.done_when)} needs a router to judge it, and there is none"
             remedy = f"write `command:LINE` or `marker:TEXT`, or name a router, in {entry.file}"
             raise MurError("E-MAN-003", what, remedy, entry.file.name)
         if spec.loop.trigger != "manual":
@@ -174,14 +184,45 @@ class Catalog:
                 lines.append(str(error))
         return list(dict.fromkeys(lines))
 
-    def _manifest_named(self, name: str) -> Manifest | None:
-        entry = self.find_capsule(name)
-        return self.declared(entry).manifest if entry else None
+    def _chain(self, manifest: Manifest, inference: Inference) -> tuple[Model, ...]:
+        """An agent's model, then its fallbacks."""
+        variables = manifest.capabilities.env.allow
+        if inference.transport != "http":
+            return (agent_clis.cli_model(inference, variables),)
+        if inference.model and not inference.model_ref:
+            first = _as_cli(_declared(manifest, inference, inference.model), variables)
+        elif name := inference.model_ref or self.settings.default_model:
+            first = self._model_or_cli(name, variables)
+        else:
+            first = _from_environment(manifest, self.home)
+        if isinstance(first, CliModel):
+            return (first.model_copy(update={"command": inference.command or first.command}),)
+        chain = (first, *map(self._model, inference.fallback_chain))
+        sizes = {"max_tokens": inference.max_tokens, "context_window": manifest.context.max_tokens}
+        return tuple(model.model_copy(update={key: n for key, n in sizes.items() if n}) for model in chain)
+
+    @cached_property
+    def _models(self) -> Checked[ModelsFile]:
+        return load_optional(ModelsFile, self.home.models)
+
+    def _model(self, name: str, others: Iterable[str] = ()) -> Model:
+        if name not in (models := self._models.value.models):
+            remedy = f"{nearest(name, [*models, *others])} ({self.home.models})"
+            raise MurError("E-RUN-005", f"no model named {quoted(name)}", remedy, self.home.models.name)
+        return models[name]
+
+    def _model_or_cli(self, name: str, variables: tuple[str, ...]) -> Model:
+        """A key of models.yaml, or else a capsule that drives an agent CLI."""
+        entry = None if name in self._models.value.models else self.find_capsule(name)
+        named = self.declared(entry).manifest if entry else None
+        if named and named.inference and named.inference.transport != "http":
+            return agent_clis.cli_model(named.inference, variables + named.capabilities.env.allow)
+        return _as_cli(self._model(name, agent_clis.NAMES), variables)
 
     def _models_warnings(self) -> tuple[str, ...]:
         # An agent that takes a model from a broken file has been refused by now.
         with suppress(MurError):
-            return load_optional(ModelsFile, self.home.models).warnings
+            return self._models.warnings
         return ()
 
     def _unread_files(self) -> Iterator[tuple[Path, str]]:
@@ -200,7 +241,9 @@ class Catalog:
     def _require_well_named(self, entry: Entry) -> None:
         # A file that a person names on the command line may be called anything, and lie anywhere.
         if entry.origin in ("capsule", "profile") and self._is_listed(entry):
-            yaml_file.refuse_bad_folder_name(entry.file.parent)
+            if not yaml_file.NAME.fullmatch(entry.name):
+                what = f"the folder {quoted(entry.name)} is not named with letters, digits, '.', '_' and '-'"
+                raise MurError("E-MAN-003", what, f"rename {entry.file.parent}, to at most 64 of those")
             yaml_file.refuse_misnamed(entry.file)
 
     def _is_listed(self, entry: Entry) -> bool:
@@ -222,20 +265,17 @@ class Catalog:
         yield from _within(self.home.root / "agents", "profile.yaml", "profile", name)
         for folder in self.extra_folders:
             yield from _within(folder, MANIFEST, "capsule", name)
-        if self.home.artifacts.is_dir():
-            yield from (entry for entry in self._installed() if name in (None, entry.name))
+        for stored in yaml_file.names_in(self.home.artifacts):
+            short = stored.rpartition("+")[2]
+            place = name in (None, short) and installed(self.home.artifacts, stored.replace("+", "/"))
+            if place and _runs_alone(place / MANIFEST):
+                yield Entry(short, "installed", place / MANIFEST)
         # An agent CLI that is absent is not listed; asked for by name, it says what is missing.
         bundled, overridden = _within(BUNDLED, MANIFEST, "bundled", name), {}
         # A broken config.yaml refuses work, but hides no entry.
         with suppress(MurError):
             overridden = self.settings.capsules
         yield from (each for each in bundled if name or agent_clis.offered(each.name, overridden))
-
-    def _installed(self) -> Iterator[Entry]:
-        for stored in sorted(self.home.artifacts.iterdir()):
-            folder = installed(self.home.artifacts, stored.name.replace("+", "/"))
-            if folder and _runs_alone(folder / MANIFEST):
-                yield Entry(stored.name.rpartition("+")[2], "installed", folder / MANIFEST)
 
     def _fleet_files(self, name: str | None) -> Iterator[Entry]:
         for folder in (self.home.root / "fleets", *self.extra_folders):
@@ -247,11 +287,10 @@ def _within(folder: Path, file_name: str, origin: Origin, name: str | None) -> I
     return (Entry(file.parent.name, origin, file) for file in yaml_file.files_named(file_name, folder, name))
 
 
-def _first_wins(entries: Iterator[Entry]) -> dict[str, Entry]:
+def _by_name(entries: Iterator[Entry]) -> dict[str, Entry]:
+    """The first of each name."""
     found: dict[str, Entry] = {}
-    for entry in entries:
-        found.setdefault(entry.name, entry)
-    return found
+    return {entry.name: found.setdefault(entry.name, entry) for entry in entries}
 
 
 def _runs_alone(file: Path) -> bool:
@@ -268,13 +307,7 @@ def _lone_tool(entry: Entry, loaded: Checked[ArtifactManifest]) -> Capsule:
         raise MurError("E-MAN-003", what, "list it under a capsule's `artifacts`", entry.file.name)
     folder = entry.file.parent
     tool = Artifact("tool", ArtifactEntry(name=own.name), own, folder, payload_of(own, folder))
-    manifest = Manifest(
-        name=own.name,
-        version=own.version,
-        description=own.description,
-        capabilities=own.capabilities,
-        limits=own.limits,
-    )
+    manifest = Manifest(**{key: value for key, value in own if key in Manifest.model_fields})
     return Capsule(entry.name, "tool", entry.origin, entry.file, manifest, loaded.warnings, artifacts=(tool,))
 
 
@@ -291,6 +324,52 @@ def _refuse_the_unrunnable(capsule: Capsule) -> None:
 def _literal_key_warnings(manifest: Manifest, file: Path) -> tuple[str, ...]:
     holders = [manifest.inference, *(entry.gateway for entry in manifest.artifacts)]
     keys = [holder.api_key.get_secret_value() for holder in holders if holder and holder.api_key]
-    if all(model_choice.VARIABLE.fullmatch(key) for key in keys):
+    if all(VARIABLE.fullmatch(key) for key in keys):
         return ()
     return (warning("W-SEC-004", "api_key is written in the file", file=file.name),)
+
+
+def _as_cli(model: Model, variables: tuple[str, ...]) -> Model:
+    """`provider: claude` or `codex` without an address is that program, at the entry's prices."""
+    if model.provider not in AGENT_CLIS or model.base_url:
+        return model
+    cli = agent_clis.cli_model(Inference(transport="process", command=model.provider), variables)
+    return cli.model_copy(update=model.model_dump(exclude_unset=True))
+
+
+def _declared(manifest: Manifest, inference: Inference, name: str) -> Model:
+    driver = inference.driver.artifact
+    provider = _DRIVERS.get(driver.rpartition("/")[2]) if driver else inference.provider
+    if provider is None:
+        remedy = f"set inference.model_ref, or inference.driver.artifact to {' or '.join(_DRIVERS)}"
+        if driver:
+            raise MurError(
+                "E-RUN-006", f"custom driver components such as {quoted(driver)} are not run", remedy
+            )
+        raise MurError("E-RUN-005", f"no driver is set for model {quoted(name)}", remedy)
+    entry = next((entry for entry in manifest.artifacts if entry.name == driver), None)
+    gateway = (entry and entry.gateway) or Gateway()
+    params = {**(entry.config if entry else {}), **inference.driver.config}
+    return Model(
+        provider=provider,
+        model=name,
+        base_url=gateway.endpoint or inference.endpoint,
+        secret=_reference(gateway.api_key or inference.api_key),
+        params=params,
+    )
+
+
+def _reference(key: SecretStr | None) -> SecretStr | None:
+    if key is None:
+        return None
+    variable = VARIABLE.fullmatch(key.get_secret_value())
+    return SecretStr(f"env:{variable[1]}" if variable else f"text:{key.get_secret_value()}")
+
+
+def _from_environment(manifest: Manifest, home: Home) -> Model:
+    for provider, name in _MODEL_FOR_KEY.items():
+        if os.environ.get(variable := f"{provider.upper()}_API_KEY"):
+            base_url, key = os.environ.get(f"{provider.upper()}_BASE_URL"), SecretStr(f"env:{variable}")
+            return Model(provider=provider, model=name, base_url=base_url, secret=key)
+    remedy = ".\nOr ".join([*agent_clis.selecting_lines(home), _NO_MODEL.format(home=home)])
+    raise MurError("E-RUN-005", f"no model is configured for {quoted(manifest.name)}", remedy)

@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from mur_mcp.config.capabilities import MIB, HostPath
+from mur_mcp.config.capabilities import MIB, Filesystem
 from mur_mcp.config.limits import Limits
-from mur_mcp.config.manifest import ToolRules
-from mur_mcp.config.mcp_servers import McpServers
+from mur_mcp.config.manifest import McpServers, ToolRules
 from mur_mcp.config.units import Count
 from mur_mcp.config.yaml_file import Section
 
@@ -19,14 +18,6 @@ class ProfileModel(Section):
     provider: str
     name: str
     params: dict[str, Any] = Field(default_factory=dict)
-
-
-class Paths(Section):
-    """Host paths that the agent may or may not use."""
-
-    read: tuple[HostPath, ...] = ()
-    write: tuple[HostPath, ...] = ()
-    deny: tuple[HostPath, ...] = ()
 
 
 class Outbound(Section):
@@ -73,7 +64,7 @@ class Entitlements(ToolRules):
 
     open_ended = True
 
-    filesystem: Paths = Field(default_factory=Paths)
+    filesystem: Filesystem = Field(default_factory=Filesystem)
     network: ProfileNetwork = Field(default_factory=ProfileNetwork)
     processes: Processes = Field(default_factory=Processes)
     limits: ProcessLimits = Field(default_factory=ProcessLimits)
@@ -121,7 +112,7 @@ class Profile(Section):
             "capabilities": {
                 "shell": {"allow": programs},
                 "network": {"allow": hosts},
-                "filesystem": grants.filesystem.model_dump(),
+                "filesystem": grants.filesystem,
                 "resources": {
                     "cpu_seconds": bounds.cpu_seconds,
                     "cgroup_memory_bytes": bounds.memory_mb and bounds.memory_mb * MIB,

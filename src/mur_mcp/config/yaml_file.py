@@ -83,12 +83,6 @@ def refuse_misnamed(wanted: Path) -> None:
         raise MurError("E-MAN-002", f"is not read: only {wanted.name} is", f"{verb} {wanted}", found.name)
 
 
-def refuse_bad_folder_name(folder: Path) -> None:
-    if not NAME.fullmatch(folder.name):
-        what = f"the folder {quoted(folder.name)} is not named with letters, digits, '.', '_' and '-' alone"
-        raise MurError("E-MAN-003", what, f"rename it in {folder.parent}, to at most 64 of those")
-
-
 def files_named(file_name: str, folder: Path, name: str | None) -> Iterator[Path]:
     """`folder/NAME/file_name` for each NAME, or the one given, where that file is or is meant to be."""
     for each in [name] if name and NAME.fullmatch(name) else names_in(folder):

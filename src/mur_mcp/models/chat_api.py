@@ -46,9 +46,7 @@ class CallAssembler:
         # Mistral's word for no id is "null".
         given_id = "" if part.get("id") in (None, "null") else str(part["id"])
         name, arguments = function.get("name") or "", function.get("arguments")
-        fragment = (
-            arguments if isinstance(arguments, str) else "" if arguments is None else json.dumps(arguments)
-        )
+        fragment = (arguments or "") if isinstance(arguments, str | None) else json.dumps(arguments)
         if not (given_id or name or fragment or part.get("extra_content")):
             return 0
         call = self._continued(index, given_id, name, fragment)
@@ -144,12 +142,8 @@ def _message(model: Model, message: Message, prefix: str, ids: str) -> Json:
     if message.prefix != prefix and is_family(model, "claude|anthropic"):
         said.pop("reasoning_details", None)
     calls = [
-        {
-            "id": wire_id(call.id, ids),
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-            **private.get("calls", {}).get(call.id, {}),
-        }
+        {"id": wire_id(call.id, ids), "type": "function", "function": call.as_function()}
+        | private.get("calls", {}).get(call.id, {})
         for call in message.tool_calls
     ]
     return said | {"tool_calls": calls} if calls else said
@@ -192,11 +186,7 @@ class ChatDraft(Draft):
         if model.stream and model.provider != "mistral":
             body["stream_options"] = {"include_usage": True}
         if request.tools:
-            functions = (
-                {"name": t.name, "description": t.description, "parameters": t.input_schema}
-                for t in request.tools
-            )
-            body["tools"] = [{"type": "function", "function": function} for function in functions]
+            body["tools"] = [{"type": "function", "function": tool.as_function()} for tool in request.tools]
         if bound := reply_bound(model):
             body[chat_field(model)] = bound
         if model.provider == "openrouter" and is_family(model, "claude|anthropic"):
@@ -282,10 +272,6 @@ class ChatDraft(Draft):
         if self._thinking and self.model.provider == "mistral":
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": "".join(self._thinking)}]}
             message["content"] = [thought, *([{"type": "text", "text": self.text}] if self.text else [])]
-        kept = {
-            "message": {name: value for name, value in message.items() if value},
-            "calls": {
-                call.id: {"extra_content": call.extra_content} for call in self._settled if call.extra_content
-            },
-        }
+        calls = {c.id: {"extra_content": c.extra_content} for c in self._settled if c.extra_content}
+        kept = {"message": {name: value for name, value in message.items() if value}, "calls": calls}
         return kept if any(kept.values()) else None

@@ -20,10 +20,9 @@ from mur_mcp.models import prices
 from mur_mcp.models.chat_api import ChatDraft
 from mur_mcp.models.draft import CONTEXT_FULL, Draft
 from mur_mcp.models.exchange import Pacer, Trouble, exchange, silence_bounds
-from mur_mcp.models.keys import check_key
 from mur_mcp.models.messages import ContextOverflow, ModelReply, ModelRequest, ReasoningRefused, ReplyListener
 from mur_mcp.models.messages_api import MessagesDraft
-from mur_mcp.models.providers import API_PATHS, BOUND_FIELDS, Api, api_of, corrected, endpoint
+from mur_mcp.models.providers import API_PATHS, BOUND_FIELDS, Api, api_of, check_key, corrected, endpoint
 from mur_mcp.models.responses_api import ResponsesDraft
 
 _CONNECT_SECS = 30

@@ -6,7 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from pydantic_core import from_json
@@ -43,25 +43,28 @@ def _well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+@dataclass
 class Draft(ABC):
     """One request in a wire format, and its reply so far."""
 
     ENDINGS: ClassVar[dict[str, Ending]]
 
-    def __init__(self, model: Model, on_text: Callable[[str], None]) -> None:
-        self.model, self._on_text = model, on_text
-        self._shown = 0
-        # Set by a reply that declines the task, though it ends as any other does.
-        self.refused = False
-        self.pieces: list[str] = []
-        self.calls: dict[object, CallDraft] = {}
-        self.usage = Usage()
-        self.finish_reason: str | None = None
-        # Set when nothing more will come, usage included.
-        self.closed = False
-        # How much the model has produced, reasoning included. It grows only on real progress.
-        self.chars = 0
-        self._half_character = ""
+    model: Model
+    on_text: Callable[[str], None]
+    pieces: list[str] = field(default_factory=list)
+    calls: dict[object, CallDraft] = field(default_factory=dict)
+    # The format's own blocks or items, by index, which may have to go back with the next request.
+    parts: dict[object, Json] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
+    finish_reason: str | None = None
+    # Set by a reply that declines the task, though it ends as any other does.
+    refused: bool = False
+    # Set when nothing more will come, usage included.
+    closed: bool = False
+    # How much the model has produced, reasoning included. It grows only on real progress.
+    chars: int = 0
+    _shown: int = 0
+    _half_character: str = ""
 
     def headers(self, key: str | None) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"} if key else {}
@@ -94,7 +97,7 @@ class Draft(ABC):
         """Passes on the text that is new: once for all the events that arrived together."""
         if len(self.pieces) > self._shown:
             new, self._shown = "".join(self.pieces[self._shown :]), len(self.pieces)
-            self._on_text(new)
+            self.on_text(new)
 
     def add_arguments(self, call: CallDraft, delta: str | None) -> None:
         call.arguments += delta or ""

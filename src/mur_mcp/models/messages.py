@@ -25,6 +25,9 @@ class ToolCall(_Frozen):
     name: str
     arguments: dict[str, Any]
 
+    def as_function(self) -> dict[str, str]:
+        return {"name": self.name, "arguments": json.dumps(self.arguments)}
+
 
 class ToolSpec(_Frozen):
     """A tool as the model is told of it."""
@@ -32,6 +35,9 @@ class ToolSpec(_Frozen):
     name: str
     description: str
     input_schema: dict[str, Any]
+
+    def as_function(self) -> dict[str, Any]:
+        return {"name": self.name, "description": self.description, "parameters": self.input_schema}
 
 
 class Message(_Frozen):

@@ -1,10 +1,8 @@
 """Anthropic's Messages API."""
 
 import json
-from collections.abc import Callable
 from typing import ClassVar
 
-from mur_mcp.config.models import Model
 from mur_mcp.models.draft import CallDraft, Draft, Json, StreamError, wire_id
 from mur_mcp.models.messages import Ending, Message, ModelRequest
 from mur_mcp.models.providers import default_bound, reply_bound
@@ -29,11 +27,6 @@ class MessagesDraft(Draft):
         "refusal": "refusal",
         "pause_turn": "paused",
     }
-
-    def __init__(self, model: Model, on_text: Callable[[str], None]) -> None:
-        super().__init__(model, on_text)
-        self._blocks: dict[object, Json] = {}
-        self._counts: dict[str, int] = {}
 
     def headers(self, key: str | None) -> dict[str, str]:
         return {"anthropic-version": _VERSION} | ({"x-api-key": key} if key else {})
@@ -60,12 +53,8 @@ class MessagesDraft(Draft):
 
     def _content(self, message: Message, prefix: str) -> list[Json]:
         if message.role == "tool":
-            result = {
-                "tool_use_id": _plain_id(message.tool_call_id),
-                "content": message.text,
-                "is_error": message.is_error,
-            }
-            return [{"type": "tool_result", **result}]
+            result = {"tool_use_id": _plain_id(message.tool_call_id), "is_error": message.is_error}
+            return [{"type": "tool_result", "content": message.text, **result}]
         said = [{"type": "text", "text": message.text}] if message.text.strip() else []
         calls = [
             {"type": "tool_use", "id": _plain_id(call.id), "name": call.name, "input": call.arguments}
@@ -99,7 +88,7 @@ class MessagesDraft(Draft):
         self.finish_reason = response.get("stop_reason")
 
     def _open(self, index: object, block: Json) -> None:
-        self._blocks[index] = block
+        self.parts[index] = block
         if block["type"] == "text":
             self.add_text(block.get("text"))
         elif block["type"] == "tool_use":
@@ -111,7 +100,7 @@ class MessagesDraft(Draft):
         if delta["type"] == "input_json_delta" and index in self.calls:
             self.add_arguments(self.calls[index], delta["partial_json"])
         elif field := _BLOCK_FIELDS.get(delta["type"]):
-            block = self._blocks.setdefault(index, {"type": "text"})
+            block = self.parts.setdefault(index, {"type": "text"})
             block[field] = (block.get(field) or "") + delta[field]
             if field == "text":
                 self.add_text(delta[field])
@@ -119,25 +108,17 @@ class MessagesDraft(Draft):
                 self.chars += len(delta[field])
 
     def _count(self, usage: Json | None) -> None:
-        self._counts |= {name: count for name, count in (usage or {}).items() if isinstance(count, int)}
-        counts, total = self._counts, self.usage
-        total.cache_read, total.cache_write = (
-            counts.get(f"cache_{kind}_input_tokens", 0) for kind in ("read", "creation")
-        )
+        counts, total = {key: n for key, n in (usage or {}).items() if isinstance(n, int)}, self.usage
         # Anthropic leaves cached tokens out of input_tokens.
-        total.input = counts.get("input_tokens", 0) + total.cache_read + total.cache_write
-        total.output = counts.get("output_tokens", 0)
+        uncached = counts.get("input_tokens", total.input - total.cache_read - total.cache_write)
+        total.cache_read = counts.get("cache_read_input_tokens", total.cache_read)
+        total.cache_write = counts.get("cache_creation_input_tokens", total.cache_write)
+        total.input = uncached + total.cache_read + total.cache_write
+        total.output = counts.get("output_tokens", total.output)
 
     def private(self) -> object:
         """Thinking goes back unchanged, in its place among the other blocks."""
         for index, call in self.calls.items():
-            self._blocks[index] |= {
-                "id": _plain_id(call.id),
-                "input": json.loads(call.arguments.strip() or "{}"),
-            }
-        blocks = [
-            block
-            for block in self._blocks.values()
-            if block["type"] != "text" or block.get("text", "").strip()
-        ]
+            self.parts[index].update(id=_plain_id(call.id), input=json.loads(call.arguments.strip() or "{}"))
+        blocks = [b for b in self.parts.values() if b["type"] != "text" or b.get("text", "").strip()]
         return blocks if any("thinking" in block["type"] for block in blocks) else None

@@ -1,7 +1,6 @@
 """What tokens cost: by models.yaml, else by genai-prices, else at a stated rate."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from mur_mcp.config.models import Model
@@ -38,11 +37,7 @@ class Usage:
         )
 
 
-def _listed(model: Model, usage: Usage) -> Any:
-    return _look_up(_PRICE_LIST_NAMES.get(model.provider, model.provider), model.model, usage)
-
-
-def _look_up(provider: str | None, name: str, usage: Usage) -> Any:
+def _listed(model: Model, usage: Usage, *, anywhere: bool = False) -> Any:
     import genai_prices
 
     tokens = genai_prices.Usage(
@@ -52,7 +47,8 @@ def _look_up(provider: str | None, name: str, usage: Usage) -> Any:
         cache_write_tokens=usage.cache_write or None,
     )
     try:
-        return genai_prices.calc_price(tokens, name, provider_id=provider)
+        provider = None if anywhere else _PRICE_LIST_NAMES.get(model.provider, model.provider)
+        return genai_prices.calc_price(tokens, model.model, provider_id=provider)
     except LookupError:
         return None
 
@@ -69,18 +65,14 @@ def _declared(model: Model) -> tuple[float, float] | None:
     )
 
 
-@lru_cache(maxsize=256)
-def _cache_shares(provider: str, name: str) -> tuple[float, float]:
+def _cache_shares(model: Model) -> tuple[float, float]:
     """What reading and writing the cache cost, as shares of plain input. Unknown, there is no discount."""
-    for lister in (_PRICE_LIST_NAMES.get(provider, provider), None):
-        plain = _look_up(lister, name, Usage(1000))
+    kinds = (Usage(1000), Usage(1000, cache_read=1000), Usage(1000, cache_write=1000))
+    for anywhere in (False, True):
+        plain, read, write = (_listed(model, usage, anywhere=anywhere) for usage in kinds)
         if plain and plain.total_price:
-            read, write = (
-                float(_look_up(lister, name, usage).total_price / plain.total_price)
-                for usage in (Usage(1000, cache_read=1000), Usage(1000, cache_write=1000))
-            )
-            return read, write
-    return _ANTHROPIC_CACHE_SHARES if provider == "anthropic" else (1, 1)
+            return float(read.total_price / plain.total_price), float(write.total_price / plain.total_price)
+    return _ANTHROPIC_CACHE_SHARES if model.provider == "anthropic" else (1, 1)
 
 
 def cost(model: Model, usage: Usage) -> float:
@@ -94,7 +86,7 @@ def cost(model: Model, usage: Usage) -> float:
     rate_in, rate_out = declared or (FALLBACK_PER_1K, FALLBACK_PER_1K)
     total = max(0, usage.input - usage.cache_read - usage.cache_write) * rate_in + usage.output * rate_out
     if usage.cache_read or usage.cache_write:
-        read_share, write_share = _cache_shares(model.provider, model.model)
+        read_share, write_share = _cache_shares(model)
         read, write = model.cache_read_cost_per_1k, model.cache_write_cost_per_1k
         total += usage.cache_read * (rate_in * read_share if read is None else read)
         total += usage.cache_write * (rate_in * write_share if write is None else write)

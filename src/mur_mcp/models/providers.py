@@ -1,34 +1,35 @@
-"""What is known about each provider: its address, its wire format, and how it bounds a reply."""
+"""What is known about each provider: its address, its key, its wire format, and how it bounds a reply."""
 
 import os
 import re
+import subprocess
+import sys
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
+import anyio
+
 from mur_mcp.config.home import Home
-from mur_mcp.config.models import Model
+from mur_mcp.config.models import AGENT_CLIS, Model
 from mur_mcp.errors import MurError, quoted
 
 Api = Literal["chat", "responses", "messages"]
 
 
-class _Provider(NamedTuple):
-    url: str
-    key_variable: str | None = None
-
-
+# A hosted one's usual key is in NAME_API_KEY.
 _PROVIDERS = {
-    "anthropic": _Provider("https://api.anthropic.com/v1", "ANTHROPIC_API_KEY"),
-    "openai": _Provider("https://api.openai.com/v1", "OPENAI_API_KEY"),
-    "gemini": _Provider("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
-    "openrouter": _Provider("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
-    "deepseek": _Provider("https://api.deepseek.com/v1", "DEEPSEEK_API_KEY"),
-    "mistral": _Provider("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
-    "ollama": _Provider("http://127.0.0.1:11434/v1"),
-    "lmstudio": _Provider("http://127.0.0.1:1234/v1"),
-    "vllm": _Provider("http://127.0.0.1:8000/v1"),
-    **dict.fromkeys(("llamacpp", "llama_cpp", "localai", "mlx"), _Provider("http://127.0.0.1:8080/v1")),
+    "anthropic": "https://api.anthropic.com/v1",
+    "openai": "https://api.openai.com/v1",
+    "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
+    "openrouter": "https://openrouter.ai/api/v1",
+    "deepseek": "https://api.deepseek.com/v1",
+    "mistral": "https://api.mistral.ai/v1",
+    "ollama": "http://127.0.0.1:11434/v1",
+    "lmstudio": "http://127.0.0.1:1234/v1",
+    "vllm": "http://127.0.0.1:8000/v1",
+    **dict.fromkeys(("llamacpp", "llama_cpp", "localai", "mlx"), "http://127.0.0.1:8080/v1"),
 }
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com")
 API_PATHS: dict[Api, str] = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
@@ -36,12 +37,7 @@ API_PATHS: dict[Api, str] = {"chat": "/chat/completions", "responses": "/respons
 
 def at_providers_host(model: Model) -> bool:
     known = _PROVIDERS.get(model.provider)
-    return bool(known and urlsplit(model.base_url or known.url)[:2] == urlsplit(known.url)[:2])
-
-
-def usual_key_variable(model: Model) -> str | None:
-    """A provider's key goes only to that provider, unless `secret` says otherwise."""
-    return _PROVIDERS[model.provider].key_variable if at_providers_host(model) else None
+    return bool(known and urlsplit(model.base_url or known)[:2] == urlsplit(known)[:2])
 
 
 def api_of(model: Model) -> Api:
@@ -92,7 +88,7 @@ def _base_url(model: Model) -> str:
     if model.provider not in _PROVIDERS:
         remedy = f"set its base_url in models.yaml, or use one of: {', '.join(_PROVIDERS)}"
         raise MurError("E-RUN-005", f"provider {quoted(model.provider)} has no known address", remedy)
-    return _PROVIDERS[model.provider].url
+    return _PROVIDERS[model.provider]
 
 
 def endpoint(model: Model) -> str:
@@ -137,3 +133,74 @@ def corrected(model: Model, refusal: str) -> Model | None:
         other = "max_completion_tokens" if chat_field(model) == "max_tokens" else "max_tokens"
         return model.model_copy(update={"max_tokens_field": other})
     return None
+
+
+_COMMAND_SECS = 20
+
+
+def _reference(model: Model) -> tuple[str, str]:
+    if model.secret:
+        kind, _, where = model.secret.get_secret_value().partition(":")
+        return kind, where
+    # A provider's usual key goes only to that provider.
+    hosted = at_providers_host(model) and _PROVIDERS[model.provider].startswith("https:")
+    return ("env", f"{model.provider.upper()}_API_KEY") if hosted else ("none", "")
+
+
+def key_variables(model: Model) -> set[str]:
+    kind, where = _reference(model)
+    return {where} if kind == "env" and model.provider not in AGENT_CLIS else set()
+
+
+def key_files(model: Model) -> list[Path]:
+    kind, where = _reference(model)
+    return [Path(where).expanduser().absolute()] if kind == "file" else []
+
+
+def _command(kind: str, where: str) -> list[str]:
+    service, _, account = where.partition("/")
+    if kind == "cmd":
+        return ["/bin/sh", "-c", where]
+    if sys.platform == "darwin":
+        return ["security", "find-generic-password", "-w", "-s", service, *["-a", account] * bool(account)]
+    return ["secret-tool", "lookup", "service", service, *["username", account] * bool(account)]
+
+
+async def read_secret(reference: str, what: str) -> str:
+    """The value of `env:NAME`, `file:PATH` and the like. `what` names it in an error."""
+
+    def missing(why: str, remedy: str | None = None) -> MurError:
+        return MurError("E-LLM-001", f"{what} is unavailable: {why}", remedy)
+
+    kind, _, where = reference.partition(":")
+    try:
+        match kind:
+            case "env" if not os.environ.get(where):
+                remedy = "export it for the server, or keep it in a file and write file:PATH in its place"
+                raise missing(f"{quoted(where)} is not set", remedy)
+            case "env" | "text":
+                secret = os.environ[where] if kind == "env" else where
+            case "file":
+                secret = Path(where).expanduser().read_text("utf-8-sig")
+            case "cmd" | "keychain":
+                with anyio.fail_after(_COMMAND_SECS):
+                    argv, quiet = _command(kind, where), subprocess.DEVNULL
+                    done = await anyio.run_process(argv, stdin=quiet, cwd="/", start_new_session=True)
+                secret = done.stdout.decode()
+            case _:
+                remedy = "write env:NAME, file:PATH, cmd:COMMAND or keychain:NAME"
+                raise missing("its `secret` is not a reference", remedy)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        # Not the error's own text, which could hold the command or what it printed.
+        why = error.strerror if isinstance(error, OSError) else None
+        raise missing(f"its {kind}: secret could not be read ({why or type(error).__name__})") from None
+    if not re.fullmatch("[ -~]+", secret.strip()):
+        raise missing(f"its {kind}: secret is empty, or not one line of ASCII")
+    return secret.strip()
+
+
+async def check_key(model: Model) -> str | None:
+    """Returns the key, or None for a model that needs none."""
+    kind, where = _reference(model)
+    what = f"the key for {quoted(model.model)}"
+    return None if kind == "none" else await read_secret(f"{kind}:{where}", what)

@@ -1,10 +1,8 @@
 """OpenAI's Responses API, used without server-side state."""
 
 import json
-from collections.abc import Callable
 from typing import ClassVar
 
-from mur_mcp.config.models import Model
 from mur_mcp.models.draft import CallDraft, Draft, Json, StreamError, wire_id
 from mur_mcp.models.messages import Ending, Message, ModelRequest
 from mur_mcp.models.prices import Usage
@@ -23,10 +21,6 @@ class ResponsesDraft(Draft):
         "content_filter": "refusal",
     }
 
-    def __init__(self, model: Model, on_text: Callable[[str], None]) -> None:
-        super().__init__(model, on_text)
-        self._items: dict[object, Json] = {}
-
     def body(self, request: ModelRequest) -> Json:
         body: Json = {
             "model": self.model.model,
@@ -37,16 +31,7 @@ class ResponsesDraft(Draft):
             "include": ["reasoning.encrypted_content"],
         }
         if request.tools:
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "name": t.name,
-                    "description": t.description,
-                    "parameters": t.input_schema,
-                    "strict": False,
-                }
-                for t in request.tools
-            ]
+            body["tools"] = [{"type": "function", **t.as_function(), "strict": False} for t in request.tools]
         bound = reply_bound(self.model)
         return body | ({"max_output_tokens": bound} if bound else {})
 
@@ -55,12 +40,7 @@ class ResponsesDraft(Draft):
             call_id = wire_id(message.tool_call_id, _CALL_ID)
             return [{"type": "function_call_output", "call_id": call_id, "output": message.text}]
         calls = [
-            {
-                "type": "function_call",
-                "call_id": wire_id(call.id, _CALL_ID),
-                "name": call.name,
-                "arguments": json.dumps(call.arguments),
-            }
+            {"type": "function_call", "call_id": wire_id(call.id, _CALL_ID), **call.as_function()}
             for call in message.tool_calls
         ]
         said = [{"role": message.role, "content": message.text}] if message.text else []
@@ -83,7 +63,7 @@ class ResponsesDraft(Draft):
             self.feed_whole({"status": kind.removeprefix("response."), **event["response"]})
 
     def _take(self, index: object, item: Json) -> None:
-        self._items[index] = item
+        self.parts[index] = item
         if item.get("type") == "function_call":
             call = self.calls.setdefault(index, CallDraft())
             call.id, call.name = item.get("call_id") or "", item.get("name") or ""
@@ -96,7 +76,7 @@ class ResponsesDraft(Draft):
         streamed = bool(self.pieces)
         if output := response.get("output"):
             self.calls.clear()
-            self._items.clear()
+            self.parts.clear()
         for index, item in enumerate(output or ()):
             self._take(index, item)
             for part in item.get("content") or () if item.get("type") == "message" else ():
@@ -109,7 +89,7 @@ class ResponsesDraft(Draft):
 
     def private(self) -> object:
         """A reasoning item is accepted back only with the items that followed it."""
-        for index in self.calls.keys() & self._items.keys():
-            self._items[index]["call_id"] = wire_id(self.calls[index].id, _CALL_ID)
-        items = list(self._items.values())
+        for index in self.calls.keys() & self.parts.keys():
+            self.parts[index]["call_id"] = wire_id(self.calls[index].id, _CALL_ID)
+        items = list(self.parts.values())
         return items if any(item.get("encrypted_content") for item in items) else None

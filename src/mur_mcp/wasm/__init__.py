@@ -2,7 +2,3 @@
 
 A guest reaches only what its call's GuestGrants hold. We write only a cache of compiled code.
 """
-
-from mur_mcp.wasm.runtime import Runtime
-
-__all__ = ["Runtime"]

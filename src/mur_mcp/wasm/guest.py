@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from wasmtime import Engine, Store, WasiConfig, WasmtimeError
+from wasmtime import Store, WasiConfig, WasmtimeError
 from wasmtime.component import (
     Component,
     ComponentInstanceType,
@@ -106,20 +106,40 @@ def _refuse(interface: str, *_: Any) -> None:
     call.stop(MurError("E-RUN-002", f"{call.name} used {interface}, which is not served"))
 
 
-class Linking:
-    """Gives each component a linker with the imports that we serve."""
+class Compiler:
+    """Compiles components through a cache on disk, and links them with the imports that we serve."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._asker = engine, Component(engine, _ASKER)
-        self._native = Linker(engine)
+    def __init__(self, cache: Path) -> None:
+        self.engine, self._cache = private_api.new_engine(), cache
+        self._salt = f"{version('wasmtime')} {os.uname().machine}".encode()
+        self._asker, self._native = Component(self.engine, _ASKER), Linker(self.engine)
         self._native.add_wasip2()
 
+    def compile(self, path: Path) -> Component:
+        """The cache holds native code, so it lies in $MUR_HOME, where no job can write."""
+        content = path.read_bytes()
+        cached = self._cache / hashlib.sha256(self._salt + content).hexdigest()
+        with suppress(WasmtimeError, OSError):
+            os.utime(cached)
+            return Component.deserialize_file(self.engine, str(cached))
+        try:
+            component = Component(self.engine, content)
+        except WasmtimeError as error:
+            remedy = "build it as a WASI 0.2 component"
+            raise MurError("E-RUN-001", f"{path} did not compile: {_brief(error)}", remedy) from None
+        with suppress(OSError):
+            self._cache.mkdir(parents=True, exist_ok=True)
+            write_whole(cached, bytes(component.serialize()), durable=True)
+            for old in sorted(self._cache.iterdir(), key=os.path.getmtime)[:-_CACHED_FILES]:
+                old.unlink()
+        return component
+
     def linker_for(self, component: Component, name: str) -> Linker:
-        imports = component.type.imports(self._engine)
+        imports = component.type.imports(self.engine)
         for wanted, extern in imports.items():
             if not wanted.startswith(("wasi:", *IMPORTS, *_UNUSED)) and self._has_functions(extern.ty):
                 raise MurError("E-RUN-002", f"{name} imports {wanted}, which is not served")
-        linker = Linker(self._engine)
+        linker = Linker(self.engine)
         linker.add_wasip2()
         linker.allow_shadowing = True
         with linker.root() as root:
@@ -138,7 +158,7 @@ class Linking:
         """wasmtime's own define_unknown_imports_as_traps would also hide every WASI of an earlier version."""
         resources: list[ResourceType] = []
         for interface, extern in imports.items():
-            items = extern.ty.exports(self._engine) if isinstance(extern.ty, ComponentInstanceType) else {}
+            items = extern.ty.exports(self.engine) if isinstance(extern.ty, ComponentInstanceType) else {}
             with root.add_instance(interface) if interface.startswith(_UNUSED) else nullcontext() as stubs:
                 for name, kind in ((name, item.ty) for name, item in items.items()):
                     # A resource that was seen before is another interface's, and needs no definition here.
@@ -151,7 +171,7 @@ class Linking:
 
     def _has_functions(self, item: object) -> bool:
         if isinstance(item, ComponentInstanceType):
-            return any(self._has_functions(extern.ty) for extern in item.exports(self._engine).values())
+            return any(self._has_functions(extern.ty) for extern in item.exports(self.engine).values())
         return isinstance(item, FuncType)
 
     def _poll(self, store: Any, pollables: list[Any]) -> list[int]:
@@ -178,35 +198,6 @@ _LIMIT_ERRORS = {
 _UNSERVED = re.compile(r"unknown import: `([^`]+)`|imports [a-z ]+`([^`]+)`, but a matching implementation")
 
 
-class Compiler:
-    """Compiles components, through a cache on disk."""
-
-    def __init__(self, cache: Path) -> None:
-        self.engine = private_api.new_engine()
-        self.linking = Linking(self.engine)
-        self._cache = cache
-        self._salt = f"{version('wasmtime')} {os.uname().machine}".encode()
-
-    def compile(self, path: Path) -> Component:
-        """The cache holds native code, so it lies in $MUR_HOME, where no job can write."""
-        content = path.read_bytes()
-        cached = self._cache / hashlib.sha256(self._salt + content).hexdigest()
-        with suppress(WasmtimeError, OSError):
-            os.utime(cached)
-            return Component.deserialize_file(self.engine, str(cached))
-        try:
-            component = Component(self.engine, content)
-        except WasmtimeError as error:
-            remedy = "build it as a WASI 0.2 component"
-            raise MurError("E-RUN-001", f"{path} did not compile: {_brief(error)}", remedy) from None
-        with suppress(OSError):
-            self._cache.mkdir(parents=True, exist_ok=True)
-            write_whole(cached, bytes(component.serialize()), durable=True)
-            for old in sorted(self._cache.iterdir(), key=os.path.getmtime)[:-_CACHED_FILES]:
-                old.unlink()
-        return component
-
-
 def _brief(error: Exception) -> str:
     """The cause, without the backtrace before it."""
     return " ".join(str(error).rpartition("Caused by:")[2].split())[:400]
@@ -217,7 +208,7 @@ class Guest:
 
     def __init__(self, compiler: Compiler, path: Path, name: str) -> None:
         self._engine, self._component = compiler.engine, compiler.compile(path)
-        self._linker = compiler.linking.linker_for(self._component, name)
+        self._linker = compiler.linker_for(self._component, name)
         self.new_epoch = self._engine.increment_epoch
 
     def call(self, call: GuestCall, role: Role, function: str, arguments: Sequence[Any]) -> Any:

@@ -8,17 +8,13 @@ import anyio
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.limits import ITERATION_CEILING
 from mur_mcp.errors import MurError
-from mur_mcp.job.agent.conversation import Conversation
-from mur_mcp.job.agent.file_tools import file_tools
-from mur_mcp.job.agent.masking import Mask
-from mur_mcp.job.agent.model_caller import ModelCaller
+from mur_mcp.job.agent.conversation import Conversation, ModelCaller
 from mur_mcp.job.agent.prompt import settle_prefix
-from mur_mcp.job.agent.recorder import AgentRecorder
-from mur_mcp.job.agent.shell_tools import ShellTools
+from mur_mcp.job.agent.recorder import AgentRecorder, Mask
 from mur_mcp.job.agent.stops import AgentStops, non_answer
-from mur_mcp.job.agent.team_tools import artifact_tools, spawn_tool, team_tools
 from mur_mcp.job.agent.toolbox import Toolbox
-from mur_mcp.job.artifacts.tools import Artifacts
+from mur_mcp.job.agent.tools import ShellTools, artifact_tools, file_tools, spawn_tool, team_tools
+from mur_mcp.job.artifacts import Artifacts
 from mur_mcp.job.commands import advice_on, run_traced
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.seam import Settlement, Stopped

@@ -23,11 +23,10 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from mur_mcp.config.capsule import Capsule
-from mur_mcp.config.mcp_servers import McpServer
+from mur_mcp.config.manifest import McpServer
 from mur_mcp.errors import MurError, quoted, unwrapped
-from mur_mcp.job.agent.masking import Mask, MaskedLog
 from mur_mcp.job.agent.mcp_admission import filled_in
-from mur_mcp.job.agent.recorder import AgentRecorder
+from mur_mcp.job.agent.recorder import AgentRecorder, Mask, MaskedLog
 from mur_mcp.job.agent.toolbox import Tool, Toolbox, ToolFailure, clipped
 from mur_mcp.job.machine import Clock
 from mur_mcp.models.client import ModelClient

@@ -1,1 +1,0 @@
-"""The MCP servers whose tools an agent uses."""
