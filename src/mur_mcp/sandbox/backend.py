@@ -39,9 +39,6 @@ class Confinement(Protocol):
         """What tells the job's processes where no cgroup holds them: their $HOME, or their pid namespace."""
         return self.home
 
-    def wrote_tmp(self) -> bool:
-        return False
-
     async def close(self, *, emptied: bool) -> None:
         """Called after the job's processes were killed. `emptied` says that none can be left."""
 

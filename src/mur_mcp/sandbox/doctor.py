@@ -41,9 +41,8 @@ class Finding(NamedTuple):
 
 
 def _finding(topic: str, enforced: object, yes: str, no: str, fix: str) -> Finding:
-    if enforced:
-        return Finding(topic, True, yes)
-    return Finding(topic, False, no, fix if kernel.LINUX else _USE_LINUX)
+    remedy = fix if kernel.LINUX else _USE_LINUX
+    return Finding(topic, True, yes) if enforced else Finding(topic, False, no, remedy)
 
 
 async def diagnose(host: Host, work: Path) -> list[Finding]:

@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError, warning
-from mur_mcp.process import kernel, rlimits
+from mur_mcp.process import kernel
 from mur_mcp.sandbox.backend import Backend
 from mur_mcp.sandbox.backends.landlock import OFF_WINDOWS, ON_WINDOWS, Landlock, windows_drive
 from mur_mcp.sandbox.backends.namespaces import Namespaces
@@ -46,7 +46,7 @@ class Host:
     A server has one. It owns the fork server, the server's cgroups and the survey of the machine.
     """
 
-    most_jobs = staticmethod(rlimits.most_jobs)
+    most_jobs = staticmethod(kernel.most_jobs)
 
     def __init__(self, settings: HostSettings, mur_home: Path) -> None:
         self._settings, self._mur_home = settings, mur_home
@@ -78,7 +78,7 @@ class Host:
         if not self._has_enforcer():
             async with self._choosing:
                 if not self._has_enforcer():
-                    rlimits.raise_own_file_limit()
+                    kernel.raise_own_file_limit()
                     await sweep_short_tmp()
                     self._enforcers.append(await self._choose(self.settings.sandbox))
                     launcher = self._enforcers[-1].launcher
@@ -112,10 +112,9 @@ class Host:
         return found
 
     async def explain(self, grants: Capabilities, work: Path, *, starts_processes: bool) -> dict[str, Any]:
-        if not starts_processes:
-            needed = await self.enforcer() if grants.containment == "sealed" else None
-            return Protection(grants, False, needed).describe(None) | {"warnings": []}
         protection = Protection(grants, starts_processes, enforcer := await self.enforcer())
+        if not starts_processes:
+            return protection.describe(None) | {"warnings": []}
         async with self.throwaway_scope(grants, work) as scope:
             found = self._scope_warnings(enforcer.launcher) + protection.warnings() + io_warnings(scope)
             return protection.describe(scope) | {"warnings": found}

@@ -8,7 +8,6 @@ import stat
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, reduce
-from typing import Any
 
 from mur_mcp.process import kernel
 from mur_mcp.sandbox import policy
@@ -30,18 +29,14 @@ _RIGHTS = {
 TRUNCATE_ABI, SCOPES_ABI, UNIX_ABI = 3, 6, 9
 _RIGHTS_BY_ABI = {1: 13, 2: 14, TRUNCATE_ABI: 15, 5: 16, UNIX_ABI: 17}
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
-
-
-@cache
-def _syscall() -> Any:
-    # PyDLL keeps the GIL: these calls take a microsecond, and there are hundreds for each job.
-    return ctypes.PyDLL(None, use_errno=True).syscall
+# PyDLL keeps the GIL: these calls take a microsecond, and there are hundreds for each job.
+_syscall = ctypes.PyDLL(None, use_errno=True).syscall
 
 
 @cache
 def abi() -> int:
     """0 without Landlock. ABI 1 counts as none: it forbids every move of a file between folders."""
-    version: int = _syscall()(_CREATE_RULESET, None, ctypes.c_size_t(0), 1) if kernel.LINUX else 0
+    version: int = _syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1) if kernel.LINUX else 0
     return version if version > 1 else 0
 
 
@@ -62,7 +57,7 @@ def ruleset(rules: Sequence[Mapping[str, int]], *, abstract_sockets: bool, handl
     """
     scopes = (_SCOPE_SIGNALS if handled == -1 else 0) | (0 if abstract_sockets else _SCOPE_ABSTRACT_SOCKETS)
     attributes = struct.pack("QQQ", _handled() & handled, 0, scopes if abi() >= SCOPES_ABI else 0)
-    descriptor: int = _syscall()(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0)
+    descriptor: int = _syscall(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"Landlock: {os.strerror(ctypes.get_errno())}")
     try:
@@ -102,6 +97,6 @@ def _grant(ruleset: int, path: str, rights: int, *, named: bool) -> None:
         diverted = named and rights & _WRITE_FILE and os.readlink(f"/proc/self/fd/{descriptor}") != path
         if rights and not (diverted or stat.S_ISLNK(mode)):
             # A rule that the kernel refuses is a grant withheld, so the result needs no check.
-            _syscall()(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+            _syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
     finally:
         os.close(descriptor)

@@ -31,6 +31,7 @@ from mur_mcp.sandbox.policy import (
     Policy,
     ReadOnly,
     SandboxSpec,
+    entries_of,
     inside,
     on_disk,
 )
@@ -247,9 +248,8 @@ class Sandbox:
         rules = {cwd: self._policy.access(cwd)}
         rules |= {path: access for path, access in self._policy.rules.items() if inside(path, cwd)}
         if closed := [path for path, access in rules.items() if not access & READ_FILES]:
-            raise Refusal(
-                f"a component cannot be kept out of {closed[0]}, in its folder", "give it another folder"
-            )
+            what = f"a component cannot be kept out of {closed[0]}, in its folder"
+            raise Refusal(what, "give it another folder")
         return all(access & CHANGE for access in rules.values())
 
     def listens_on(self, port: int) -> bool:
@@ -290,10 +290,8 @@ class Sandbox:
             confinement = self._confinement()
             if not self._ready or self._ready[0] is not confinement:
                 proxy_port = await self._start_proxy(confinement)
-                self._ready = (
-                    confinement,
-                    self._job.environments.variables(self._policy, confinement, proxy_port),
-                )
+                variables = self._job.environments.variables(self._policy, confinement, proxy_port)
+                self._ready = confinement, variables
             return self._ready
 
     async def _start_proxy(self, confinement: Confinement) -> int | None:
@@ -374,7 +372,7 @@ class JobContext:
         emptied = await tree.clear() if tree else True
         while self._serving:
             self._serving.pop().cancel()
-        wrote_tmp = any(confinement.wrote_tmp() for confinement in self._confinements.values())
+        wrote_tmp = any(entries_of(f"{self._spec.tmp_layer}/{name}") for name in ("tmp", "var-tmp"))
         with anyio.CancelScope(shield=True):
             while self._confinements:
                 await self._confinements.popitem()[1].close(emptied=emptied)

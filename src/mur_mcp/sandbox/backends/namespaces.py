@@ -20,9 +20,9 @@ from mur_mcp.process.helper.mount_calls import NO_DEVICES, NO_EXEC, STAGE
 from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox import file_tree, landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
-from mur_mcp.sandbox.file_tree import TMP_FOLDERS, TMPDIR, FileTree, MountStep
+from mur_mcp.sandbox.file_tree import TMPDIR, FileTree, MountStep
 from mur_mcp.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, abi
-from mur_mcp.sandbox.policy import CHANGE, Policy, entries_of, tmp_layer_files
+from mur_mcp.sandbox.policy import CHANGE, Policy
 
 # Root owns these, so its jobs could change the kernel's settings without any capability.
 _ROOT_WRITES_IN_PROC = "sys sysrq-trigger irq bus fs acpi scsi asound mtrr dynamic_debug"
@@ -134,8 +134,8 @@ class Namespaces(Backend):
         return JobNamespaces(self, policy, outer)
 
     def tidy(self) -> None:
-        self.keeper.release(*self.idle_pids)
-        self.idle_pids = []
+        while self.idle_pids:
+            self.keeper.release(self.idle_pids.pop())
 
     def pids(self) -> Kept:
         if self.idle_pids:
@@ -261,10 +261,6 @@ class JobNamespaces(Confinement):
     async def process_mark(self) -> str:
         with FileIO(await self._keeper.lend("namespace", self._pids)) as namespace:
             return f"pid:[{os.fstat(namespace.fileno()).st_ino}]"
-
-    def wrote_tmp(self) -> bool:
-        layer = self._policy.spec.tmp_layer
-        return any(entries_of(str(tmp_layer_files(layer, path))) for path in TMP_FOLDERS)
 
     async def close(self, *, emptied: bool) -> None:
         if self._root is not None:
