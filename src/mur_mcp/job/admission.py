@@ -10,7 +10,7 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobSpec
 from mur_mcp.job.session import own_files
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.sandbox.spec import Mount, ReadOnly, SandboxSpec, Writable
+from mur_mcp.sandbox.policy import Mount, ReadOnly, SandboxSpec, Writable
 from mur_mcp.workspace.workspace import Placement
 
 
@@ -23,7 +23,7 @@ async def admit(machine: Machine, capsule: Capsule) -> list[str]:
     elif capsule.models:
         warnings += await admit_models(capsule)
     if capsule.has_hooks:
-        from mur_mcp.job.artifacts.hooks import admit_hooks
+        from mur_mcp.job.artifacts import admit_hooks
 
         warnings += admit_hooks(capsule)
     for child in capsule.children:
@@ -33,8 +33,7 @@ async def admit(machine: Machine, capsule: Capsule) -> list[str]:
 
 async def admit_models(capsule: Capsule) -> list[str]:
     from mur_mcp.models.exchange import silence_bounds
-    from mur_mcp.models.keys import check_key
-    from mur_mcp.models.providers import endpoint
+    from mur_mcp.models.providers import check_key, endpoint
 
     if capsule.mcp_servers:
         from mur_mcp.job.agent.mcp_admission import admit_servers

@@ -29,7 +29,7 @@ from mur_mcp.job.session import HookEffects, Session, Totals
 from mur_mcp.job.watchdog import DiskQuota, Watchdog, start_baseline
 from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms, remove_tree
 from mur_mcp.records.logs import OutputLog
-from mur_mcp.sandbox.spec import Aftermath, tmp_layer_files
+from mur_mcp.sandbox.policy import Aftermath, tmp_layer_files
 from mur_mcp.workspace.workspace import Workspace
 
 # What a job that was told to stop still has for saving its changes.
@@ -176,6 +176,6 @@ def _advised(settlement: Settlement, advice: str | None) -> Settlement:
 
 
 async def _fire_hooks(session: Session, event: str, fields: Mapping[str, object]) -> HookEffects:
-    from mur_mcp.job.artifacts.hooks import fire_hooks  # loads wasmtime
+    from mur_mcp.job.artifacts import fire_hooks  # loads wasmtime
 
     return await fire_hooks(session, event, fields)

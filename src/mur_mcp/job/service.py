@@ -6,8 +6,8 @@ import anyio
 
 from mur_mcp.job.seam import JobHost, Noted, Readiness, Ready
 from mur_mcp.process.process import Exit
-from mur_mcp.records.fence import inert
-from mur_mcp.records.output_log import OutputLog
+from mur_mcp.records.logs import OutputLog
+from mur_mcp.records.text import inert
 from mur_mcp.sandbox.sandbox import Sandbox
 
 _FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 0.01, 0.1

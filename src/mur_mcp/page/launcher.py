@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
-from mur_mcp.process.identity import process_identity
+from mur_mcp.process.kernel import process_identity
 
 _DOCUMENT = """<!doctype html>
 <meta charset="utf-8">

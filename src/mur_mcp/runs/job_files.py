@@ -13,7 +13,7 @@ from mur_mcp.records.text import fitting_items, fitting_warnings, short_line
 from mur_mcp.runs.replies.types import AppliedChanges
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.records import shared_tmp
-from mur_mcp.sandbox.spec import tmp_layer_files
+from mur_mcp.sandbox.policy import tmp_layer_files
 from mur_mcp.workspace.job_files import open_job_file
 from mur_mcp.workspace.kept import KeptChanges
 

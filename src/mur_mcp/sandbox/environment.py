@@ -10,8 +10,7 @@ from mur_mcp.files import replacing, write_whole
 from mur_mcp.sandbox.backend import Confinement
 from mur_mcp.sandbox.defaults import CA_VARIABLES
 from mur_mcp.sandbox.network.variables import java_properties, proxy_variables
-from mur_mcp.sandbox.policy import Policy
-from mur_mcp.sandbox.spec import SandboxSpec
+from mur_mcp.sandbox.policy import Policy, SandboxSpec
 from mur_mcp.sandbox.tool_settings import CARGO, SECRET_NAME, without_logins
 
 _PASSED = re.compile(

@@ -12,7 +12,7 @@ from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.host import Host
-from mur_mcp.sandbox.spec import Bind, Closed, Mount, Overlay, ReadOnly, Writable
+from mur_mcp.sandbox.policy import Bind, Closed, Mount, Overlay, ReadOnly, Writable
 from mur_mcp.workspace import isolated
 from mur_mcp.workspace.changes import Changes, Record, load_record
 from mur_mcp.workspace.git import Repository

@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from mur_mcp.config.capsule import Capsule
-from mur_mcp.job.runners.command import run_command
+from mur_mcp.job.commands import run_command
 from mur_mcp.job.seam import Settlement
 from mur_mcp.job.session import Session
 from mur_mcp.records.folder import elapsed_ms, uuid7_hex
@@ -93,7 +93,6 @@ def _runner_for(capsule: Capsule) -> Runner:
         from mur_mcp.job.agent.loop import run_loop
 
         return run_loop
-    from mur_mcp.job.artifacts.script import run_script
-    from mur_mcp.job.artifacts.tools import run_tool
+    from mur_mcp.job.artifacts import run_script, run_tool
 
     return run_script if capsule.kind == "script" else run_tool

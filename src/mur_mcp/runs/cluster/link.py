@@ -32,7 +32,7 @@ from mur_mcp.job.seam import (
     Stopped,
 )
 from mur_mcp.job.watchdog import WATCH_AFTER_SECS
-from mur_mcp.models.keys import check_key
+from mur_mcp.models.providers import check_key
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import bytes_written
 from mur_mcp.records.text import timestamp

@@ -23,7 +23,7 @@ from pydantic import BaseModel, ValidationError
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import RunSettings
 from mur_mcp.errors import MurError
-from mur_mcp.process.identity import process_identity
+from mur_mcp.process.kernel import process_identity
 from mur_mcp.runs.request import Caller
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, Store
 

@@ -274,7 +274,7 @@ def _secrets(catalog: Catalog, capsules: Collection[Capsule]) -> Secrets:
     files = {file for capsule in capsules for file in capsule.secret_files}
     if not models:
         return Secrets(variables, tuple(sorted(files)))
-    from mur_mcp.models.keys import key_files, key_variables
+    from mur_mcp.models.providers import key_files, key_variables
 
     files |= {str(file) for model in models for file in key_files(model)}
     files |= {str(capsule.file) for capsule in capsules if capsule.holds_key}

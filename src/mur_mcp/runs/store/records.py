@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from mur_mcp.job.seam import StopReason
-from mur_mcp.process.identity import process_identity
+from mur_mcp.process.kernel import process_identity
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import dropped_count_file
 from mur_mcp.runs.request import JobRequest, Via

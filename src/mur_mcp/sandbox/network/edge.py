@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 from anyio.lowlevel import current_token
 
-from mur_mcp.process.listening import connects_from
+from mur_mcp.process.inspection import connects_from
 from mur_mcp.sandbox.backend import Confinement
 from mur_mcp.sandbox.network.proxy import serve_proxy
 from mur_mcp.sandbox.network.streams import TcpStream, both_ways, connect, copy, serve

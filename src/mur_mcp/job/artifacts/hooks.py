@@ -1,2 +1,0 @@
-# forwards to mur_mcp.job.artifacts
-from mur_mcp.job.artifacts import *  # noqa: F403

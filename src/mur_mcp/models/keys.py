@@ -1,2 +1,0 @@
-# forwards to mur_mcp.models.providers
-from mur_mcp.models.providers import *  # noqa: F403

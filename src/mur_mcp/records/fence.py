@@ -1,2 +1,0 @@
-# forwards to mur_mcp.records.text
-from mur_mcp.records.text import *  # noqa: F403

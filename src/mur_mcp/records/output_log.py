@@ -1,2 +1,0 @@
-# forwards to mur_mcp.records.logs
-from mur_mcp.records.logs import *  # noqa: F403

@@ -1,2 +1,0 @@
-# forwards to mur_mcp.records.folder
-from mur_mcp.records.folder import *  # noqa: F403
