@@ -4,16 +4,17 @@ import logging
 import os
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.hosts import grant_line
 from mur_mcp.errors import DISK_ERRORS, MurError, storage_error, unwrapped
 from mur_mcp.job.admission import sandbox_spec
+from mur_mcp.job.commands import run_command
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.runners.task import exit_status, run_session, run_task
 from mur_mcp.job.seam import (
     JobHost,
     JobSpec,
@@ -27,13 +28,16 @@ from mur_mcp.job.seam import (
 )
 from mur_mcp.job.session import HookEffects, Session, Totals
 from mur_mcp.job.watchdog import DiskQuota, Watchdog, start_baseline
-from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms, remove_tree
+from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms, remove_tree, uuid7_hex
 from mur_mcp.records.logs import OutputLog
 from mur_mcp.sandbox.policy import Aftermath, tmp_layer_files
 from mur_mcp.workspace.workspace import Workspace
 
 # What a job that was told to stop still has for saving its changes.
 _SAVE_SECS = 5
+_EXIT_STATUS = {"done": "ok", "failed": "failed", "stopped": "canceled"}
+# Does a task with one kind of capsule. The last argument is the caller's word on a resumed job.
+_Runner = Callable[[Session, str, str | None], Awaitable[Settlement]]
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +75,7 @@ class _Attempt:
                     "session_end",
                     **self.totals.as_fields(),
                     duration_ms=elapsed_ms(started),
-                    exit_status=exit_status(settlement),
+                    exit_status=_exit_status(settlement),
                     stop_reason=settlement.stop and settlement.stop.reason,
                     settlement=settlement.card,
                 )
@@ -99,9 +103,9 @@ class _Attempt:
                 watchdog.quota = DiskQuota(limit, measured, baseline, sandbox.close_to_processes, folder.log)
                 parts = (self.host, machine, folder, trace, sandbox, output)
                 session = Session(
-                    spec, spec.capsule, *parts, run_task, _fire_hooks, watchdog.typed_line, self.totals
+                    spec, spec.capsule, *parts, _run_task, _fire_hooks, watchdog.typed_line, self.totals
                 )
-                ending = await run_session(session)
+                ending = await _run_session(session)
                 self.ending = _advised(ending, placement.advice) if ending.state == "failed" else ending
         finally:
             if sandbox:
@@ -173,6 +177,86 @@ def _advised(settlement: Settlement, advice: str | None) -> Settlement:
     if not advice or advice in (settlement.advice or ""):
         return settlement
     return replace(settlement, advice="\n".join(filter(None, (settlement.advice, advice))))
+
+
+def _exit_status(settlement: Settlement) -> str:
+    """Murmur's word for the ending."""
+    if settlement.stop and settlement.stop.reason == "max_turns":
+        return "max_turns_reached"
+    return _EXIT_STATUS[settlement.state]
+
+
+async def _run_session(session: Session) -> Settlement:
+    """The job's own task, between the records and hooks of its start and end."""
+    started, capsule = time.monotonic(), session.capsule
+    manifest = capsule.manifest
+    model = capsule.models[0].model if capsule.models else ""
+    session.folder.log(
+        f"{session.trace.session_id}: {capsule.name} {manifest.version} in {session.sandbox.cwd}",
+        *capsule.warnings,
+        *capsule.stale,
+        *session.sandbox.warnings,
+    )
+    identity = {"capsule_name": capsule.name, "capsule_version": manifest.version, "model": model}
+    session.trace.write(
+        "session_start",
+        **identity,
+        max_turns=manifest.inference and manifest.inference.max_turns,
+        deadline_secs=session.spec.deadline and round(session.spec.deadline[0], 3),
+        tools_declared=capsule.tools,
+        containment_achieved=session.sandbox.containment,
+        effective_grants=session.sandbox.effective_grants,
+    )
+    await session.fire("stage", shell_allow=list(manifest.capabilities.shell.allow))
+    await session.fire(
+        "session-start", **identity, session_id=session.trace.session_id, capabilities=capsule.tools
+    )
+    settlement = await _run_task(session, session.spec.task)
+    ending = {"duration_ms": elapsed_ms(started), "exit_status": _exit_status(settlement)}
+    await session.fire("session-end", **session.totals.as_fields(), **ending)
+    return settlement
+
+
+async def _run_task(session: Session, task: str) -> Settlement:
+    started, task_id = time.monotonic(), f"tsk_{uuid7_hex()}"
+    source = "spawn" if session.nested else "job"
+    facts = {"task_id": task_id, "context_id": session.trace.session_id, "source": source}
+    session.trace.write("task_start", **facts, capsule_name=session.capsule.name)
+    await session.fire("task-start", **facts, input_bytes=len(task.encode()))
+    status, run = "canceled", _runner_for(session.capsule)
+    try:
+        settlement = await run(session, task, None if session.nested else session.spec.message)
+        status = _exit_status(settlement)
+        # A hook may send an agent back to work; the job's own bounds end that loop.
+        while again := (await session.fire("task-end", task_id=task_id, exit_status=status)).reopen_task:
+            if session.capsule.kind != "agent" or settlement.state != "done":
+                break
+            settlement = await run(session, task, again)
+            status = _exit_status(settlement)
+    except Exception:
+        status = "failed"
+        raise
+    finally:
+        ending = {"exit_status": status, "duration_ms": elapsed_ms(started), "turns": session.totals.turns}
+        session.trace.write("task_end", task_id=task_id, **ending)
+    return settlement
+
+
+def _runner_for(capsule: Capsule) -> _Runner:
+    """Each is imported on first use, since most servers run only commands."""
+    if capsule.kind == "command":
+        return run_command
+    if capsule.agent_cli:
+        from mur_mcp.job.runners.agent_cli.runner import run_agent_cli
+
+        return run_agent_cli
+    if capsule.kind == "agent":
+        from mur_mcp.job.agent.loop import run_loop
+
+        return run_loop
+    from mur_mcp.job.artifacts import run_script, run_tool
+
+    return run_script if capsule.kind == "script" else run_tool
 
 
 async def _fire_hooks(session: Session, event: str, fields: Mapping[str, object]) -> HookEffects:
