@@ -62,7 +62,7 @@ def test_a_deadline_keeps_the_output_and_its_remedy_works(server, mur):
     job, run_id = status["jobs"][0], status["run_id"]
     assert (job["state"], job["stop_reason"], job["output"]) == ("stopped", "deadline", "partial\n")
     assert job["settlement"] == (
-        "⚠ stopped at deadline (0 iterations) — output may be incomplete · "
+        "⚠ stopped at deadline — output may be incomplete · "
         f"raise it: mur_job_resume run_id={run_id} deadline=2s"
     )
     (mur.project / "go").touch()

@@ -4,11 +4,13 @@ A JobSpec goes in, events come out, and the last of them is a Settlement. What t
 of a JobHost. All but the host are plain values, so that they can cross to a cluster's node.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from mur_mcp.config.capsule import Capsule
+from mur_mcp.config.grants import Grants
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError
 from mur_mcp.workspace.changes import Changes
@@ -54,7 +56,8 @@ class Stop:
             if self.reason in ("cost_usd", "max_tokens", "max_turns")
             else self.reason.replace("_", " ")
         )
-        return f"⚠ stopped at {name} ({iterations} iterations) — output may be incomplete · {self.remedy}"
+        count = f" ({iterations} iterations)" if iterations else ""
+        return f"⚠ stopped at {name}{count} — output may be incomplete · {self.remedy}"
 
 
 class Stopped(Exception):
@@ -105,10 +108,12 @@ class Secrets:
 
 @dataclass(frozen=True)
 class Readiness:
-    """What shows that a service is ready: it listens on `port`, or has printed `text`."""
+    """What shows that a service is ready: it listens, has printed a text, answers, or passes a check."""
 
     port: int | None = None
     text: str | None = None
+    url: str | None = None
+    command: str | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,15 @@ class JobSpec:
     stop_grace: float = 3
     # Jobs with the same key share a private loopback. Absent: the host's.
     loopback: str | None = None
+    # Each pair is a port of the job's and one of the host's. These led in to its last attempt, and do again.
+    published: tuple[tuple[int, int], ...] = ()
+    # These lead out of its private loopback, to another server's services.
+    forwards: tuple[tuple[int, int], ...] = ()
+    # Stands for the server's own environment.
+    environ: Mapping[str, str] | None = None
+    grants: Grants = field(default_factory=Grants)
+    # What the person must approve before it starts.
+    approval: "Question | None" = None
 
 
 @dataclass(frozen=True)
@@ -219,6 +233,17 @@ class Noted:
     refused_calls: tuple[str, ...] | None = None
     # What a reader must know to trust the ending.
     note: str | None = None
+    # The files that it left in /tmp and /var/tmp, each with its path on the host.
+    tmp_files: dict[str, str] | None = None
+    # Each port that a service listens on, with the host's port that leads to it.
+    ports: tuple[tuple[int, int], ...] | None = None
+    # Says where a service listens, if that is not where it was expected.
+    wrong_port: str | None = None
+    # How many typed lines its terminal has answered, and what it showed for the last.
+    answers: int | None = None
+    answer: str | None = None
+    # Its terminal does not echo, so what is typed now is a password.
+    secret_input: bool | None = None
 
 
 Event = (
@@ -264,6 +289,11 @@ class Question:
 
     kind: Literal["approval", "input"]
     text: str
+    # An approval is of a tool call, whole, or of grants for a project.
+    tool: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    grants: Grants = field(default_factory=Grants)
+    project: str | None = None
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class Approvals:
             return
         self.trace.write("approval_requested", tool_name=tool)
         text = f"{self.capsule.name} wants to call {tool} with {json.dumps(arguments)}"
-        answer = await self.host.ask(Question("approval", text))
+        answer = await self.host.ask(Question("approval", text, tool, arguments))
         self.trace.write("approval_answered", tool_name=tool, approved=answer.approved, by=answer.by)
         if not answer.approved:
             self.note_refusal(tool, who := _REFUSERS[answer.by])

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from mur_mcp.config.grants import Grants
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.units import Size, problem_text
 from mur_mcp.errors import MurError, nearest, quoted
@@ -72,6 +73,7 @@ class RunRequest(Caller, frozen=True):
     # Each job's bound, in bytes.
     memory: int | None = None
     ports: Ports = "shared"
+    grants: Grants = Field(default_factory=Grants)
 
     def digest(self, jobs: Sequence[JobRequest]) -> str:
         """Equal for the same call, through whichever server it came."""
