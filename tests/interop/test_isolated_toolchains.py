@@ -115,3 +115,15 @@ def test_lfs_files_are_whole_in_the_copy_and_pointers_on_the_branch(server, mur)
     assert git(project, "cat-file", "--filters", f"{job['branch']}:b.bin") == "new"
     apply(server, job)
     assert (project / "b.bin").read_text() == "new\n"
+
+
+def test_a_linked_worktree_of_a_reftable_repository_has_its_own_head(server, mur):
+    if subprocess.run(["git", "init", "-q", "--ref-format=reftable", mur.folder / "probe"]).returncode:
+        pytest.skip("this git is older than 2.45")
+    main, linked = repository(mur.project, {"f": "1\n"}, "--ref-format=reftable"), mur.folder / "linked"
+    git(main, "worktree", "add", "-qb", "side", linked)
+    commit_all(write(linked, {"f": "2\n"}), "On the side")
+    look = "git branch --show-current; git log -1 --format=%s; git log -1 --format=%s main; git status -s"
+    assert done(server, look, linked)["output"] == "side\nOn the side\nStart\n"
+    git(linked, "checkout", "-q", "--detach")
+    assert done(server, look, linked)["output"] == "On the side\nStart\n"

@@ -5,8 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from tests.support.mur import until
 from tests.support.projects import commit_all, done, git, large, repository, serve_on, tree, write
 
@@ -157,16 +155,3 @@ def test_a_project_that_would_fill_the_disk_is_refused_at_once(server, mur):
     assert (
         "too large to copy" in server.job("true", cwd=mur.project, isolation="copy", deadline="5s")["error"]
     )
-
-
-@pytest.mark.interop
-def test_a_linked_worktree_of_a_reftable_repository_has_its_own_head(server, mur):
-    if subprocess.run(["git", "init", "-q", "--ref-format=reftable", mur.project]).returncode:
-        pytest.skip("this git is older than 2.45")
-    main, linked = repository(mur.project, {"f": "1\n"}), mur.folder / "linked"
-    git(main, "worktree", "add", "-qb", "side", linked)
-    commit_all(write(linked, {"f": "2\n"}), "On the side")
-    look = "git branch --show-current; git log -1 --format=%s; git log -1 --format=%s main; git status -s"
-    assert done(server, look, linked)["output"] == "side\nOn the side\nStart\n"
-    git(linked, "checkout", "-q", "--detach")
-    assert done(server, look, linked)["output"] == "On the side\nStart\n"
