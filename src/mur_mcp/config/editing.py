@@ -58,10 +58,6 @@ def set_limits(place: Place, changes: Mapping[Key, str | float | None]) -> None:
     _edit(place, change)
 
 
-def set_tool_policy(place: Place, rules: object, tool: str, policy: Policy) -> None:
-    set_policy(place, tool, policy)
-
-
 def set_policy(place: Place, tool: str, policy: Policy) -> None:
     def change(block: CommentedMap) -> None:
         holder, key = _child(block, "entitlements"), "tools"

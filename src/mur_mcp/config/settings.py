@@ -14,12 +14,16 @@ class HostSettings(Section):
     """`host`: how this machine confines and bounds jobs."""
 
     allow_no_cgroup: bool = False
+    # Jobs may run where no back end passes its self-check.
+    allow_unconfined: bool = False
     sandbox: Literal["auto", "namespaces", "landlock", "seatbelt"] = "auto"
     # For all of a server's jobs together. Absent: three quarters of what the host gives the server.
     memory_ceiling_bytes: Size | None = None
     workdir_check_interval_secs: Duration = 10
     # For the copies that are kept for later isolated jobs.
     spare_copies_max_bytes: Size = 5 << 30
+    # For each project's lasting home, /tmp and caches.
+    project_home_max_bytes: Size = 10 << 30
 
 
 class RunSettings(Section):

@@ -15,7 +15,7 @@ from mur_mcp.job.agent.stops import AgentStops, non_answer
 from mur_mcp.job.agent.toolbox import Toolbox
 from mur_mcp.job.agent.tools import ShellTools, artifact_tools, file_tools, spawn_tool, team_tools
 from mur_mcp.job.artifacts import Artifacts
-from mur_mcp.job.commands import advice_on, run_traced
+from mur_mcp.job.commands import Commands
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.seam import Settlement, Stopped
 from mur_mcp.job.session import Session
@@ -38,8 +38,8 @@ async def run_loop(session: Session, task: str, message: str | None) -> Settleme
 
     async with anyio.create_task_group() as background:
         try:
-            commands = partial(advice_on, session), partial(run_traced, session)
-            shell = ShellTools(capsule, *commands, folder.logs, machine.clock, record, background)
+            commands = Commands(sandbox, trace, totals, session.fire)
+            shell = ShellTools(capsule, commands, folder.logs, machine.clock, record, background)
             own_tools = [
                 *file_tools(sandbox, machine.in_thread),
                 *team_tools(host, session.request_input, sandbox.cwd, session.spec.in_fleet),

@@ -28,7 +28,7 @@ from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.job.agent.recorder import AgentRecorder, MaskedLog
 from mur_mcp.job.agent.toolbox import REPLY_BYTES, STOP_TOOL, Tool, ToolFailure, clipped, typed_tool
 from mur_mcp.job.artifacts import Artifacts
-from mur_mcp.job.commands import shell_argv, split_words
+from mur_mcp.job.commands import Commands, advice_on, shell_argv, split_words
 from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Acted, JobHost, Posted, Settlement
 from mur_mcp.job.session import own_files
@@ -213,8 +213,7 @@ class ShellTools:
     """An agent's commands, and those of them that still run."""
 
     capsule: Capsule
-    advice_on: Callable[[Exit, OutputLog], str | None]
-    run_command: Callable[..., Awaitable[Exit]]
+    commands: Commands
     logs: Path
     clock: Clock
     record: AgentRecorder
@@ -276,7 +275,7 @@ class ShellTools:
             work.scope,
         ):
             try:
-                ended = await self.run_command(argv, work.line, stdout, stderr)
+                ended = await self.commands.run(argv, work.line, stdout, stderr)
             except MurError as error:
                 work.outcome = error
                 self._note(work, f"work_id: {work.id}\nstatus: error\n{error}")
@@ -290,7 +289,7 @@ class ShellTools:
         work.ended.set()
 
     def _finish(self, work: _Work, ended: Exit, stdout: OutputLog, stderr: OutputLog, ms: int) -> None:
-        advice = self.advice_on(ended, stderr if stderr.total else stdout)
+        advice = advice_on(self.commands.sandbox, ended, stderr if stderr.total else stdout)
         advice = f"\n{advice}" if advice else ""
         if work.id not in self._background:
             errors = stderr.clipped(max(REPLY_BYTES // 2, REPLY_BYTES - stdout.total))
