@@ -9,10 +9,12 @@ cache=${MUR_TEST_CACHE:-$HOME/.cache/mur-mcp-test}
   .venv/bin/python -m venv "$cache/installers"
   "$cache/installers/bin/pip" install --quiet pipx==1.21.8 uv==0.13.15
 }
+# Reftables need git 2.45.
+[ -x "$cache/git/bin/git" ] || micromamba create -q -y -p "$cache/git" -c conda-forge 'git>=2.45'
 export PATH=$cache/node22/bin:$cache/npm/node_modules/.bin:$PATH:$cache/installers/bin
 npm install --silent --ignore-scripts --prefix "$cache/npm" \
   @modelcontextprotocol/inspector@2.12.0 @modelcontextprotocol/conformance@0.2.0-alpha.12
-.venv/bin/pytest -m interop tests/interop --timeout 600 -n 2 --dist loadfile
+PATH=$cache/git/bin:$PATH .venv/bin/pytest -m interop tests/interop --timeout 600 -n 2 --dist loadfile
 # PostgreSQL, and Chromium with its own sandbox, refuse to run as root.
 .venv/bin/python tests/support/as_user.py \
   .venv/bin/python -m pytest -p no:cacheprovider -m interop tests/interop/test_ordinary_work.py --timeout 600 -n 2

@@ -11,7 +11,8 @@ for project in click==8.5.1 flask==3.1.3 markupsafe==3.0.4 pexpect==4.9.0; do
   "$pip" download --quiet --no-deps --no-binary "${project%%=*}" "$project"
   unpack "${project%%=*}" "${project/==/-}.tar.gz"
 done
-"$pip" download --quiet --dest ../wheels pytest==8.4.2 setuptools wheel flit_core==3.12.0 flask[async,dotenv]==3.1.3 ptyprocess
+"$pip" download --quiet --dest ../wheels pytest==8.4.2 pytest-rerunfailures==16.1 setuptools wheel \
+  flit_core==3.12.0 flask[async,dotenv]==3.1.3 ptyprocess
 
 for project in minimist@1.2.8 fastq@1.17.1; do
   unpack "${project%%@*}" "$(npm pack --silent "$project")"

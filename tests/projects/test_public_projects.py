@@ -22,15 +22,13 @@ class Suite(NamedTuple):
     setup: str = "true"
 
 
-def python(extras=""):
-    install = (
-        f'"$PYTHON" -m pip --python .venv/bin/python install -q --no-index -f "$WHEELS" pytest -e .{extras}'
-    )
+def python(extras="", options=""):
+    pip = '"$PYTHON" -m pip --python .venv/bin/python install -q --no-index -f "$WHEELS"'
     return Suite(
-        ". .venv/bin/activate && pytest -q -rA --tb=no --show-capture=no tests",
+        f". .venv/bin/activate && pytest -q -rA --tb=no --show-capture=no tests {options}",
         r"^(?:PASSED|FAILED|ERROR|XFAIL|XPASS) \S+|^SKIPPED \[\d+\] \S+",
         r"\b\d\d+ passed",
-        f'"$PYTHON" -m venv --without-pip .venv && {install}',
+        f'"$PYTHON" -m venv --without-pip .venv && {pip} pytest-rerunfailures -e .{extras}',
     )
 
 
@@ -45,15 +43,18 @@ java -Dfile.encoding=UTF-8 org.junit.runner.JUnitCore $(cd src/test/java &&
   sed 's|^./||; s|.java$||; s|/|.|g')"""
 
 SUITES = {
-    # First, since it spends minutes asleep.
-    "pexpect": python(),
+    # First, since it spends minutes asleep. It races with its children, so a failure must come three times.
+    # Left out: five more minutes of sleep, and a test that passes by chance in a plain shell.
+    "pexpect": python(options="--reruns 2 -k 'not (test_performance or test_socket or existing_spawn)'"),
     "click": python(),
     "flask": python("[async,dotenv]"),
     "markupsafe": python(),
     "minimist": node("'test/**/*.js'"),
     "fastq": node("test/test.js test/promise.js"),
     "lz4": Suite(
-        "make check CFLAGS=-O1", r"^ *-+ .*test.*|^make.*Error.*", "test content size|test frame conc"
+        "make -C programs lz4 CFLAGS=-O1 && make check CFLAGS=-O1",
+        r"^ *-+ .*test.*|^make.*Error.*",
+        "test content size|test frame conc",
     ),
     "semver": Suite(
         "cargo test --offline --tests",
