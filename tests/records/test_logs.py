@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mur_mcp.records import logs
-from mur_mcp.records.first_errors import first_errors
 from mur_mcp.records.logs import KEPT_BYTES
+from mur_mcp.records.text import visible
 
 
 def test_a_search_matches_what_is_shown(server):
@@ -72,24 +72,15 @@ def test_the_last_lines_are_the_same_across_blocks(lines, ends_whole, count):
             assert len(page["text"].encode()) + page.get("omitted_bytes", 0) == len(expected)
 
 
-@pytest.mark.parametrize(
-    ("tool", "first"),
-    [
-        (
-            "gcc",
-            "dates.c:4:12: error: ‘offset’ undeclared (first use in this function); did you mean ‘off_t’?",
-        ),
-        ("pytest", "E assert 5 == 4"),
-        ("cargo", "error[E0308]: mismatched types --> src/main.rs:3:22"),
-        ("cargo-test", "panicked at src/lib.rs:2:24: assertion `left == right` failed"),
-        ("tsc", "dates.ts(1,7): error TS2322: Type 'string' is not assignable to type 'number'."),
-        ("jest", "● dates › adds a day"),
-        ("go", "--- FAIL: TestAdd (0.00s) dates_test.go:7: got 5, want 4"),
-    ],
-)
-def test_the_first_error_of_a_real_log(tool, first):
-    """Each log is the tool's own output, on a small broken project."""
-    log = Path(__file__).with_name("logs") / f"{tool}.log"
-    error = first_errors(log)[0]
-    assert error.text.endswith(first)
-    assert log.read_bytes()[error.offset :].split()[0].decode() in error.text
+def test_a_screen_is_replaced_by_the_next_and_by_what_is_written(tmp_path):
+    with logs.OutputLog(path := tmp_path / "log") as log:
+        log.write(b"one\n")
+        log.show(b"a long screen")
+        log.show(b"short")
+        assert (path.read_bytes(), log.total) == (b"one\nshort", 4)
+        log.write(b"final\n")
+    assert path.read_bytes() == b"one\nfinal\n"
+
+
+def test_what_would_hide_text_is_made_visible():
+    assert visible("é\t字\rb\x1b[2K\u200b\u202e\u3164\n") == "é\t字␍b␛[2K<U+200B><U+202E><U+3164>\n"

@@ -52,6 +52,11 @@ class OutputLog:
     def write_text(self, text: str) -> None:
         self.write(text.encode(errors="replace"))
 
+    def show(self, screen: bytes) -> None:
+        """Puts a terminal's live screen after what was written. The next `show` or `write` overwrites it."""
+        os.pwrite(self._file.fileno(), screen, self._size)
+        self._file.truncate(self._size + len(screen))
+
     def clear(self) -> None:
         self._file.truncate(0)
         self.total = self._size = 0
@@ -173,6 +178,14 @@ def blocks(file: BinaryIO, overlap: int = 0) -> Iterator[tuple[int, bytes]]:
         whole = len(data) if start + len(data) == total else data.rfind(b"\n") + 1
         yield start, data[: whole or None]
         start += whole or max(1, len(data) - overlap)
+
+
+def ends_of(file: BinaryIO, size: int) -> list[tuple[int, bytes]]:
+    """Its first and last `size` bytes, each with its offset, or all of it if they meet."""
+    if (total := file.seek(0, os.SEEK_END)) <= 2 * size:
+        return [(0, _read(file, 0, total))]
+    tail = _read(file, total - size, total).partition(b"\n")[2]
+    return [(0, _read(file, 0, size)), (total - len(tail), tail)]
 
 
 def lines_of(data: bytes) -> Iterator[bytes]:

@@ -7,6 +7,9 @@ from datetime import UTC, datetime
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,2048}(\x07|\x1b\\)|[ -/]*[0-~])")
 _OVERDRAWN = re.compile(r"^[^\n]*\r(?=[^\r\n])", re.MULTILINE)
+_UNUSUAL = re.compile(r"[^\t\n -~]")
+# Letters and marks that draw nothing: fillers and variation selectors.
+_BLANK = re.compile("[\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0d\uffa0\U000e0100-\U000e01ef]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -20,6 +23,18 @@ def on_screen(text: str) -> str:
     if "\r" in text:
         text = _OVERDRAWN.sub("", _ESCAPE_SEQUENCE.sub("", text)).replace("\r", "")
     return inert(text)
+
+
+def visible(text: str) -> str:
+    """With a mark for each character that would hide or reorder text, for what a person must review."""
+    return _UNUSUAL.sub(lambda found: _mark(found[0]), text)
+
+
+def _mark(character: str) -> str:
+    if character < " ":
+        return chr(0x2400 + ord(character))
+    hidden = not character.isprintable() or _BLANK.match(character)
+    return f"<U+{ord(character):04X}>" if hidden else character
 
 
 def one_line(text: str, size: int) -> str:
