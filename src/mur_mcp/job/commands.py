@@ -98,14 +98,6 @@ class Commands(NamedTuple):
         return ended
 
 
-async def run_traced(
-    session: Session, argv: Sequence[str], line: str, stdout: OutputLog, stderr: OutputLog
-) -> Exit:
-    return await Commands(session.sandbox, session.trace, session.totals, session.fire).run(
-        argv, line, stdout, stderr
-    )
-
-
 async def _type_into(process: Process, typed_line: Callable[[], Awaitable[str]]) -> None:
     # The process may end at any moment; its exit is then what counts.
     with suppress(OSError):

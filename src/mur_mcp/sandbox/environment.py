@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 from mur_mcp.files import replacing, write_whole
@@ -11,6 +12,7 @@ from mur_mcp.sandbox.backend import Confinement
 from mur_mcp.sandbox.defaults import CA_VARIABLES
 from mur_mcp.sandbox.network.variables import java_properties, proxy_variables
 from mur_mcp.sandbox.policy import Policy, SandboxSpec
+from mur_mcp.sandbox.secret_shapes import holds_secret
 from mur_mcp.sandbox.tool_settings import CARGO, SECRET_NAME, without_logins
 
 _PASSED = re.compile(
@@ -71,6 +73,50 @@ _UNATTENDED = {
 }
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 _PROXY_VARIABLES = re.compile(r"(?i)(?!go)(\w+_)?(no)?proxy")
+
+# A job has its own of these, whatever the server has.
+_REPLACED = re.compile(r"HOME|(OLD)?PWD|TMPDIR|TE?MP|SHLVL|_|EDITOR|VISUAL|COLUMNS|LINES|PS\d")
+_NOT_THE_JOBS = re.compile(
+    # The desktop session, and the programs that started the server.
+    r"(XDG|SSH|GPG|DBUS|WAYLAND|LISTEN|SUDO|TMUX|GNOME|SYSTEMD|WSL)_\w+|DISPLAY|XAUTHORITY|TMUX|STY|"
+    r"GNUPGHOME|NOTIFY_SOCKET|JOURNAL_STREAM|INVOCATION_ID|SESSION_MANAGER|\w+_SESSION_ID|\w*ASKPASS|"
+    r"(MUR|MCP|VSCODE|ELECTRON|CURSOR|CODEX|GEMINI|OPENCODE|ANTHROPIC|OPENAI)_\w+|CLAUDE\w*|"
+    r"npm_(package|lifecycle)_\w+|GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|PREFIX|EDITOR|CONFIG\w*)|"
+    # Code that a shell or the loader would run first.
+    r"(BASH_)?ENV|BASH_FUNC_.*|(SHELL|BASH)OPTS|PROMPT_COMMAND|ZDOTDIR|HISTFILE|LD_PRELOAD|"
+    # Folders that tools write in, and settings files that we copy.
+    r"CARGO_(HOME|TARGET_DIR)|GO(PATH|BIN|ENV)|GRADLE_USER_HOME|(PIP|UV)_CONFIG_FILE|"
+    r"(?i:npm_config_(\w*prefix|userconfig|globalconfig))"
+)
+# Variables that tools read unasked, with the programs that do.
+_READERS = {
+    r"(PIP|UV)_\w+": r"pip3?|uv|tox|nox",
+    r"(NPM|YARN|COREPACK|NODE)_\w+": r"npm|npx|yarn|pnpm",
+    r"GO[A-Z]+|CGO_\w+": r"go",
+    r"CARGO_\w+|RUST\w*FLAGS": r"cargo",
+    r"(MAVEN|GRADLE|JAVA)_\w+": r"mvnw?|gradlew?|java",
+    r"CONDA_\w+": r"conda|mamba",
+    r"(C|CXX|CPP|LD)FLAGS|CMAKE_\w+": r"c?make|configure|meson|pip3?|cargo",
+    r"(HTTPS?|ALL)_PROXY": r"curl|wget|git|pip3?|uv|npm|npx|yarn|pnpm|cargo|go",
+    r"PG\w+": r"psql|pg_\w+",
+    r"(GH|GITHUB)_TOKEN": r"gh",
+    r"AWS_\w+": r"aws",
+}
+
+
+@lru_cache(maxsize=4096)
+def withholds(name: str, value: str) -> bool:
+    """Whether it takes a grant for a job to have this variable."""
+    if name == "PATH" or _REPLACED.fullmatch(name):
+        return False
+    is_cache = "cache" in name.lower() and value.startswith(("/", "~"))
+    return bool(is_cache or _NOT_THE_JOBS.fullmatch(name) or SECRET_NAME.search(name) or holds_secret(value))
+
+
+def steers(name: str, command: str) -> bool:
+    """Whether the command seems to run a tool that reads this variable, though it does not name it."""
+    tools = (tool for names, tool in _READERS.items() if re.fullmatch(names, name.upper()))
+    return not _NOT_THE_JOBS.fullmatch(name) and any(re.search(rf"\b({tool})\b", command) for tool in tools)
 
 
 class Environments:
