@@ -27,6 +27,9 @@ CODES = {
         "The containment, back end or private ports that were asked for cannot be had",
         "run `mur-mcp doctor`, or ask for less",
     ),
+    "E-CAP-004": Code(
+        "A job made a plain file or folder in the home folder", "pass the write grant that the error names"
+    ),
     "E-ARG-001": Code("An argument is bad or unknown", "correct it and call again"),
     "E-ARG-002": Code("No run, job, capsule or fleet has that name", "pick one that exists"),
     "E-ARG-003": Code("The run_id is taken", "choose another run_id, or leave it out"),
