@@ -20,7 +20,7 @@ from mur_mcp.runs.scheduling.state_machine import (
 CANCEL = Stop("cancelled", "")
 
 
-def explain(reason, job):
+def explain(reason, job, failed):
     return Stop(reason, str(job))
 
 

@@ -93,12 +93,12 @@ def test_an_owner_obeys_only_those_who_can_read_the_store_and_survives_an_unknow
             line.sendall(f"{token} {key} {command}\n".encode())
             return line.recv(1000).decode()
 
-    for command in ('{"verb": "pause"}', "not JSON"):
+    for command in ('{"verb": "pause"}', "{not JSON"):
         assert "does not know the command" in send(token, command)
     cancel = '{"verb": "cancel", "caller": {"via": "cli"}}'
     assert send("guess", cancel) == ""
     assert server.status(run_id, wait_seconds=0.1)["state"] == "running"
-    assert send(token, cancel) == "[]\n"
+    assert send(token, cancel) == "null\n"
     assert server.wait(run_id)["stop_reason"] == "cancelled"
     assert server.job("true")["state"] == "done"
 

@@ -76,7 +76,7 @@ def test_a_failure_skips_its_followers_and_one_resume_reruns_just_those(server, 
         max_concurrency=1,
     )
     assert endings(server, status) == {"db": "done", "migrate": "done", "test": "failed", "report": "skipped"}
-    assert "job 2 failed" in server.all_jobs(status["run_id"])[3]["settlement"]
+    assert "'test' failed" in server.all_jobs(status["run_id"])[3]["settlement"]
     assert "failed=true" in server.error("mur_job_resume", run_id=status["run_id"])
     (mur.project / "mended").touch()
     assert server.resume(status["run_id"], failed=True)["counts"] == {"done": 4}

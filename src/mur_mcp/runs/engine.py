@@ -1,7 +1,10 @@
 """The runs that this process owns: starting them, taking them over, and obeying commands for them."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import MurError
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.seam import Answer, Typed
+from mur_mcp.job.seam import Answer
 from mur_mcp.records.folder import uuid7_hex
 from mur_mcp.runs.ownership.owners import Command, Owners
 from mur_mcp.runs.planning.planner import (
@@ -23,11 +26,14 @@ from mur_mcp.runs.planning.planner import (
     Planner,
     call_scope,
     global_limits,
+    storable_environment,
+    with_environment,
 )
-from mur_mcp.runs.request import Caller, JobGraph, JobRequest, RunRequest
+from mur_mcp.runs.request import Caller, JobGraph, JobRequest, RunRequest, require_attempt
 from mur_mcp.runs.scheduling.attempt import Budget, Rerun, RunningJob, RunReporter, stop_for
 from mur_mcp.runs.scheduling.batch import Batch, jobs_to_rerun
 from mur_mcp.runs.scheduling.driver import RunDriver
+from mur_mcp.runs.scheduling.state_machine import Held
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
 
 
@@ -47,7 +53,9 @@ class Engine:
     def owners(self) -> Owners:
         """The store is opened on first use, so that a faulty one fails each call, and not the start."""
         if not self._opened or self._opened[-1].store.was_removed():
-            self._opened.append(Owners(Store(self.home, self.tasks), self._obey, self._keep_recorded_runs))
+            self._opened.append(
+                Owners(Store(self.home, self.tasks), self._obey, self._held, self._keep_recorded_runs)
+            )
         return self._opened[-1]
 
     @property
@@ -76,12 +84,21 @@ class Engine:
         return await planner.plan(self.executor(catalog), jobs, nested=nested)
 
     async def plan_resume(
-        self, run: RunRecord, caller: Caller, limits: Limits, jobs: Sequence[JobRecord]
+        self,
+        run: RunRecord,
+        caller: Caller,
+        limits: Limits,
+        jobs: Sequence[JobRecord],
+        own_environment: bool = False,
     ) -> Plan:
         """Checks the run's request as `caller`'s own call."""
+        if limits.cost_usd is not None and limits.cost_usd <= (spent := run.cost_usd or 0):
+            what = f"cost_usd {limits.cost_usd:g} is not above the {spent:.4g} that run {run.id} has spent"
+            raise MurError("E-ARG-001", what, "it caps the whole run, so pass a higher one")
         allowed = Catalog(self.home).settings.parallel_jobs.allow_yes
         request = self.store.request(run).resumed_by(caller, limits, models_may_approve=allowed)
-        return await self.plan(run.id, request, [job.request for job in jobs])
+        plan = await self.plan(run.id, request, [job.request for job in jobs])
+        return with_environment(plan, self.store.environment(run)) if own_environment else plan
 
     async def start(
         self, plan: Plan, graph: JobGraph, launcher: RunningJob | None = None
@@ -150,6 +167,8 @@ class Engine:
         key = writer.key
         budget = Budget(None, spent, launcher.budget) if launcher else Budget(plan.run_cost, spent, None)
         writer.set_run(warnings=json.dumps(plan.warnings))
+        if plan.environ is None:
+            writer.set_run(environment=storable_environment(tuple(os.environ.items())))
         if plan.billable:
             writer.set_cap(budget.bound.value if budget.bound else None)
         reporter = RunReporter(plan, folder, writer, self.machine.clock, partial(self.owners.notify, key))
@@ -159,7 +178,7 @@ class Engine:
 
             driver.workload = FleetLoop(driver, plan, self.store, self.machine, again or Rerun((), None))
         else:
-            driver.workload = Batch(driver, plan, graph, self.store, again)
+            driver.workload = Batch(driver, plan, graph, self.owners, again)
 
         async def drive() -> None:
             await driver.drive()
@@ -177,7 +196,7 @@ class Engine:
         from mur_mcp.runs.fleet import nested
 
         plan = await self.plan(*nested.child_call(self.machine, launcher, fleet, goal, cwd), (), nested=True)
-        child = await self.start(plan, JobGraph(()), launcher)
+        child = await self.start(replace(plan, environ=launcher.spec.environ), JobGraph(()), launcher)
         assert child
         await nested.wait_for(child, launcher, lambda: self._leaving)
         return nested.report(self.store.run(plan.run_id), launcher)
@@ -187,11 +206,24 @@ class Engine:
             raise MurError("E-ARG-006", "the run has just ended", "call again")
         return self._owned[key]
 
-    async def _obey(self, key: int, command: Command) -> None:
-        if command.verb == "cancel" and (key not in self._owned or self._owned[key].closed):
+    @contextmanager
+    def _held(self, key: int, service: int) -> Iterator[None]:
+        driver = self._owned.get(key)
+        if not driver or driver.closed or service not in driver.names:
+            yield
             return
+        driver.handle(Held(service, 1))
+        try:
+            yield
+        finally:
+            driver.handle(Held(service, -1))
+
+    async def _obey(self, key: int, command: Command) -> str | None:
+        if command.verb == "cancel" and (key not in self._owned or self._owned[key].closed):
+            return None
         driver = self._open_run(key)
         job = driver.running.get(command.job or 0)
+        require_attempt(command.job, command.attempt, driver.attempt_of(command.job or 0))
         match command.verb:
             case "cancel" if command.job is not None:
                 driver.cancel_job(command.job)
@@ -201,15 +233,31 @@ class Engine:
                 answer = Answer(command.approved, command.text or "", command.by)
                 if not (job and job.answer(command.question_id, answer)):
                     raise MurError("E-ARG-006", "that question is no longer open")
+            case "type" if job and job.spec.terminal and not job.settlement:
+                return await job.type(command.text or "", command.wait)
             case "type":
-                if not (job and job.spec.terminal):
-                    raise MurError("E-ARG-006", f"job {command.job} has no terminal open")
-                job.tell(Typed(command.text or ""))
+                raise MurError("E-ARG-006", f"job {command.job} has no terminal open", "nothing was typed")
             case "extend":
                 call = call_scope(command.caller.via, driver.reporter.run_id, command.limits)
                 driver.workload.extend(global_limits(Catalog(self.home), call).deadline, command.job)
+            case "restart":
+                await self._restart(key, command, job)
             case "requeue":
                 await self._requeue(key, command)
+        return None
+
+    async def _plan_for(self, key: int, command: Command, jobs: Sequence[JobRecord]) -> Plan:
+        driver = self._open_run(key)
+        run = self.store.run(driver.reporter.run_id)
+        plan = await self.plan_resume(run, command.caller, command.limits, jobs)
+        return replace(plan, environ=driver.plan.environ)
+
+    async def _restart(self, key: int, command: Command, job: RunningJob | None) -> None:
+        plan = await self._plan_for(key, command, self.store.jobs_numbered(key, [command.job or 0]))
+        driver = self._open_run(key)
+        if not job or job.stop or driver.running.get(job.number) is not job:
+            raise MurError("E-ARG-006", f"job {command.job} has just ended", "call again")
+        driver.restart(job, plan)
 
     async def _requeue(self, key: int, command: Command) -> None:
         """Runs ended jobs of a batch again, on the sender's authority, while the rest of it goes on."""
@@ -217,12 +265,13 @@ class Engine:
         run = store.run(self._open_run(key).reporter.run_id)
         select = partial(jobs_to_rerun, named=command.job, failed=command.failed, live=True)
         await store.catch_up()
-        plan = await self.plan_resume(run, command.caller, command.limits, select(store.jobs(key)))
+        plan = await self._plan_for(key, command, select(store.jobs(key)))
         await store.catch_up()
         driver = self._open_run(key)
         if driver.halted or not isinstance(batch := driver.workload, Batch):
             raise MurError("E-ARG-006", "the run has just ended", "call again")
         jobs = store.jobs(key)
+        require_attempt(command.job, command.attempt, jobs[command.job or 0].attempt)
         # The plan took a moment, in which other jobs may have ended.
         again = [job for job in select(jobs) if driver.has_ended(job.job) and plan.covers(job.request)]
         if command.limits.cost_usd:

@@ -6,9 +6,12 @@ It is stored with the run, so that any server can resume it.
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
@@ -40,9 +43,9 @@ class JobRequest(NamedTuple):
     task: str
     cwd: str | None
     name: str | None = None
-    # The names of the jobs that it follows.
+    # The names of the jobs that it follows. One of another run is `RUN/NAME`.
     after: tuple[str, ...] = ()
-    # Makes it a service: `port:N` or `output:TEXT`.
+    # Makes it a service: `port:N`, `output:TEXT`, `command:LINE` or a URL.
     ready: str | None = None
     terminal: bool = False
 
@@ -74,6 +77,8 @@ class RunRequest(Caller, frozen=True):
     memory: int | None = None
     ports: Ports = "shared"
     grants: Grants = Field(default_factory=Grants)
+    # For a fleet that an agent started: the run of that agent.
+    launched_by: str | None = None
 
     def digest(self, jobs: Sequence[JobRequest]) -> str:
         """Equal for the same call, through whichever server it came."""
@@ -101,6 +106,13 @@ def resume_call(via: Via, run_id: str, job: int | None = None) -> str:
     if via == "cli":
         return f"mur-mcp resume {run_id}" + f" --job {job}" * (job is not None)
     return f"mur_job_resume run_id={run_id}" + f" job={job}" * (job is not None)
+
+
+def require_attempt(job: int | None, shown: int | None, latest: int | None) -> None:
+    """An action on a job is for the attempt that its caller was shown."""
+    if None not in (job, shown, latest) and shown != latest:
+        what = f"job {job} is at attempt {latest}, not {shown}, so nothing was done"
+        raise MurError("E-ARG-006", what, "look at that attempt, and call again")
 
 
 def check_run_id(run_id: str) -> None:
@@ -167,7 +179,17 @@ def readiness(ready: str) -> Readiness:
         return Readiness(port=int(value))
     if kind == "output" and value.strip() and len(value) <= _READY_CHARS and value.isprintable():
         return Readiness(text=value.strip())
-    remedy = f'write "port:5432", or "output:TEXT" with up to {_READY_CHARS} characters of one line'
+    if kind == "command":
+        check_text(value, "ready's command")
+        return Readiness(command=value.strip())
+    if kind in ("http", "https") and len(ready) <= _READY_CHARS and ready.isprintable() and " " not in ready:
+        with suppress(ValueError):
+            if (url := urlsplit(ready)).hostname in ("localhost", "127.0.0.1", "::1") and url.port != 0:
+                return Readiness(port=url.port or (443 if kind == "https" else 80), url=ready)
+    remedy = (
+        'write "port:5432", "http://localhost:3000/health", "command:pg_isready", '
+        f'or "output:" and up to {_READY_CHARS} characters of one line'
+    )
     raise MurError("E-ARG-001", f"bad ready {quoted(ready)}", remedy)
 
 
@@ -177,13 +199,19 @@ class JobGraph:
     def __init__(self, jobs: Sequence[JobRequest]) -> None:
         self.jobs = jobs
         # Only jobs that follow another have an entry.
-        self._leaders = _resolved_leaders(jobs)
+        self._leaders, self._outside = _resolved_leaders(jobs)
+        self._all_outside: dict[int, tuple[str, ...]] = {}
         self._services: dict[int, tuple[int, ...]] = {}
         self._loopbacks: dict[int, int] = {}
         for job in jobs:
             if job.ready is not None:
                 readiness(job.ready)
-        self._link_services(self._in_order())
+        self._link_services(order := self._in_order())
+        self._link_outside(order)
+
+    @property
+    def all_outside(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self._outside.values() for name in names))
 
     def leaders(self, job: int) -> tuple[int, ...]:
         return self._leaders.get(job, ())
@@ -192,16 +220,22 @@ class JobGraph:
         """Those that it follows, even through other jobs: tests after a migration need its database."""
         return self._services.get(job, ())
 
+    def outside(self, job: int) -> tuple[str, ...]:
+        """The jobs of other runs that it follows, even through other jobs."""
+        return self._all_outside.get(job, ())
+
     def waits_for(self, job: int) -> tuple[int, ...]:
         return tuple(dict.fromkeys((*self.leaders(job), *self.services(job))))
 
-    def finished_leaders(self, job: int) -> list[int]:
+    def finished_leaders(self, job: int) -> list[int | str]:
         """The jobs whose results it builds on. A service has none yet, so its own leaders stand for it."""
-        found, pending = {}, list(self.leaders(job))
+        found: dict[int | str, bool] = {}
+        pending: list[int | str] = [*self.leaders(job), *self._outside.get(job, ())]
         for leader in pending:
             if leader not in found:
-                found[leader] = not self.jobs[leader].ready
-                pending += () if found[leader] else self.leaders(leader)
+                found[leader] = isinstance(leader, str) or not self.jobs[leader].ready
+                if isinstance(leader, int) and not found[leader]:
+                    pending += [*self.leaders(leader), *self._outside.get(leader, ())]
         return [leader for leader, finished in found.items() if finished]
 
     def loopback_of(self, job: int) -> int:
@@ -213,7 +247,7 @@ class JobGraph:
             self._loopbacks[job], job = root, self._loopbacks[job]
         return root
 
-    def _in_order(self) -> Iterable[int]:
+    def _in_order(self) -> list[int]:
         try:
             return list(TopologicalSorter(self._leaders).static_order())
         except CycleError as error:
@@ -234,6 +268,15 @@ class JobGraph:
             for service in needed:
                 if (own := self.loopback_of(job)) != (shared := self.loopback_of(service)):
                     self._loopbacks[own] = shared
+
+    def _link_outside(self, order: Iterable[int]) -> None:
+        links = 0
+        for job in order if self._outside else ():
+            names = [*self._outside.get(job, ())]
+            for leader in self.leaders(job):
+                names += self.outside(leader)
+                links = _counted(links + len(self.outside(leader)))
+            self._all_outside[job] = tuple(dict.fromkeys(names))
 
 
 def _counted(links: int) -> int:
@@ -257,16 +300,18 @@ def _numbers_by_name(jobs: Sequence[JobRequest]) -> dict[str, int]:
     return numbers
 
 
-def _resolved_leaders(jobs: Sequence[JobRequest]) -> dict[int, tuple[int, ...]]:
-    numbers, leaders = _numbers_by_name(jobs), {}
+def _resolved_leaders(jobs: Sequence[JobRequest]) -> tuple[dict[int, tuple[int, ...]], dict[int, list[str]]]:
+    """Those in the call by number, and those of other runs by name."""
+    numbers, leaders, outside = _numbers_by_name(jobs), {}, defaultdict(list)
     _counted(sum(len(job.after) for job in jobs))
     for number, job in enumerate(jobs):
-        for name in job.after:
-            if name not in numbers:
+        for name in (name for name in dict.fromkeys(job.after) if name not in numbers):
+            if "/" not in name:
                 remedy = nearest(name, numbers) if numbers else "give that job a `name`"
                 raise MurError(
                     "E-ARG-002", f"jobs[{number}].after has the unknown name {quoted(name)}", remedy
                 )
+            outside[number].append(name)
         if job.after:
-            leaders[number] = tuple(numbers[name] for name in dict.fromkeys(job.after))
-    return leaders
+            leaders[number] = tuple(numbers[name] for name in dict.fromkeys(job.after) if name in numbers)
+    return leaders, outside

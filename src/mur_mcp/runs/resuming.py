@@ -1,6 +1,8 @@
 """What a resume means for a run: an answer, a typed line, more time, or jobs that run again."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
 
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.limits import Limits
@@ -11,7 +13,7 @@ from mur_mcp.runs.ownership.owners import Answerer, Command, answering
 from mur_mcp.runs.planning.planner import Plan, require_yes
 from mur_mcp.runs.replies.status import continued, dispatched
 from mur_mcp.runs.replies.types import Handle
-from mur_mcp.runs.request import Caller
+from mur_mcp.runs.request import Caller, require_attempt, resume_call
 from mur_mcp.runs.scheduling.attempt import Rerun
 from mur_mcp.runs.scheduling.batch import jobs_to_rerun
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord
@@ -19,6 +21,7 @@ from mur_mcp.sandbox.cgroups.delegation import sweep_dead_servers
 
 # A terminal drops what does not fit in one line of its buffer, which is smallest on macOS.
 _TYPED_BYTES = 1000
+_STOP_SECS = 10
 
 
 @dataclass(frozen=True)
@@ -31,24 +34,62 @@ class Resumption:
     job: JobRecord | None
     message: str | None
     limits: Limits
-    failed: bool
+    failed: bool = False
+    restart: bool = False
+    # The attempt at `job` that the caller was shown.
+    attempt: int | None = None
+    # For how long to wait for a terminal's answer.
+    wait: float = 0
+    # Whether to run under the environment that the run had, and not this server's.
+    own_environment: bool = False
 
     async def carry_out(self) -> Handle:
         if self.failed and self.job:
             raise MurError("E-ARG-001", "`failed` and `job` both choose jobs", "pass one of them")
+        if self.restart and not (self.job and self.job.ready and self.message is None):
+            raise MurError(
+                "E-ARG-001", "`restart` is for a service", "pass a job that has `ready`, and no message"
+            )
+        if self.job:
+            require_attempt(self.job.job, self.attempt, self.job.attempt)
         if not self.run.live:
             return await self._take_over()
+        if self.restart and self.job and self.job.state in UNFINISHED:
+            return await self._restart(self.job)
+        return await self._go_on()
+
+    def check_rerun(self) -> None:
+        """Raises unless there is something that a resume would run again, and nothing is known against it."""
+        store, run, job = self.engine.store, self.run, self.job
+        if run.fleet and not run.live:
+            self._of_fleet(or_again=True)
+        elif run.fleet or (run.live and job and job.state in UNFINISHED):
+            raise self._still_running()
+        # With no order among them, no job holds another back.
+        elif not job or store.has_order(run.key):
+            again = self._chosen(store.jobs(run.key)) if run.live else self._of_batch()
+            if run.live and not again:
+                raise self._still_running()
+        if (cwd := job.cwd if job else store.request(run).cwd) and not Path(cwd).expanduser().is_dir():
+            raise MurError("E-ARG-004", f"cwd {cwd} no longer exists", "put the folder back")
+
+    async def _go_on(self) -> Handle:
         job, store = self.job, self.engine.store
         again = [] if self.run.fleet else self._chosen(store.jobs(self.run.key))
         askers = [each for each in store.jobs_in(self.run.key, ["blocked"]) if not job or job.job == each.job]
         only_extends = self.limits.deadline and self.message is None
-        notes = []
-        if askers and not (only_extends or self.failed) and (self.message or job or not again):
+        notes, answer = [], None
+        types = job and job.terminal and self.message is not None
+        if (
+            askers
+            and not (only_extends or self.failed or (types and self.attempt))
+            and (self.message or job or not again)
+        ):
             await self._answer(askers)
             notes.append("the job has its answer and is going on")
-        elif job and job.terminal and job.state == "running" and self.message is not None:
-            await self._type(job)
-            notes.append("the line was typed; mur_job_output with wait_seconds reads what follows")
+        elif job and types and job.state == "running":
+            answer = await self._type(job)
+            notes.append("the line was typed" + "; wait_seconds returns the answer" * (not self.wait))
         elif again:
             return await self._requeue(again)
         elif not only_extends or self.failed:
@@ -56,19 +97,43 @@ class Resumption:
         if self.limits.deadline:
             await self._extend()
             notes.append("what is unfinished has at least that deadline from now")
-        return continued(self.run, self.caller.via, "; ".join(notes))
+        handle = continued(self.run, self.caller.via, "; ".join(notes))
+        return cast(Handle, {**handle, "answer": answer}) if self.wait and answer is not None else handle
+
+    async def _restart(self, service: JobRecord) -> Handle:
+        if not service.started:
+            raise MurError("E-ARG-006", f"{service.label} has not started yet", "wait for it")
+        plan, store = await self._plan([service]), self.engine.store
+        await self._send("restart")
+
+        def has_stopped(run: RunRecord) -> bool:
+            job = store.job(run, service.job)
+            return not run.live or job.attempt > service.attempt or job.state not in UNFINISHED
+
+        # A status that follows must not show the old attempt as ready.
+        await self.engine.owners.wait_until(
+            self.run, plan.catalog.settings.runs.stop_grace + _STOP_SECS, has_stopped
+        )
+        return self._handle(plan, [service])
 
     def _chosen(self, jobs: list[JobRecord]) -> list[JobRecord]:
         named = self.job.job if self.job else None
         return jobs_to_rerun(jobs, named, failed=self.failed, live=self.run.live)
 
-    async def _send(self, verb: str) -> None:
+    async def _send(self, verb: str) -> str | None:
         call = {"caller": self.caller, "limits": self.limits, "text": self.message, "failed": self.failed}
-        command = Command.model_validate({"verb": verb, "job": self.job and self.job.job} | call)
-        await self.engine.owners.send(self.run, command)
+        about = {
+            "job": self.job and self.job.job,
+            "attempt": self.attempt,
+            "wait": self.wait * (verb == "type"),
+        }
+        command = Command.model_validate({"verb": verb} | about | call)
+        return await self.engine.owners.send(self.run, command)
 
     async def _plan(self, again: list[JobRecord]) -> Plan:
-        plan = await self.engine.plan_resume(self.run, self.caller, self.limits, again)
+        # A live run's jobs start in its owner, which has its environment.
+        own = self.own_environment and not self.run.live
+        plan = await self.engine.plan_resume(self.run, self.caller, self.limits, again, own)
         heard = self.run.fleet or any(plan.capsules[job.agent].kind == "agent" for job in again)
         if self.message is not None and not heard:
             what = f"{self.job.label if self.job else 'the job'} has ended, so it cannot read a message"
@@ -90,16 +155,18 @@ class Resumption:
         return dispatched(plan, [job.request for job in again], resumed_of=total)
 
     def _of_batch(self) -> list[JobRecord]:
-        jobs = self.engine.store.jobs(self.run.key)
-        again = self._chosen(jobs) or (jobs if self.message and len(jobs) == 1 else [])
+        again = self._chosen(self.engine.store.jobs(self.run.key))
         if again or self.run.state == "running":
             return again
         has_failures = self.run.state == "failed"
         raise self._nothing_to_do("name a job to run it again" + ", or pass failed=true" * has_failures)
 
-    def _of_fleet(self) -> list[JobRecord]:
+    def _of_fleet(self, *, or_again: bool = False) -> list[JobRecord]:
         """A fleet itself runs again whatever its round still lacks."""
-        if self.run.state == "done" and not (self.job or self.message):
+        if launcher := self.engine.store.request(self.run).launched_by:
+            what = f"an agent started run {self.run.id}, in its own folder and on its budget"
+            raise MurError("E-ARG-006", what, f"resume that agent: {resume_call(self.caller.via, launcher)}")
+        if self.run.state == "done" and not (self.job or self.message or or_again):
             raise self._nothing_to_do("pass a message to send it round again")
         return [self.job] if self.job else []
 
@@ -135,7 +202,7 @@ class Resumption:
         await self.engine.plan_resume(self.run, self.caller, self.limits, jobs)
         await self._send("extend")
 
-    async def _type(self, job: JobRecord) -> None:
+    async def _type(self, job: JobRecord) -> str | None:
         if any(len(line.encode()) > _TYPED_BYTES for line in (self.message or "").split("\n")):
             what = f"a terminal takes lines of at most {_TYPED_BYTES} bytes"
             raise MurError("E-ARG-005", what, "put the text in a file, and name that")
@@ -143,7 +210,7 @@ class Resumption:
         await self.engine.plan_resume(self.run, self.caller, Limits(), [job])
         if job.auto_approve and self.caller.via == "mcp":
             require_yes(Catalog(self.engine.home))
-        await self._send("type")
+        return await self._send("type")
 
     async def _answer(self, askers: list[JobRecord]) -> None:
         asker, message = askers[0], self.message

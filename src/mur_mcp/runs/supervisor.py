@@ -12,12 +12,13 @@ from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
-from mur_mcp.errors import MurError
+from mur_mcp.errors import MurError, quoted
 from mur_mcp.job.machine import Clock, open_machine
 from mur_mcp.job.seam import Settlement
 from mur_mcp.runs import job_files, upkeep
 from mur_mcp.runs.engine import Engine
 from mur_mcp.runs.ownership.owners import Answerer, Command, OnChange, answering
+from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.replies.status import StatusReader, dispatched, existing
 from mur_mcp.runs.replies.types import AppliedChanges, Handle, RecentRuns, RunSummary, Show, Status
 from mur_mcp.runs.request import (
@@ -29,6 +30,7 @@ from mur_mcp.runs.request import (
     check_jobs,
     check_run_id,
     check_text,
+    require_attempt,
 )
 from mur_mcp.runs.resuming import Resumption
 from mur_mcp.runs.scheduling.attempt import stop_for
@@ -39,6 +41,8 @@ from mur_mcp.sandbox.cgroups.delegation import sweep_dead_servers
 Until = Literal["end", "failure"]
 
 _CANCEL_SECS = 15
+# Each has a connection to its owner.
+_MOST_OUTSIDE = 50
 # What a status spends on saving the changes that a dead server left.
 _SAVE_SECS = 10
 _EXIT_GRACE_SECS = 0.15
@@ -91,8 +95,11 @@ class Supervisor:
             run_id = f"{'fleet' if request.fleet else 'run'}-{os.urandom(5).hex()}"
         else:
             check_run_id(run_id)
+        if any(job.after for job in jobs):
+            await self.store.catch_up()
         if not self.store.find(run_id):
             graph, plan = JobGraph(jobs), await self.engine.plan(run_id, request, jobs)
+            self._check_outside(plan, graph)
             if await self.engine.start(plan, graph):
                 return dispatched(plan, jobs)
         return existing(self.store.run(run_id), request, jobs)
@@ -129,16 +136,17 @@ class Supervisor:
     def summary(self, run: RunRecord) -> RunSummary:
         return self.views().listed(run)
 
-    async def cancel(self, run_id: str, job: int | str | None = None) -> Status:
+    async def cancel(self, run_id: str, job: int | str | None = None, attempt: int | None = None) -> Status:
         run, store, owners = await self._run(run_id), self.store, self.engine.owners
         number = None if job is None else store.job(run, job).job
+        require_attempt(number, attempt, None if number is None else store.job(run, number).attempt)
 
         def ended(run: RunRecord) -> bool:
             return not run.live or (number is not None and store.job(run, number).state not in UNFINISHED)
 
         patience = _CANCEL_SECS + self.settings_or_defaults().runs.stop_grace
         if run.live:
-            await owners.send(run, Command(verb="cancel", caller=self._caller, job=number))
+            await owners.send(run, Command(verb="cancel", caller=self._caller, job=number, attempt=attempt))
             run = await owners.wait_until(run, patience, ended)
         if run.liveness() == "dead":
             await self._cancel_dead(run, number)
@@ -149,14 +157,35 @@ class Supervisor:
         return await self.status(run_id)
 
     async def resume(
-        self, run_id: str, job: int | str | None, message: str | None, limits: Limits, *, failed: bool = False
+        self,
+        run_id: str,
+        job: int | str | None,
+        message: str | None,
+        limits: Limits,
+        *,
+        failed: bool = False,
+        restart: bool = False,
+        attempt: int | None = None,
+        wait: float = 0,
+        own_environment: bool = False,
     ) -> Handle:
         run = await self._run(run_id)
+        is_for_one = (message is not None or restart or attempt) and not (failed or run.fleet)
+        if job is None and is_for_one and len(self.store.jobs(run.key, 2)) == 1:
+            job = 0
         named = None if job is None else self.store.job(run, job)
         if message is not None:
             # For a terminal, an empty message is the Enter key.
             check_text(message, "message", may_be_empty=bool(named and named.terminal))
-        return await Resumption(self.engine, self._caller, run, named, message, limits, failed).carry_out()
+        options = (failed, restart, attempt, wait, own_environment)
+        return await Resumption(self.engine, self._caller, run, named, message, limits, *options).carry_out()
+
+    def why_no_resume(self, run: RunRecord, job: JobRecord | None, failed: bool = False) -> str | None:
+        try:
+            Resumption(self.engine, self._caller, run, job, None, Limits(), failed).check_rerun()
+        except MurError as error:
+            return f"{error.what} — {error.remedy}"
+        return None
 
     async def apply(self, run_id: str, job: int | str | None = None) -> AppliedChanges:
         """Merges an isolated job's changes, or a fleet's, into the folder that they were copied from."""
@@ -188,13 +217,23 @@ class Supervisor:
     def views(self) -> StatusReader:
         return StatusReader(self.store, self.settings_or_defaults().runs.abandon_after, self.via)
 
+    def _check_outside(self, plan: Plan, graph: JobGraph) -> None:
+        if len(names := graph.all_outside) > _MOST_OUTSIDE:
+            what = f"the jobs follow {len(names)} jobs of other runs, over the limit of {_MOST_OUTSIDE}"
+            raise MurError("E-ARG-005", what, "follow one job there that follows the rest")
+        for name in names:
+            if self.store.outside_job(name)[1].ready and plan.catalog.settings.executor.ray:
+                what = f"{quoted(name)} is a service, which a job on Ray may not be able to reach"
+                raise MurError("E-RAY-001", what, "start the service in the job that uses it")
+
     def _needs_caller(self, run: RunRecord, until: Until) -> bool:
         if not run.live or run.standstill:
             return True
         if not run.asked and until == "end":
             return False
         counts = self.store.counts(run.key)
-        unseen = run.asked > self._questions_shown.get(run.folder, 0) and "blocked" in counts
+        unseen = run.asked > self._questions_shown.get(run.folder, 0)
+        unseen = unseen and ("blocked" in counts or self.store.has_wrong_port(run.key))
         return unseen or (until == "failure" and "failed" in counts)
 
     async def _cancel_dead(self, run: RunRecord, job: int | None) -> None:

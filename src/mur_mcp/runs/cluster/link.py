@@ -201,7 +201,7 @@ class RemoteJob:
         spec = self._spec
         async with watched_after(WATCH_AFTER_SECS, self._stop_before_start, self._wait_out_deadline):
             link = self.link = await find_link()
-            spec = replace(spec, capsule=await _with_keys(await link.deliver(spec.capsule)))
+            spec = replace(spec, environ=None, capsule=await _with_keys(await link.deliver(spec.capsule)))
             await KeptChanges(self._machine, spec.folder).bundle()
             earlier = await self._machine.in_thread(_earlier_files, spec)
         late = time.monotonic() - self._started

@@ -109,6 +109,9 @@ class FleetLoop:
                 f"round {self._state.round}, job {job.number} ({job.request.agent}): {ending.card}"
             )
 
+    def stopped(self, stop: Stop) -> Settlement:
+        return Settlement.stopped(stop, self._state.round)
+
     def extend(self, deadline: Bound, job: int | None) -> None:
         """Its members share one deadline."""
         assert deadline.value
@@ -168,7 +171,7 @@ class FleetLoop:
                     raise Stopped(Stop("iteration_ceiling", "start the fleet again"))
             return ending
         except Stopped as stopped:
-            return Settlement.stopped(stopped.stop, self._state.round)
+            return self.stopped(stopped.stop)
         except MurError as error:
             return Settlement.failed(error)
 

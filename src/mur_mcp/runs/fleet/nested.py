@@ -45,7 +45,7 @@ def child_call(
     if goal:
         check_text(goal, "goal")
     owner = place.owner if isinstance(place := launcher.spec.place, Shared) else launcher.spec.folder
-    inherited = {"via", "attended", "yes", "capsule_folders", "memory", "ports"}
+    inherited = {"via", "attended", "yes", "capsule_folders", "memory", "ports", "grants"}
     request = RunRequest(
         **launcher.queued.plan.request.model_dump(include=inherited),
         fleet=fleet,
@@ -53,6 +53,7 @@ def child_call(
         # A place names a folder of a copy by its path in the original.
         cwd=str(KeptChanges(machine, owner).original(cwd)),
         max_concurrency=32,
+        launched_by=launcher.run.reporter.run_id,
     )
     return f"fleet-{os.urandom(5).hex()}", request
 

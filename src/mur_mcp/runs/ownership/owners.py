@@ -1,7 +1,8 @@
 """The processes that own runs: showing that this one is alive, and reaching the others.
 
-Each owner has a socket. A caller sends one line: the owner's token, a run's key, and perhaps a command. A
-command gets a reply. Without one, the owner sends a byte whenever that run is worth another look.
+Each owner has a socket. A caller sends one line: the owner's token, a run's key, and perhaps a command, which
+gets a reply. Without one, the owner sends a byte whenever that run is worth another look. A service's number
+in its place keeps that service running until the caller hangs up.
 """
 
 import hmac
@@ -11,7 +12,7 @@ import os
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -33,7 +34,7 @@ Answerer = Literal["person", "client", "caller"]
 class Command(BaseModel, frozen=True, defer_build=True):
     """What a caller asks of a run's owner. It is obeyed with that caller's authority."""
 
-    verb: Literal["cancel", "answer", "requeue", "extend", "type"]
+    verb: Literal["cancel", "answer", "requeue", "restart", "extend", "type"]
     caller: Caller
     job: int | None = None
     # An answer's words, a line to type, or the message for requeued jobs.
@@ -43,6 +44,10 @@ class Command(BaseModel, frozen=True, defer_build=True):
     limits: Limits = Limits()
     by: Answerer = "person"
     failed: bool = False
+    # The attempt that the caller was shown. The command is refused for any other.
+    attempt: int | None = None
+    # How long a typed line may wait for its answer.
+    wait: float = 0
 
 
 def answering(caller: Caller, asker: JobRecord, approved: bool, text: str | None, by: Answerer) -> Command:
@@ -53,7 +58,8 @@ def answering(caller: Caller, asker: JobRecord, approved: bool, text: str | None
     )
 
 
-Obey = Callable[[int, Command], Awaitable[None]]
+Obey = Callable[[int, Command], Awaitable[str | None]]
+Hold = Callable[[int, int], AbstractContextManager[None]]
 OnChange = Callable[[RunRecord], Awaitable[None]]
 
 # The longest path that a Unix socket may have on every platform.
@@ -78,17 +84,17 @@ def remove_socket(path: Path) -> None:
 class Owners:
     """The owners of one store's runs, this process among them.
 
-    It owns this process's socket and heartbeat. `obey` carries out a command for a run of this process, and
-    `has_runs` is asked at each beat.
+    It owns this process's socket and heartbeat. For a run of this process, `obey` carries out a command and
+    `held` keeps a service. `has_runs` is asked at each beat.
     """
 
-    def __init__(self, store: Store, obey: Obey, has_runs: Callable[[], bool]) -> None:
-        self.store, self._obey, self._has_runs = store, obey, has_runs
+    def __init__(self, store: Store, obey: Obey, held: Hold, has_runs: Callable[[], bool]) -> None:
+        self.store, self._obey, self._held, self._has_runs = store, obey, held, has_runs
         self._id, self._token = os.urandom(6).hex(), os.urandom(16).hex()
         self._identity = process_identity(os.getpid()) or ""
         self._settings = RunSettings()
         self._socket: Path | None = None
-        self._opening, self._obeying = anyio.Lock(), anyio.Lock()
+        self._opening = anyio.Lock()
         self._pause = anyio.CancelScope()
         self._changes: dict[int, anyio.Event] = {}
 
@@ -100,6 +106,9 @@ class Owners:
         async with self._opening:
             self._socket = self._socket or await tasks.start(self._serve)
         return self._row()
+
+    def is_own(self, run: RunRecord) -> bool:
+        return run.owner.id == self._id
 
     def notify(self, key: int) -> None:
         if change := self._changes.pop(key, None):
@@ -124,14 +133,12 @@ class Owners:
                         await on_change(run)
         return run
 
-    async def send(self, run: RunRecord, command: Command) -> None:
-        """Returns once the owner has obeyed, and raises what it raised."""
-        if run.owner.id == self._id:
-            await self._obey(run.key, command)
-            await self.store.catch_up()
-            return
+    async def send(self, run: RunRecord, command: Command) -> str | None:
+        """Returns what the owner returned, once it has obeyed, and raises what it raised."""
+        if self.is_own(run):
+            return await self._obeyed(run.key, command)
         reply = None
-        with anyio.move_on_after(_REPLY_SECS) as patience, suppress(*_GONE):
+        with anyio.move_on_after(_REPLY_SECS + command.wait) as patience, suppress(*_GONE):
             async with self._call(run, command.model_dump_json()) as line:
                 reply = line and await BufferedByteReceiveStream(line).receive_until(b"\n", _LINE_BYTES)
         owner = f"the server that owns run {run.id} (pid {run.owner.pid})"
@@ -142,15 +149,27 @@ class Owners:
             )
         if not reply and command.verb != "cancel":
             raise MurError("E-ARG-006", f"{owner} has died, or cannot be reached", "call again")
-        if failure := reply and json.loads(reply):
-            raise MurError(*failure)
+        if isinstance(outcome := json.loads(reply or "null"), list):
+            raise MurError(*outcome)
+        return None if outcome is None else str(outcome)
+
+    async def hold(self, run: RunRecord, service: int) -> None:
+        """Keeps a service from being dismissed, until this is cancelled or this process dies."""
+        with self._held(run.key, service) if self.is_own(run) else nullcontext():
+            async with self._call(run, str(service)):
+                await anyio.sleep_forever()
+
+    async def _obeyed(self, key: int, command: Command) -> str | None:
+        said = await self._obey(key, command)
+        await self.store.catch_up()
+        return said
 
     @asynccontextmanager
     async def _call(self, run: RunRecord, command: str = "") -> AsyncIterator[SocketStream | None]:
         """None if the owner is this process, or does not listen."""
         line = None
         try:
-            if run.owner.id != self._id:
+            if not self.is_own(run):
                 with suppress(*_GONE):
                     line = await anyio.connect_unix(run.owner.socket)
                     await line.send(f"{run.owner.token} {run.key} {command}\n".encode())
@@ -189,13 +208,14 @@ class Owners:
         async with line, anyio.create_task_group() as tasks:
             with suppress(ValueError, anyio.DelimiterNotFound, *_GONE):
                 said = await BufferedByteReceiveStream(line).receive_until(b"\n", _LINE_BYTES)
-                token, key, command = said.split(b" ", 2)
+                token, key, rest = said.split(b" ", 2)
                 trusted = hmac.compare_digest(token, self._token.encode())
-                if trusted and command:
-                    await line.send(json.dumps(await self._outcome(int(key), command)).encode() + b"\n")
+                if trusted and rest.startswith(b"{"):
+                    await line.send(json.dumps(await self._outcome(int(key), rest)).encode() + b"\n")
                 elif trusted:
                     tasks.start_soon(self._tell_changes, line, int(key))
-                    await line.receive()
+                    with self._held(int(key), int(rest)) if rest else nullcontext():
+                        await line.receive()
             tasks.cancel_scope.cancel()
 
     async def _tell_changes(self, line: SocketStream, key: int) -> None:
@@ -206,12 +226,10 @@ class Owners:
                 await line.send(b"!")
                 await change.wait()
 
-    async def _outcome(self, key: int, command: bytes) -> list[str]:
-        """Empty, or the parts of an error. No command, however bad, touches another run."""
+    async def _outcome(self, key: int, text: bytes) -> str | list[str] | None:
+        """What it returned, or the parts of its error. No command, however bad, touches another run."""
         try:
-            async with self._obeying:
-                await self._obey(key, Command.model_validate_json(command))
-            await self.store.catch_up()
+            return await self._obeyed(key, Command.model_validate_json(text))
         except ValidationError:
             what = f"the run's server (pid {os.getpid()}) does not know the command"
             return ["E-ARG-006", what, "restart that server, so that both have the same version"]
@@ -220,4 +238,3 @@ class Owners:
         except Exception as error:
             log.exception("a command for run %d failed", key)
             return ["E-RUN-099", repr(error)]
-        return []

@@ -3,9 +3,12 @@
 Whatever can be known to be wrong fails here. The result is a Plan, under which every attempt runs.
 """
 
+import json
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
@@ -25,6 +28,7 @@ from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobHost, JobSpec, Secrets
 from mur_mcp.job.session import allow_command
 from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
+from mur_mcp.sandbox.environment import withholds
 from mur_mcp.workspace.workspace import require_isolable
 
 
@@ -105,6 +109,8 @@ class Plan:
     git_folders: Mapping[Path, tuple[Path, ...]] = field(default_factory=dict)
     secrets: Secrets = field(default_factory=Secrets)
     warnings: Sequence[str] = ()
+    # Stands for this server's environment.
+    environ: Mapping[str, str] | None = None
 
     @property
     def billable(self) -> bool:
@@ -352,3 +358,31 @@ def describe_bound(bound: Bound, *, billable: bool) -> dict[str, object]:
     if bound.key == "cost_usd" and not billable:
         described["note"] = "does not apply"
     return described
+
+
+@lru_cache(1)
+def storable_environment(variables: tuple[tuple[str, str], ...]) -> str:
+    """As JSON, with null for each value that may be a secret."""
+    return json.dumps({name: None if withholds(name, value) else value for name, value in variables})
+
+
+def with_environment(plan: Plan, stored: Mapping[str, str | None] | None) -> Plan:
+    """The plan under the environment that its run had, with each secret taken afresh from this server's."""
+    remedy = f"resume it from a terminal that is set up for it: {resume_call('cli', plan.run_id)}"
+    if stored is None:
+        raise MurError(
+            "E-ARG-006", "an older mur-mcp made this run, and did not keep its environment", remedy
+        )
+    secrets = {name for name, value in stored.items() if value is None}
+    given = {name for capsule in plan.capsules.values() for name in _variables_given(capsule)}
+    if missing := sorted(secrets.intersection((*given, *plan.request.grants.env)) - os.environ.keys()):
+        raise MurError("E-ARG-006", f"the run had {', '.join(missing)}, which is not set here", remedy)
+    environ = {name: os.environ[name] for name in secrets if name in os.environ}
+    return replace(
+        plan, environ=environ | {name: value for name, value in stored.items() if value is not None}
+    )
+
+
+def _variables_given(capsule: Capsule) -> list[str]:
+    own = capsule.manifest.capabilities.env.allow
+    return [*own, *(name for child in capsule.children for name in _variables_given(child))]

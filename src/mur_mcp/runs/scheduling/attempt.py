@@ -216,7 +216,7 @@ class QueuedJob:
     number: int
     request: JobRequest
     plan: Plan
-    after: tuple[int, ...] = ()
+    after: tuple[int | str, ...] = ()
     attempt: int = 1
     # The caller's words to an agent that is resumed.
     message: str | None = None
@@ -224,11 +224,17 @@ class QueuedJob:
     iterations: int = 0
     # Whether it is running again by itself, after a failure.
     is_retry: bool = False
+    # Where the host reached its last attempt, if it is a service.
+    ports: tuple[tuple[int, int], ...] = ()
 
     @classmethod
-    def again(cls, job: JobRecord, plan: Plan, after: tuple[int, ...], message: str | None) -> "QueuedJob":
+    def again(
+        cls, job: JobRecord, plan: Plan, after: tuple[int | str, ...], message: str | None
+    ) -> "QueuedJob":
         attempt = job.attempt + job.started
-        return cls(job.job, job.request, plan, after, attempt, message, job.cost_usd, job.iterations)
+        return cls(
+            job.job, job.request, plan, after, attempt, message, job.cost_usd, job.iterations, ports=job.ports
+        )
 
     @property
     def submission(self) -> Submission:
@@ -254,6 +260,8 @@ class QueuedJob:
             ready=readiness(job.ready) if job.ready else None,
             terminal=job.terminal,
             stop_grace=settings.stop_grace,
+            published=self.ports,
+            environ=plan.environ,
         )
 
 
@@ -293,6 +301,18 @@ class RunningJob(Orders):
         self.settlement: Settlement | None = None
         self._began = run.reporter.clock.now()
         self._question_changed = Signal()
+        # How many lines were typed and answered, and the terminal's latest words. None of this is stored.
+        self._typed, self._answered, self._shown, self._terminal_changed = 0, 0, "", Signal()
+
+    async def type(self, line: str, wait: float) -> str:
+        """Returns what the terminal showed in answer, once it is quiet or that many seconds have passed."""
+        self.tell(seam.Typed(line))
+        self._typed = mine = self._typed + 1
+        self._shown = "" if self._answered == mine - 1 else self._shown
+        with anyio.move_on_after(wait):
+            while self._answered < mine and not self.settlement:
+                await self._terminal_changed.wait()
+        return self._shown
 
     def extend(self, seconds: float, stop: Stop) -> None:
         """Gives it at least `seconds` from now."""
@@ -316,9 +336,9 @@ class RunningJob(Orders):
         match event:
             case Settlement():
                 self.settlement = event
+                self._terminal_changed.set()
             case seam.Noted():
-                self.facts |= cast(Facts, {k: v for k, v in vars(event).items() if v is not None})
-                reporter.writer.set_job(self.number, facts=json.dumps(self.facts))
+                self._note(event)
             case seam.Heartbeat():
                 reporter.heartbeat()
             case seam.Ready():
@@ -382,6 +402,21 @@ class RunningJob(Orders):
             if not self.settlement:
                 self.slot.take_if_free()
             raise
+
+    def _note(self, noted: seam.Noted) -> None:
+        facts = {name: value for name, value in vars(noted).items() if value is not None}
+        self._answered, self._shown = facts.pop("answers", self._answered), facts.pop("answer", self._shown)
+        self._terminal_changed.set()
+        reporter = self.run.reporter
+        if ports := facts.pop("ports", None):
+            self.queued.ports = ports
+            reporter.writer.set_job(self.number, ports=json.dumps(ports))
+        if facts:
+            self.facts |= cast(Facts, facts)
+            reporter.writer.set_job(self.number, facts=json.dumps(self.facts))
+        if noted.wrong_port:
+            reporter.writer.need_caller()
+            reporter.notify()
 
     def _agent_event(self, event: seam.Event) -> None:
         reporter = self.run.reporter

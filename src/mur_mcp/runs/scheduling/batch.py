@@ -1,58 +1,78 @@
 """The jobs of one parallel_jobs call, and which of them a resume runs again."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+
+import anyio
 
 from mur_mcp.config.limits import Bound
-from mur_mcp.errors import MurError
+from mur_mcp.errors import MurError, quoted
 from mur_mcp.job.seam import JobSpec, Settlement, Stop
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import JobGraph
 from mur_mcp.runs.scheduling.attempt import ProgressWatch, QueuedJob, Rerun
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
+from mur_mcp.runs.scheduling.outside import ENDED_AS, OtherRuns, OutsideLeaders, original_code_warning
 from mur_mcp.runs.scheduling.state_machine import State, Submission
-from mur_mcp.runs.store import UNFINISHED, JobRecord, Store, job_folder
+from mur_mcp.runs.store import UNFINISHED, JobRecord, job_folder
+from mur_mcp.workspace.workspace import Isolated
 
 _MOST_RESULTS = 50
-_ENDED_AS = {"done": State.DONE, "failed": State.FAILED}
 
 
 class Batch:
     """The Workload whose jobs, and their order, the caller gave."""
 
     def __init__(
-        self, driver: RunDriver, plan: Plan, graph: JobGraph, store: Store, again: Rerun | None
+        self, driver: RunDriver, plan: Plan, graph: JobGraph, owners: OtherRuns, again: Rerun | None
     ) -> None:
         """With `again`, it goes on from where an earlier owner left it."""
-        self._driver, self._graph, self._store = driver, graph, store
+        self._driver, self._graph, self._store = driver, graph, owners.store
         self._reporter, self._key = driver.reporter, driver.reporter.writer.key
         # Deadlines that were extended before their jobs began. None stands for every job.
         self._extended: dict[int | None, Bound] = {}
+        # The attempts that work in a copy, and when each began.
+        self._copies: dict[int, tuple[JobSpec, float]] = {}
+        self._outside = OutsideLeaders(driver, graph, owners) if graph.all_outside else None
+        driver.names = {number: job.name and quoted(job.name, 110) for number, job in enumerate(graph.jobs)}
         if again:
-            self.rerun(plan, again, store.jobs(self._key))
+            self.rerun(plan, again, self._store.jobs(self._key))
         else:
-            driver.submit([QueuedJob(n, job, plan, graph.waits_for(n)) for n, job in enumerate(graph.jobs)])
+            driver.submit([QueuedJob(n, job, plan, self._waits_for(n)) for n, job in enumerate(graph.jobs)])
 
     def rerun(self, plan: Plan, again: Rerun, left: Sequence[JobRecord] = ()) -> None:
-        waits_for = self._graph.waits_for
+        if self._outside:
+            self._outside.observe()
         self._reporter.writer.requeue([job.job for job in again.jobs])
-        known = [Submission(job.job, waits_for(job.job), bool(job.ready)) for job in left]
-        ended = [(each, _ENDED_AS.get(left[each.job].state, State.STOPPED)) for each in known]
-        self._driver.submit(
-            [QueuedJob.again(job, plan, waits_for(job.job), again.message) for job in again.jobs], ended
-        )
+        known = [Submission(job.job, self._waits_for(job.job), bool(job.ready)) for job in left]
+        ended = [(each, ENDED_AS.get(left[each.job].state, State.STOPPED)) for each in known]
+        jobs = [QueuedJob.again(job, plan, self._waits_for(job.job), again.message) for job in again.jobs]
+        self._driver.submit(jobs, ended)
 
     async def run(self) -> None:
+        # A resume may come while the watchers are being cancelled.
+        while self._outside and not self._driver.finished:
+            async with anyio.create_task_group() as watchers:
+                for name in self._graph.all_outside:
+                    watchers.start_soon(self._outside.follow, name)
+                await self._driver.until_finished()
+                watchers.cancel_scope.cancel()
         await self._driver.until_finished()
 
     def assign(self, job: QueuedJob) -> tuple[JobSpec, ProgressWatch]:
         folder = self._reporter.folder
-        # A copy starts from the changes of the jobs that it follows.
-        follows = [job_folder(folder, each).root for each in self._graph.finished_leaders(job.number)]
+        follows = self._folders_followed(job.number) if job.plan.request.isolation != "none" else []
         spec = job.spec(folder, self._reporter.place(job.plan, job.request.cwd, job.number, follows))
         if job.plan.request.ports == "private":
             spec = replace(spec, loopback=f"{folder.name}-{self._graph.loopback_of(job.number)}")
+        if self._outside:
+            spec = self._outside.connected(job.number, spec)
+        if isinstance(spec.place, Isolated):
+            self._copies[job.number] = (spec, time.time())
+            self._warn_of_original_code(job.number)
         longer = self._extended.get(job.number) or self._extended.get(None)
         if longer and longer.value and spec.deadline and longer.value > spec.deadline[0]:
             spec = replace(spec, deadline=(longer.value, Stop.at(longer)))
@@ -63,6 +83,12 @@ class Batch:
 
     def ended(self, job: QueuedJob, ending: Settlement) -> None:
         self._extended.pop(job.number, None)
+        if job.number in self._copies:
+            self._warn_of_original_code(job.number)
+            del self._copies[job.number]
+
+    def stopped(self, stop: Stop) -> None:
+        """A batch ends as its jobs did."""
 
     def extend(self, deadline: Bound, job: int | None) -> None:
         assert deadline.value
@@ -71,21 +97,43 @@ class Batch:
             if job in (None, running.number):
                 running.extend(deadline.value, Stop.at(deadline))
 
+    def _waits_for(self, job: int) -> tuple[int | str, ...]:
+        return (*self._graph.waits_for(job), *self._graph.outside(job))
+
+    def _folders_followed(self, job: int) -> list[Path]:
+        """A copy starts from the changes of the jobs that it follows."""
+        folders = []
+        for leader in self._graph.finished_leaders(job):
+            if isinstance(leader, int):
+                folders.append(job_folder(self._reporter.folder, leader).root)
+            elif self._outside:
+                folders += self._outside.folders_behind(leader)
+        return folders
+
+    def _warn_of_original_code(self, job: int) -> None:
+        if text := original_code_warning(self._store, *self._copies[job]):
+            self._reporter.warn(text)
+
     def _with_results(self, job: QueuedJob, spec: JobSpec) -> JobSpec:
-        numbers = list(dict.fromkeys((*self._graph.leaders(job.number), *job.after)))
-        leaders = self._store.jobs_numbered(self._key, numbers[:_MOST_RESULTS])
-        share = RESULTS_CHARS // len(leaders)
+        numbers = self._graph.waits_for(job.number)
+        names = [name for name in self._graph.outside(job.number) if name in job.request.after]
+        own = self._store.jobs_numbered(self._key, numbers[:_MOST_RESULTS])
+        leaders = [(each.label, self._reporter.folder, each) for each in own]
+        for name in names[: _MOST_RESULTS - len(own)]:
+            if found := self._outside and self._outside.find(name):
+                leaders.append((name, found[0].folder, found[1]))
+        share = RESULTS_CHARS // max(1, len(leaders))
         reports = [
-            f"{each.label}: a service, ready on {each.ready}"
+            f"{title}: a service, ready on {each.ready}"
             if each.ready
-            else Result.of(each, self._reporter.folder, 4 * share).report(each.label, share)
-            for each in leaders
+            else Result.of(each, folder, 4 * share).report(title, share)
+            for title, folder, each in leaders
         ]
-        if len(numbers) > len(leaders):
-            reports.append(f"{len(numbers) - len(leaders)} more are not shown; none of them failed.")
+        if more := len(numbers) + len(names) - len(leaders):
+            reports.append(f"{more} more are not shown; none of them failed.")
         given = "\n\n".join(["The results of the jobs that this one follows:", *reports])
         # A resumed agent goes on from its saved conversation, which holds their earlier results.
-        stale = job.attempt > 1 and any(each.attempt > 1 and not each.ready for each in leaders)
+        stale = job.attempt > 1 and any(each.attempt > 1 and not each.ready for _, _, each in leaders)
         message = "\n\n".join(filter(None, (spec.message, given))) if stale else spec.message
         return replace(spec, task=f"{spec.task}\n\n{given}", message=message)
 

@@ -50,6 +50,9 @@ class Workload(Protocol):
 
     def ended(self, job: QueuedJob, ending: Settlement) -> None: ...
 
+    def stopped(self, stop: Stop) -> Settlement | None:
+        """What `run` would return if it were cut short now."""
+
     def extend(self, deadline: Bound, job: int | None) -> None:
         """Gives one job, or all that are unfinished, at least that long from now."""
 
@@ -67,6 +70,8 @@ class RunDriver:
         launcher: RunningJob | None,
     ) -> None:
         self.reporter, self.budget, self.launcher = reporter, budget, launcher
+        self.plan = plan
+        self.names: dict[int, str | None] = {}
         self.running: dict[int, RunningJob] = {}
         # Set when it takes no more jobs, and once its ending is in the store.
         self.closed, self.ended = False, anyio.Event()
@@ -79,7 +84,7 @@ class RunDriver:
         self._links = RunLinks(reporter, budget, self.handle, run_fleet, launcher)
         # The server's own cap. A run queues for one slot at a time, so runs take turns.
         self._slots, self._granted = slots, Slot(slots)
-        self._is_fleet, self._writer = bool(plan.fleet), reporter.writer
+        self._writer = reporter.writer
         self._queued: dict[int, QueuedJob] = {}
         self._slot_wanted, self._finished_or_halted = Signal(), Signal()
         self._standstill: Standstill | None = None
@@ -91,8 +96,21 @@ class RunDriver:
     def halted(self) -> Stop | None:
         return self._machine.halted
 
+    @property
+    def finished(self) -> bool:
+        return self._machine.finished
+
     def has_ended(self, job: int) -> bool:
         return self._machine.state(job) in (*ENDED, None)
+
+    def attempt_of(self, job: int) -> int | None:
+        """None for a job that has ended."""
+        queued = self.running[job].queued if job in self.running else self._queued.get(job)
+        return queued.attempt if queued else None
+
+    def restart(self, job: RunningJob, plan: Plan) -> None:
+        job.queued.plan = plan
+        self.handle(m.Restarted(job.number))
 
     def submit(self, jobs: Sequence[QueuedJob], ended: Sequence[tuple[m.Submission, State]] = ()) -> None:
         self._queued.update((job.number, job) for job in jobs)
@@ -111,7 +129,7 @@ class RunDriver:
         self.halt(self.reporter.stop_for("server_exit"))
         assert self.halted
         self._writer.stop_jobs(self.halted)
-        self._writer.settle_run(Settlement.stopped(self.halted) if self._is_fleet else None)
+        self._writer.settle_run(self.workload.stopped(self.halted))
         self.reporter.notify()
 
     async def until_finished(self) -> None:
@@ -169,17 +187,21 @@ class RunDriver:
                 self._record_end(job)
                 self._writer.requeue([job.number])
                 failed = bool(job.settlement and job.settlement.state == "failed")
+                self.reporter.notify()
                 self._queued[job.number] = replace(
                     job.queued, attempt=job.queued.attempt + 1, is_retry=failed
                 )
             case Move.STOP | Move.DISMISS:
                 job.tell(stop or Dismissed())
+                if job.spec.ready:
+                    self._writer.set_job(job.number, serving=False)
             case Move.READY:
                 job.slot.release()
-                self._writer.set_job(job.number, ready_at=time.time())
+                self._writer.set_job(job.number, ready_at=time.time(), serving=True)
+                self.reporter.notify()
                 self._leader_unrecorded = True
             case Move.ASK if asked := job.question:
-                self._writer.block_job(job.number, asked.question.kind, asked.question.text, asked.id)
+                self._writer.block_job(job.number, asked.question, asked.id)
                 self.reporter.notify()
             case Move.ANSWER:
                 self._writer.unblock_job(job.number)
@@ -205,7 +227,9 @@ class RunDriver:
         spec, watch = self.workload.assign(queued)
         job = self.running[queued.number] = RunningJob(queued, spec, watch, self._granted, self._links)
         self._granted = Slot(self._slots)
-        self._writer.start_job(job.number, queued.plan.request, job.deadline[0] if job.deadline else None)
+        self._writer.start_job(
+            job.number, queued.plan.request, job.deadline and job.deadline[0], spec.loopback
+        )
         self._attempts.start_soon(self._attempt, job)
 
     async def _attempt(self, job: RunningJob) -> None:
@@ -227,8 +251,8 @@ class RunDriver:
         ending, queued, facts, likeness = job.settlement, job.queued, job.facts, None
         assert ending
         del self.running[job.number]
-        facts.pop("activity", None)
-        facts.pop("url", None)
+        for passing in ("activity", "url", "secret_input"):
+            facts.pop(passing, None)  # type: ignore[misc]
         if ending.state != "done":
             output = JobFolder(job.spec.folder).result
             found = first_errors(output) if ending.state == "failed" and ending.output_bytes else []
@@ -247,13 +271,15 @@ class RunDriver:
         if first_failure or (job.stop and not self.halted):
             self.reporter.notify()
 
-    def _explain(self, reason: StopReason, job: int) -> Stop:
-        failed, via = self._machine.state(job) is State.FAILED, self.reporter.via
-        call = (
-            resume_call(via, self.reporter.run_id)
-            + (" --failed" if via == "cli" else " failed=true") * failed
-        )
-        return Stop(reason, f"job {job} {'failed' if failed else 'was stopped'}; resume both: {call}")
+    def _explain(self, reason: StopReason, job: int | str, failed: bool) -> Stop:
+        via, how = self.reporter.via, "failed" if failed else "was stopped"
+        call = resume_call(via, self.reporter.run_id)
+        if isinstance(job, str):
+            return Stop(
+                reason, f"{job} {'failed' if failed else 'has ended'}; resume that, and then this: {call}"
+            )
+        call += (" --failed" if via == "cli" else " failed=true") * failed
+        return Stop(reason, f"{self.names.get(job) or f'job {job}'} {how}; resume both: {call}")
 
     def _failure(self, error: BaseException) -> Settlement:
         error = unwrapped(error)

@@ -73,7 +73,8 @@ class Submission(NamedTuple):
     """All that the state machine knows of a job."""
 
     job: int
-    after: Sequence[int] = ()
+    # A name stands for a job of another run, which must have been Observed.
+    after: Sequence[int | str] = ()
     service: bool = False
     retries: int = 0
 
@@ -111,7 +112,28 @@ class Cancelled(NamedTuple):
     stop: Stop
 
 
-Event = Submitted | SlotGranted | Reported | AttemptEnded | Cancelled
+class Restarted(NamedTuple):
+    """A service that is under way must stop in order, and start again."""
+
+    job: int
+
+
+class Observed(NamedTuple):
+    """A job of another run is in this state: WAITING, SERVING, or one of ENDED."""
+
+    name: str
+    service: bool
+    state: State
+
+
+class Held(NamedTuple):
+    """Another run has begun to need a service (1), or needs it no longer (-1)."""
+
+    job: int
+    change: int
+
+
+Event = Submitted | SlotGranted | Reported | AttemptEnded | Cancelled | Restarted | Observed | Held
 
 
 class Instruction(NamedTuple):
@@ -142,6 +164,9 @@ class _Vertex:
     skip: Stop | None = None
     # What its attempt was told, while it is STOPPING.
     stop: Stop | None = None
+    restarting: bool = False
+    # Set for a job of another run, which is only observed.
+    outside: str | None = None
 
 
 class StateMachine:
@@ -150,15 +175,19 @@ class StateMachine:
     def __init__(
         self,
         max_concurrency: int,
-        explain: Callable[[StopReason, int], Stop],
+        explain: Callable[[StopReason, int | str, bool], Stop],
         *,
         fail_fast: bool = False,
         needs_success: bool = True,
     ) -> None:
-        """`explain` words a stop that one job causes another. A fleet's steps follow even a failed step."""
+        """`explain` words a stop that a job causes another, given whether it failed.
+
+        A fleet's steps follow even a failed step, so they have no `needs_success`.
+        """
         self._max_concurrency, self._explain = max_concurrency, explain
         self._fail_fast, self._needs_success = fail_fast, needs_success
         self._jobs: dict[int, _Vertex] = {}
+        self._outside: dict[str, _Vertex] = {}
         self._counts = dict.fromkeys(State, 0)
         self._queue: OrderedDict[int, _Vertex] = OrderedDict()
         self._to_review: deque[_Vertex] = deque()
@@ -188,6 +217,8 @@ class StateMachine:
         counts = self._counts
         if counts[State.RUNNING] or counts[State.STOPPING] or counts[State.DISMISSED] or self.wants_slot:
             return None
+        if any(job.state is State.WAITING and job.open_followers for job in self._outside.values()):
+            return None
         return "blocked" if counts[State.BLOCKED] else "serving" if counts[State.SERVING] else None
 
     def handle(self, event: Event) -> list[Instruction]:
@@ -205,6 +236,14 @@ class StateMachine:
                 self._stop_all(self.halted)
             case Cancelled(int(job), stop) if job in self._jobs:
                 self._stop(self._jobs[job], stop)
+            case Restarted(job):
+                self._move(self._jobs[job], Move.DISMISS)
+                self._jobs[job].restarting = self._jobs[job].state is State.DISMISSED
+            case Observed():
+                self._observe(event)
+            case Held(job, change):
+                self._jobs[job].open_followers += change
+                self._to_review.append(self._jobs[job])
         self._review_all()
         instructions, self._instructions = self._instructions, []
         return instructions
@@ -217,6 +256,11 @@ class StateMachine:
                 job.retries_left, job.skip = each.retries, None
         for each in jobs:
             self._admit(self._jobs[each.job])
+
+    def _observe(self, seen: Observed) -> None:
+        job = self._outside.setdefault(seen.name, _Vertex(0, seen.service, seen.state, outside=seen.name))
+        allowed_before, job.state = self._lets_followers_start(job), seen.state
+        self._tell_followers(job, allowed_before)
 
     def _admit(self, job: _Vertex) -> None:
         """Decides the fate of a job that has just begun to wait."""
@@ -236,7 +280,7 @@ class StateMachine:
                 new.append(each)
         for each in new:
             job = self._jobs[each.job]
-            job.leaders = tuple(self._jobs[number] for number in each.after)
+            job.leaders = tuple(self._outside[n] if isinstance(n, str) else self._jobs[n] for n in each.after)
             for leader in job.leaders:
                 leader.followers.append(job)
                 job.unmet += not self._lets_followers_start(leader)
@@ -246,7 +290,8 @@ class StateMachine:
         retry = retry and job.state is not State.DISMISSED and not self._failed_leader(job)
         stop, job.stop = job.stop, None
         # A service that was on its way out when one of its followers was resumed starts again.
-        needed = job.state is State.DISMISSED and job.open_followers > 0
+        needed = job.state is State.DISMISSED and (job.open_followers > 0 or job.restarting)
+        job.restarting = False
         if (needed or retry) and self._move(job, Move.RETRY):
             job.retries_left -= not needed
             if stop:  # with tries left it has not failed, whichever of its exit and the stop came first
@@ -254,7 +299,7 @@ class StateMachine:
             self._admit(job)
         elif self._move(job, _ENDINGS[event.state]) and self._fail_fast and job.state is State.FAILED:
             self._review_all()
-            self._stop_all(self._explain("fail_fast", job.number), spare=State.DISMISSED)
+            self._stop_all(self._explain("fail_fast", job.number, True), spare=State.DISMISSED)
 
     def _stop_all(self, stop: Stop, spare: State | None = None) -> None:
         for job in self._jobs.values():
@@ -302,7 +347,7 @@ class StateMachine:
             self._to_review.append(job)
 
     def _release_service(self, service: _Vertex, last_follower: _Vertex) -> None:
-        if service.state in UNSTARTED:
+        if service.state in UNSTARTED and not service.outside:
             service.skip = service.skip or self._skip_after(last_follower)
         self._to_review.append(service)
 
@@ -310,6 +355,8 @@ class StateMachine:
         """Draws the consequences of a move, without recursion, since a chain can be 10,000 long."""
         while self._to_review:
             job = self._to_review.popleft()
+            if job.outside:
+                continue
             if job.state not in UNSTARTED:
                 if job.service and job.followers and not job.open_followers:
                     self._move(job, Move.DISMISS)
@@ -330,4 +377,4 @@ class StateMachine:
         return next((leader for leader in job.leaders if self._has_failed_them(leader)), None)
 
     def _skip_after(self, job: _Vertex) -> Stop:
-        return job.skip or self._explain("skipped", job.number)
+        return job.skip or self._explain("skipped", job.outside or job.number, job.state is State.FAILED)

@@ -1,7 +1,10 @@
 """The reads that any process makes."""
 
 import json
+import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -19,6 +22,7 @@ from mur_mcp.runs.store.records import (
     Owner,
     RunRecord,
     job_folder,
+    question_codec,
 )
 from mur_mcp.runs.store.writer import Roster, RunWriter
 
@@ -28,7 +32,6 @@ LISTED_FIRST = ("blocked", "failed", "stopped", "running")
 _RUN_FIELDS = [field.name for field in fields(RunRecord)][:-1]
 _ATTEMPT_FIELDS = [field.name for field in fields(AttemptRecord)]
 _JOB_FIELDS = [field.name for field in fields(JobRecord)]
-_FACTS, _AFTER = _JOB_FIELDS.index("facts"), _JOB_FIELDS.index("after")
 _RUNS = (
     f"SELECT {', '.join(f'runs.{name}' for name in _RUN_FIELDS)}, servers.* "
     "FROM runs JOIN servers ON servers.id = runs.server"
@@ -113,6 +116,58 @@ class Store:
         checkpoint: str | None = self._db.rows("SELECT checkpoint FROM runs WHERE key = ?", key)[0][0]
         return checkpoint
 
+    def environment(self, run: RunRecord) -> dict[str, str | None] | None:
+        """Of the server that last started it. A secret has its name there, and no value."""
+        text = self._db.rows("SELECT environment FROM runs WHERE key = ?", run.key)[0][0]
+        return json.loads(text) if text else None
+
+    def attempts_made(self, key: int) -> int:
+        return int(self._db.rows("SELECT total(attempt) FROM jobs WHERE run = ?", key)[0][0])
+
+    def working_seconds(self, run: RunRecord) -> float:
+        """For how long any attempt was under way."""
+        spans = "SELECT started_at, coalesce(ended_at, ?2) AS ended FROM {} WHERE run = ?1 AND started_at"
+        before = "max(ended) OVER (ORDER BY started_at ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
+        sql = (
+            "SELECT total(max(0, ended - max(started_at, coalesce(before, 0)))) "
+            f"FROM (SELECT *, {before} AS before "
+            f"FROM ({spans.format('jobs')} UNION ALL {spans.format('earlier_attempts')}))"
+        )
+        return float(self._db.rows(sql, run.key, time.time() if run.live else run.owner.beat_wall)[0][0])
+
+    def has_order(self, key: int) -> bool:
+        return bool(self._db.rows("SELECT 1 FROM jobs WHERE run = ? AND after != '[]' LIMIT 1", key))
+
+    def has_wrong_port(self, key: int) -> bool:
+        return any(
+            job.facts.get("wrong_port") for job in self._jobs(key, "AND state = 'running' AND ready NOT NULL")
+        )
+
+    def outside_job(self, name: str) -> tuple[RunRecord, JobRecord]:
+        """By `RUN/NAME` or `RUN/NUMBER`."""
+        run_id, _, job = name.partition("/")
+        run = self.run(run_id)
+        is_number = re.fullmatch("[0-9]{1,9}", job) and not self._jobs(run.key, "AND name = ?", job)
+        return run, self.job(run, int(job) if is_number else job)
+
+    def followed(self, run: RunRecord, name: str) -> tuple[RunRecord, JobRecord] | None:
+        """What one of a job's `after` names. None if its run is forgotten."""
+        with suppress(MurError):
+            return run, self.job(run, name)
+        with suppress(MurError):
+            return self.outside_job(name)
+        return None
+
+    def services_since(self, moment: float) -> list[tuple[RunRecord, JobRecord]]:
+        """Those of any run that have been under way since then."""
+        sql = (
+            "SELECT id, job FROM jobs JOIN runs ON key = run "
+            "WHERE ready NOT NULL AND started AND jobs.ended_at {}"
+        )
+        rows = self._db.rows(f"{sql.format('IS NULL')} UNION ALL {sql.format('> ?')}", moment)
+        found = [(self.run(run_id), self.job(self.run(run_id), job)) for run_id, job in rows]
+        return [(run, job) for run, job in found if job.ended_at or run.live]
+
     def counts(self, key: int) -> dict[str, int]:
         sql = "SELECT state, count(*) FROM jobs WHERE run = ? AND job >= 0 GROUP BY state"
         return dict(self._db.rows(sql, key))
@@ -162,7 +217,7 @@ class Store:
             f"SELECT {', '.join(_ATTEMPT_FIELDS)} FROM earlier_attempts "
             "WHERE run = ? AND job = coalesce(?, job) ORDER BY job, attempt"
         )
-        return [AttemptRecord(*_decoded(row)) for row in self._db.rows(sql, key, job)]
+        return [AttemptRecord(**_decoded(_ATTEMPT_FIELDS, row)) for row in self._db.rows(sql, key, job)]
 
     def last_change(self, key: int) -> int:
         sql = "SELECT max(changed) FROM jobs WHERE run = ? AND state IN (?, ?, ?, ?)"
@@ -227,12 +282,17 @@ class Store:
         return records
 
     def _jobs(self, key: int, clause: str, *parameters: object) -> list[JobRecord]:
-        return [JobRecord(*_decoded(row)) for row in self._db.rows(f"{_JOBS} {clause}", key, *parameters)]
+        return [
+            JobRecord(**_decoded(_JOB_FIELDS, row))
+            for row in self._db.rows(f"{_JOBS} {clause}", key, *parameters)
+        ]
 
 
-def _decoded(row: Sequence[Any]) -> list[Any]:
-    values = list(row)
-    values[_FACTS] = json.loads(row[_FACTS]) if row[_FACTS] else {}
-    if len(row) > _AFTER:
-        values[_AFTER] = tuple(json.loads(row[_AFTER])) if row[_AFTER] else ()
+def _decoded(names: Sequence[str], row: Sequence[Any]) -> dict[str, Any]:
+    values = dict(zip(names, row, strict=True))
+    values["facts"] = json.loads(values["facts"] or "{}")
+    if "after" in values:
+        values["after"] = tuple(json.loads(values["after"] or "[]"))
+        values["ports"] = tuple(map(tuple, json.loads(values["ports"]))) if values["ports"] else ()
+        values["asking"] = values["asking"] and question_codec().validate_python(json.loads(values["asking"]))
     return values

@@ -1,12 +1,16 @@
 """Runs, jobs and their owners, as the store holds them. Times are seconds of wall time."""
 
+import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from mur_mcp.job.seam import StopReason
+from pydantic import TypeAdapter
+
+from mur_mcp.job.seam import Question, StopReason
 from mur_mcp.process.kernel import process_identity
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import dropped_count_file
@@ -18,6 +22,11 @@ Liveness = Literal["alive", "stalled", "dead", "n/a"]
 Standstill = Literal["blocked", "serving"]
 
 UNFINISHED = ("queued", "running", "blocked")
+
+
+@cache
+def question_codec() -> TypeAdapter[Question]:
+    return TypeAdapter(Question)
 
 
 def job_folder(run_folder: Path, job: int | None) -> JobFolder:
@@ -37,6 +46,10 @@ def keep_attempt(folder: JobFolder, attempt: int) -> None:
         for file in (dropped_count_file(folder.result), folder.diff, folder.result):
             with suppress(FileNotFoundError):
                 file.rename(kept_file(folder, attempt, file))
+        # The next attempt goes on with the conversation.
+        with suppress(FileNotFoundError):
+            conversation = folder.result.with_name("conversation.jsonl")
+            shutil.copyfile(conversation, kept_file(folder, attempt, conversation))
 
 
 def shared_tmp(run_folder: Path) -> Path:
@@ -86,7 +99,7 @@ class RunRecord:
     max_concurrency: int
     cost_usd: float | None
     cost_cap: float | None
-    # How many questions its jobs have asked.
+    # How often its jobs have needed the caller, with a question or a wrong port.
     asked: int
     stop_reason: str | None
     settlement: str | None
@@ -129,6 +142,9 @@ class Facts(TypedDict, total=False):
     first_errors: list[ErrorLine]
     flaky: bool
     ignored: str
+    tmp_files: dict[str, str]
+    wrong_port: str
+    secret_input: bool
 
 
 @dataclass(frozen=True)
@@ -158,6 +174,12 @@ class JobRecord(AttemptRecord):
     """A job, with its latest attempt. Negative numbers are a fleet's checks."""
 
     after: tuple[str, ...]
+    # Of a service: each port that it listened on, with the host's port that led there.
+    ports: tuple[tuple[int, int], ...]
+    # The key of its private loopback.
+    loopback: str | None
+    # Whether it is a service that is ready, and not on its way out.
+    serving: bool
     # Whether that attempt has begun.
     started: bool
     agent: str
@@ -170,8 +192,7 @@ class JobRecord(AttemptRecord):
     error: str | None
     error_code: str | None
     advice: str | None
-    question: str | None
-    question_kind: str | None
+    asking: Question | None
     question_id: str | None
     branch: str | None
     diffstat: str | None
@@ -183,6 +204,14 @@ class JobRecord(AttemptRecord):
         return JobRequest(
             self.agent, self.task, self.cwd, self.name, self.after, self.ready, bool(self.terminal)
         )
+
+    @property
+    def question(self) -> str | None:
+        return self.asking.text if self.asking else None
+
+    @property
+    def question_kind(self) -> str | None:
+        return self.asking.kind if self.asking else None
 
     @property
     def label(self) -> str:

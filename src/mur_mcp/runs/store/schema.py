@@ -104,6 +104,13 @@ MIGRATIONS = (
         "ALTER TABLE jobs ADD COLUMN error_code TEXT",
         "UPDATE jobs SET error_code = substr(error, 7, 9) WHERE error LIKE 'error[%'",
         "ALTER TABLE earlier_attempts ADD COLUMN iterations INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN environment TEXT",
+        "ALTER TABLE jobs ADD COLUMN asking TEXT",
+        "UPDATE jobs SET asking = json_object('kind', question_kind, 'text', question) WHERE question > ''",
+        "ALTER TABLE jobs ADD COLUMN serving INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE jobs ADD COLUMN loopback TEXT",
+        "ALTER TABLE jobs ADD COLUMN ports TEXT",
+        "CREATE INDEX services_by_end ON jobs (ended_at) WHERE ready NOT NULL",
         # `holder` is the job in whose folder the set lies, as the record `number`.
         """CREATE TABLE change_sets (
             id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,

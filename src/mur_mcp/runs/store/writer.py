@@ -9,14 +9,14 @@ from pathlib import Path
 
 import anyio
 
-from mur_mcp.job.seam import Settlement, Stop
+from mur_mcp.job.seam import Question, Settlement, Stop
 from mur_mcp.runs.request import JobRequest, RunRequest
 from mur_mcp.runs.store.database import Database, storable
-from mur_mcp.runs.store.records import UNFINISHED, AttemptRecord, Facts, Owner, RunRecord
+from mur_mcp.runs.store.records import UNFINISHED, AttemptRecord, Facts, Owner, RunRecord, question_codec
 from mur_mcp.workspace.changes import Changes
 
 _AMONG = "IN (SELECT value FROM json_each(?))"
-_NO_QUESTION = {"question": None, "question_kind": None, "question_id": None}
+_NO_QUESTION = {"asking": None, "question_id": None}
 _ATTEMPT = ", ".join(field.name for field in fields(AttemptRecord))
 _OF_ONE_ATTEMPT = (
     "asked_by auto_approve started_at ready_at ended_at ends_monotonic exit_code stop_reason settlement "
@@ -128,19 +128,26 @@ class RunWriter:
         advance = "UPDATE jobs SET attempt = attempt + started, started = 0, state = 'queued', changed = ?"
         self._post(f"{advance}, {cleared} {which}", time.time_ns(), *chosen)
 
-    def start_job(self, number: int, request: RunRequest, seconds: float | None) -> None:
+    def start_job(
+        self, number: int, request: RunRequest, seconds: float | None, loopback: str | None
+    ) -> None:
         self.set_job(
             number,
             state="running",
             started=True,
+            loopback=loopback,
             asked_by=request.via,
             auto_approve=request.yes,
             started_at=time.time(),
             ends_monotonic=seconds and time.monotonic() + seconds,
         )
 
-    def block_job(self, number: int, kind: str, text: str, question_id: str) -> None:
-        self.set_job(number, state="blocked", question=text, question_kind=kind, question_id=question_id)
+    def block_job(self, number: int, question: Question, question_id: str) -> None:
+        asking = json.dumps(question_codec().dump_python(question), ensure_ascii=False)
+        self.set_job(number, state="blocked", asking=asking, question_id=question_id)
+        self.need_caller()
+
+    def need_caller(self) -> None:
         self._post("UPDATE runs SET asked = asked + 1 WHERE key = ?", self.key)
 
     def unblock_job(self, number: int) -> None:
@@ -164,7 +171,8 @@ class RunWriter:
             settlement=ending.card,
             facts=json.dumps(facts),
             likeness=likeness,
-            **{name: getattr(ending, name, None) for name in kept},
+            serving=False,
+            **{name: getattr(ending, name) for name in kept},
             **_NO_QUESTION,
         )
 
@@ -177,7 +185,7 @@ class RunWriter:
         self._post(
             "UPDATE jobs SET state = 'stopped', changed = ?, stop_reason = ?, settlement = card(iterations), "
             "ended_at = max(started_at, ?), likeness = CASE WHEN started THEN NULL ELSE ? END, "
-            f"question = NULL, question_kind = NULL, question_id = NULL WHERE run = ? AND {which}",
+            f"asking = NULL, serving = 0, question_id = NULL WHERE run = ? AND {which}",
             *(time.time_ns(), stop.reason, at or time.time(), stop.reason, self.key, *UNFINISHED, *chosen),
         )
 
