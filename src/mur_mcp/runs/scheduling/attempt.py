@@ -299,6 +299,7 @@ class RunningJob(Orders):
         self.facts: Facts = {}
         self.question: OpenQuestion | None = None
         self.settlement: Settlement | None = None
+        self.likeness: str | None = None
         self._began = run.reporter.clock.now()
         self._question_changed = Signal()
         # How many lines were typed and answered, and the terminal's latest words. None of this is stored.

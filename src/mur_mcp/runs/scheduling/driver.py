@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -13,7 +14,6 @@ from anyio.abc import TaskGroup
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError, storage_error, unwrapped
 from mur_mcp.job.seam import Dismissed, JobSpec, Settlement, Stop, StopReason
-from mur_mcp.records.first_errors import first_errors
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.request import resume_call
@@ -30,7 +30,7 @@ from mur_mcp.runs.scheduling.attempt import (
     Slot,
 )
 from mur_mcp.runs.scheduling.state_machine import ENDED, Move, State, StateMachine
-from mur_mcp.runs.store.records import ErrorLine, Standstill, keep_attempt
+from mur_mcp.runs.store.records import Standstill, keep_attempt
 
 # Starting a job costs more than answering a call. So calls get a turn before a run's first job, which lets
 # its handle out, and before each job that joins a crowd.
@@ -85,6 +85,7 @@ class RunDriver:
         # The server's own cap. A run queues for one slot at a time, so runs take turns.
         self._slots, self._granted = slots, Slot(slots)
         self._writer = reporter.writer
+        self._one_thread = anyio.CapacityLimiter(1)
         self._queued: dict[int, QueuedJob] = {}
         self._slot_wanted, self._finished_or_halted = Signal(), Signal()
         self._standstill: Standstill | None = None
@@ -244,25 +245,23 @@ class RunDriver:
             job.slot.release()
         ending = job.settlement
         assert ending
+        if ending.state != "done":
+            examining = partial(endings.examine, ending, JobFolder(job.spec.folder).result)
+            errors, job.likeness = await anyio.to_thread.run_sync(examining, limiter=self._one_thread)
+            job.facts |= {"first_errors": errors} if errors else {}
         retryable = job.spec.capsule.kind == "command" and ending.exit_code is not None and not ending.error
         self.handle(m.AttemptEnded(job.number, ending.state, retryable))
 
     def _record_end(self, job: RunningJob) -> None:
-        ending, queued, facts, likeness = job.settlement, job.queued, job.facts, None
+        ending, queued, facts = job.settlement, job.queued, job.facts
         assert ending
         del self.running[job.number]
         for passing in ("activity", "url", "secret_input"):
             facts.pop(passing, None)  # type: ignore[misc]
-        if ending.state != "done":
-            output = JobFolder(job.spec.folder).result
-            found = first_errors(output) if ending.state == "failed" and ending.output_bytes else []
-            errors = [ErrorLine(offset=offset, line=line) for offset, line in found]
-            facts |= {"first_errors": errors} if errors else {}
-            likeness = endings.likeness(ending, output, [line for _, line in found])
-        elif queued.is_retry:
+        if ending.state == "done" and queued.is_retry:
             facts["flaky"] = True
             ending = replace(ending, card=f"✓ done, but flaky: it passed on attempt {queued.attempt}")
-        self._writer.settle_job(job.number, ending, facts, likeness)
+        self._writer.settle_job(job.number, ending, facts, job.likeness)
         self._leader_unrecorded |= self._machine.has_followers(job.number)
         self.workload.ended(queued, ending)
         first_failure = self._machine.state(job.number) is State.FAILED and not self._failure_told

@@ -8,9 +8,11 @@ from itertools import groupby
 from pathlib import Path
 
 from mur_mcp.job.seam import Settlement
+from mur_mcp.records.first_errors import diagnose
 from mur_mcp.records.logs import read_tail
 from mur_mcp.records.text import fenced
 from mur_mcp.runs.store import JobRecord, job_folder
+from mur_mcp.runs.store.records import ErrorLine
 
 _COMPARED_BYTES, _COMPARED_LINES = 2000, 10
 # Numbers, addresses, ids and temporary names differ between failures that have one cause.
@@ -20,15 +22,22 @@ _READ_BYTES = 256 * 1024
 RESULTS_CHARS = 24_000
 
 
-def likeness(ending: Settlement, log: Path, errors: Sequence[str]) -> str:
-    """Equal for attempts that ended in the same way, with the same words but for their numbers."""
+def examine(ending: Settlement, log: Path) -> tuple[list[ErrorLine], str]:
+    """The lines that made it fail, and a value that is equal for attempts that ended alike."""
+    errors, cause = diagnose(log) if ending.state == "failed" and ending.output_bytes else ([], None)
+    kind = (ending.exit_code, ending.stop and ending.stop.reason, ending.resource_limit)
+    alike = ascii((kind, cause or _last_words(ending, log, [text for _, text in errors])))
+    lines = [ErrorLine(offset=offset, line=text) for offset, text in errors]
+    return lines, hashlib.blake2s(alike.encode(), digest_size=8).hexdigest()
+
+
+def _last_words(ending: Settlement, log: Path, errors: Sequence[str]) -> list[str]:
+    """Without their numbers."""
     tail = read_tail(log, _COMPARED_BYTES)[0] if ending.output_bytes else ""
     last = [line for line, _ in groupby(_VARYING.sub("#", tail).splitlines())]
     # The first line of a tail may be cut anywhere.
     last = last[len(last) > 1 and ending.output_bytes > _COMPARED_BYTES :][-_COMPARED_LINES:]
-    words = [_VARYING.sub("#", text) for text in (ending.error or "", *errors)]
-    kind = (ending.exit_code, ending.stop and ending.stop.reason, ending.resource_limit)
-    return hashlib.blake2s(ascii((kind, words, last)).encode(), digest_size=8).hexdigest()
+    return [*(_VARYING.sub("#", text) for text in (ending.error or "", *errors)), *last]
 
 
 def output_of(run_folder: Path, job: int, size: int = _READ_BYTES) -> str:
