@@ -233,8 +233,11 @@ class Engine:
                 answer = Answer(command.approved, command.text or "", command.by)
                 if not (job and job.answer(command.question_id, answer)):
                     raise MurError("E-ARG-006", "that question is no longer open")
-            case "type" if job and job.spec.terminal and not job.settlement:
+            case "type" if job and job.spec.terminal and not (job.settlement or job.question):
                 return await job.type(command.text or "", command.wait)
+            case "type" if not job and driver.attempt_of(command.job or 0):
+                what = f"job {command.job} has not started, so it cannot read a line yet"
+                raise MurError("E-ARG-006", what, "wait for its prompt with mur_job_output and wait_seconds")
             case "type":
                 raise MurError("E-ARG-006", f"job {command.job} has no terminal open", "nothing was typed")
             case "extend":

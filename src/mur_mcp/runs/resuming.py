@@ -87,7 +87,7 @@ class Resumption:
         ):
             await self._answer(askers)
             notes.append("the job has its answer and is going on")
-        elif job and types and job.state == "running":
+        elif job and types and job.state in UNFINISHED:
             answer = await self._type(job)
             notes.append("the line was typed" + "; wait_seconds returns the answer" * (not self.wait))
         elif again:
@@ -182,9 +182,6 @@ class Resumption:
         addressed = self.job if self.message is not None else None
         if addressed and addressed.state == "running" and not addressed.terminal:
             remedy = "a line can be typed only into a job that was started with terminal: true"
-        elif addressed and addressed.state == "queued" and addressed.terminal:
-            what = f"job {addressed.job} has not started, so it cannot read a line yet"
-            remedy = "wait for its prompt with mur_job_output and wait_seconds"
         return MurError("E-ARG-006", what, remedy)
 
     async def _requeue(self, again: list[JobRecord]) -> Handle:
