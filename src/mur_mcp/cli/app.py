@@ -6,7 +6,7 @@ from typing import Annotated, cast
 
 import typer
 
-from mur_mcp.cli import clients, inspecting, limits, output, setting_up, starting, ui, watch
+from mur_mcp.cli import clients, grants, inspecting, limits, output, setting_up, starting, ui, watch
 from mur_mcp.cli.common import Capsules, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.server_log import start_logging
@@ -68,6 +68,10 @@ _agent.command("limits")(limits.limits_of("capsules"))
 _agent.add_typer(_perm, name="perm", help="An agent's tool policy.")
 for policy in ("allow", "ask", "deny"):
     _perm.command(f"tool-{policy}")(limits.policy_setter(policy))
+
+_grants = typer.Typer(callback=grants.list_grants, invoke_without_command=True)
+app.add_typer(_grants, name="grants")
+_grants.command()(grants.revoke)
 
 app.add_typer(_trace, name="trace", help="A job's events.")
 _trace.command("show")(output.trace_show)

@@ -41,6 +41,10 @@ class Home:
         return self.private / "store.sqlite3"
 
     @cached_property
+    def grants(self) -> Path:
+        return self.private / "grants.json"
+
+    @cached_property
     def log(self) -> Path:
         return self.private / "server.log"
 

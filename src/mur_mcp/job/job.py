@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.hosts import grant_line
-from mur_mcp.errors import DISK_ERRORS, MurError, storage_error, unwrapped
+from mur_mcp.errors import DISK_ERRORS, MurError, Refusal, quoted, storage_error, unwrapped
 from mur_mcp.job.admission import sandbox_spec
 from mur_mcp.job.commands import run_command
 from mur_mcp.job.machine import Machine
@@ -86,6 +86,7 @@ class _Attempt:
     async def _work(self, watchdog: Watchdog, trace: Trace, output: OutputLog) -> None:
         """Finds the job its files, confines it, and runs its capsule."""
         spec, machine, folder, sandbox = self.spec, self.machine, self.folder, None
+        await self._await_approval()
         placement = await self.workspace.open(self._put_on_record)
         try:
             async with AsyncExitStack() as stack:
@@ -110,6 +111,11 @@ class _Attempt:
         finally:
             if sandbox:
                 self._note_aftermath(sandbox.aftermath, placement.tmp_layer)
+
+    async def _await_approval(self) -> None:
+        if (question := self.spec.approval) and not (answer := await self.host.ask(question)).approved:
+            wanted = ", ".join(f"{kind} {quoted(value)}" for kind, value in question.grants.pairs())
+            raise Refusal(f"the grants were not approved: {wanted}", answer.text or "go on without them")
 
     async def _put_on_record(self, number: int, project: Path) -> None:
         self.host.emit(WorkspaceOpened(number, project))

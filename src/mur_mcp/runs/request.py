@@ -77,6 +77,8 @@ class RunRequest(Caller, frozen=True):
     memory: int | None = None
     ports: Ports = "shared"
     grants: Grants = Field(default_factory=Grants)
+    # A model chose the grants, so a person who only resumes the run has not approved them by that.
+    grants_from_model: bool = False
     # For a fleet that an agent started: the run of that agent.
     launched_by: str | None = None
 
@@ -89,6 +91,7 @@ class RunRequest(Caller, frozen=True):
         """A person's --yes does not pass to a model that resumes the run."""
         changes = {
             "via": caller.via,
+            "grants_from_model": bool(self.grants) and (self.grants_from_model or self.via == "mcp"),
             "attended": caller.attended,
             "yes": self.yes and (caller.via == "cli" or models_may_approve),
             "capsule_folders": tuple(dict.fromkeys((*self.capsule_folders, *caller.capsule_folders))),

@@ -45,9 +45,10 @@ def child_call(
     if goal:
         check_text(goal, "goal")
     owner = place.owner if isinstance(place := launcher.spec.place, Shared) else launcher.spec.folder
-    inherited = {"via", "attended", "yes", "capsule_folders", "memory", "ports", "grants"}
+    inherited = {"via", "attended", "yes", "capsule_folders", "memory", "ports"}
     request = RunRequest(
         **launcher.queued.plan.request.model_dump(include=inherited),
+        grants=launcher.spec.grants,
         fleet=fleet,
         goal=goal,
         # A place names a folder of a copy by its path in the original.

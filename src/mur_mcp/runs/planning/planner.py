@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from mur_mcp.config import yaml_file
 from mur_mcp.config.capsule import AGENT_TOOLS, Capsule
@@ -30,6 +30,9 @@ from mur_mcp.job.session import allow_command
 from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
 from mur_mcp.sandbox.environment import withholds
 from mur_mcp.workspace.workspace import require_isolable
+
+if TYPE_CHECKING:
+    from mur_mcp.runs.grants import CallGrants
 
 
 class Executor(Protocol):
@@ -108,6 +111,7 @@ class Plan:
     # For each of them, the parts of its git repository that lie outside it.
     git_folders: Mapping[Path, tuple[Path, ...]] = field(default_factory=dict)
     secrets: Secrets = field(default_factory=Secrets)
+    grants: "CallGrants | None" = None
     warnings: Sequence[str] = ()
     # Stands for this server's environment.
     environ: Mapping[str, str] | None = None
@@ -148,14 +152,21 @@ class Planner:
         # Remarks on the files come last, since a reply may have room for only the first warnings.
         for file in filter(None, (plan.fleet, *capsules.values())):
             self._warnings += [*file.warnings, *file.stale]
+        secrets, grants = _secrets(catalog, capsules.values()), None
+        if request.grants:
+            from mur_mcp.runs.grants import CallGrants
+
+            grants = CallGrants(request, catalog, inherited=nested)
+            grants.refuse_if_denied(capsules.values(), cwds.values(), secrets)
         return replace(
             plan,
             capsules=capsules,
+            grants=grants,
             cwds=cwds,
             git_folders={
                 path: git_folders(path, catalog.home, catalog.settings.roots) for path in cwds.values()
             },
-            secrets=_secrets(catalog, capsules.values()),
+            secrets=secrets,
             warnings=list(dict.fromkeys([*self._warnings, *catalog.config.warnings, *catalog.config.stale])),
         )
 

@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 import anyio
 
 from mur_mcp.config.limits import Bound
+from mur_mcp.errors import MurError
 from mur_mcp.job import seam
 from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Acted, Answer, JobSpec, Question, Settlement, Steering, Stop, Stopped, StopReason
@@ -244,6 +245,7 @@ class QueuedJob:
         """For a job on its own. A batch or a fleet then adds what its jobs share."""
         plan, job = self.plan, self.request
         settings, deadline = plan.catalog.settings.runs, plan.bounds[job.agent].deadline
+        cwd = plan.cwds.get(job.cwd or plan.request.cwd or "")
         return JobSpec(
             capsule=plan.capsules[job.agent],
             task=job.task,
@@ -262,6 +264,8 @@ class QueuedJob:
             stop_grace=settings.stop_grace,
             published=self.ports,
             environ=plan.environ,
+            grants=plan.grants.granted if plan.grants else plan.request.grants,
+            approval=plan.grants.question(cwd) if plan.grants else None,
         )
 
 
@@ -327,6 +331,9 @@ class RunningJob(Orders):
         """False if that question is no longer open."""
         if not self.question or self.question.id != question_id or self.question.answer:
             return False
+        if self.question.question.grants and answer.approved and answer.by != "person":
+            remedy = f"ask them to run: mur-mcp approve {self.run.reporter.run_id} --job {self.number}"
+            raise MurError("E-ARG-006", "only a person can approve a grant", remedy)
         self.question.answer = answer
         self.run.handle(Reported(self.number, Move.ANSWER))
         self._question_changed.set()
@@ -370,7 +377,8 @@ class RunningJob(Orders):
             outermost = self
             while outermost.run.launcher:
                 outermost = outermost.run.launcher
-            answer = await outermost._ask_caller(question)
+            ask, grants = outermost._ask_caller, self.queued.plan.grants
+            answer = await (grants.decide(question, ask) if grants and question.grants else ask(question))
         self.watch.progress()
         return answer
 
