@@ -136,6 +136,11 @@ class Server:
 
     def job(self, task, **options):
         status = self.run(task, **options)
+        # A search of a short reply for a canary would miss what was cut.
+        if "output_omitted_bytes" in status["jobs"][0]:
+            status = self.raw(
+                "mur_job_status", {"run_id": status["run_id"], "show": "details"}
+            ).structured_content
         return status["jobs"][0] | {"run_id": status["run_id"]}
 
     def all_jobs(self, run_id):
