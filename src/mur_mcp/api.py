@@ -10,7 +10,7 @@ from typing import Any
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import first_error
-from mur_mcp.mcp.arguments import ParallelJobs, parse
+from mur_mcp.mcp.arguments import ParallelJobs, parse, with_absolute_paths
 from mur_mcp.records.logs import shown_blocks
 from mur_mcp.runs.logs import Log, Query
 from mur_mcp.runs.replies.types import Status
@@ -51,6 +51,7 @@ class Runs:
         """A job is a task, or as in parallel_jobs. `options` are that tool's other arguments."""
         jobs = [jobs] if isinstance(jobs, str) else jobs
         described = [{"description": job} if isinstance(job, str) else dict(job) for job in jobs]
+        options |= {"grants": with_absolute_paths(options["grants"])} if options.get("grants") else {}
         given = parse(ParallelJobs, {"jobs": described, "cwd": cwd and os.path.abspath(cwd), **options})
         request = self._supervisor.request(**given.options)
         return self.find((await self._supervisor.dispatch(request, given.batch, given.run_id))["run_id"])

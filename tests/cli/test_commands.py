@@ -126,7 +126,7 @@ def test_serving_imports_nothing_heavy_and_never_ray(mur):
 
 def test_an_ascii_locale_changes_nothing(mur):
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert "✓ done" in mur.cli("jobs", "true", env=ascii_only)
+    assert "✓ done" in mur.cli("jobs", "true", "--show", "details", env=ascii_only)
     assert mur.serve_process(env=ascii_only, program=PROGRAM).job("echo é")["output"] == "é\n"
 
 

@@ -29,6 +29,8 @@ def test_tools_are_small_plain_and_annotated(mur, mode):
     ]
     assert len(core) == 8
     assert len(json.dumps(core)) <= 7500
+    listed = [tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in tools]
+    assert len(json.dumps(listed)) < 14_000
     for tool in tools:
         assert not re.search(r'\$ref|anyOf|"null"', json.dumps(tool.input_schema))
     assert {tool.name for tool in tools if tool.annotations.read_only_hint} == {

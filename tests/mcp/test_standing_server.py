@@ -68,6 +68,15 @@ def test_runs_outlive_a_bridge_and_a_bridge_outlives_a_restart(mur, mode):
     assert second.status(unfinished)["stop_reason"] == "server_exit"
 
 
+def test_each_bridge_is_a_connection_of_its_own(mur):
+    url = stand(mur)[1]
+    first, second = (mur.serve_process("serve", "--connect", url) for _ in range(2))
+    run_id = first.start("echo up; sleep 600")
+    first.output(run_id, grep="up", wait_seconds=45)
+    outputs = [each.status(run_id, wait_seconds=0.01)["jobs"][0]["output"] for each in (first, first, second)]
+    assert outputs == ["up\n", "", "up\n"]
+
+
 def test_a_bridge_answers_what_is_no_message_and_goes_on(mur):
     with Wire(mur.env, [*PROGRAM, "serve", "--connect", stand(mur)[1]]) as wire:
         for line, request_id, code in (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mcp.types import ListRootsResult, Root
 
-from tests.support.mur import Gate
+from tests.support.mur import Gate, until
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
@@ -94,6 +94,65 @@ def test_a_redirected_diff_applies_with_git(mur):
         assert mur.popen("output", "last", "--what", "diff", stdout=file).wait() == 0
     mur.git("apply", "--whitespace=nowarn", patch)
     assert (mur.project / "f").read_bytes() == b"a\r\n\xe9\n"
+
+
+def test_a_reply_is_as_short_as_its_result(server):
+    status = server.run("echo hi")
+    assert len(server.text.encode()) < 150
+    assert {"folder", "seconds", "exit_code"} <= status["jobs"][0].keys()
+    server.status(status["run_id"], show="details")
+    assert status["jobs"][0]["folder"] in server.text
+
+    short, long = server.run("seq 200", "seq 5000")["jobs"]
+    assert short["output"].split() == [str(n + 1) for n in range(200)]
+    assert 400 < len(long["output"]) <= 600
+    whole = "".join(f"{n + 1}\n" for n in range(5000))
+    assert whole[long["output_omitted_bytes"] - 1 :] == f"\n{long['output']}"
+    assert f"{long['output_omitted_bytes']} earlier bytes" in server.text
+
+
+def test_one_typo_in_five_shards_is_shown_once_and_another_failure_is_not_hidden(server, mur):
+    (mur.project / "dates.py").write_text("def add(day):\n    return dya + 1\n")
+    for name in "abcdef":
+        tests = "".join(f"    def test_{name}{n}(self): dates.add({n})\n" for n in range(9))
+        tests += "    def test_z(self): self.assertTrue(0)\n" * (name == "f")
+        (mur.project / f"test_{name}.py").write_text(
+            f"import unittest, dates\nclass T(unittest.TestCase):\n{tests}"
+        )
+    shards = [{"name": name, "description": f"python3 -B -m unittest test_{name}"} for name in "abcdef"]
+    status = server.run(*shards[:5], cwd=mur.project)
+    assert len(server.text.encode()) < 1500
+    assert "dates.py:2: NameError: name 'dya' is not defined" in server.text
+    assert [job.get("same_as") for job in status["jobs"]] == [None, 0, 0, 0, 0]
+    other = server.run(*shards[4:], cwd=mur.project)["jobs"][1]
+    assert "same_as" not in other
+    assert "0 is not true" in other["first_errors"][1]["line"]
+
+
+def test_a_wait_says_only_what_is_new_to_its_connection(server, mur):
+    gate = Gate(mur.project)
+    first = f"yes tick | head -2000; {gate.command}; printf 'tick\\n\\e[1mtock\\n'; sleep 600"
+    run_id = server.start(first, "echo early", *["sleep 600"] * 100, cwd=mur.project, max_concurrency=2)
+    until(lambda: server.status(run_id)["jobs"][0]["output_bytes"] == 10000)
+    until(lambda: server.status(run_id)["counts"] == {"done": 1, "running": 2, "queued": 99})
+    whole = server.status(run_id)
+
+    quiet = server.status(run_id, wait_seconds=0.01)
+    assert len(server.text.encode()) < 300
+    assert "1 done" in server.text
+    assert quiet["counts"] == whole["counts"]
+    assert [(job["state"], job["output"]) for job in quiet["jobs"]] == [
+        (job["state"], "") for job in whole["jobs"]
+    ]
+
+    gate.open()
+    server.output(run_id, job=0, grep="tock", wait_seconds=45)
+    assert server.status(run_id, wait_seconds=0.01)["jobs"][0]["output"] == "tick\ntock\n"
+    assert "from offset 10000" in server.text
+    for asking, options in ((server, {}), (mur.serve(), {"wait_seconds": 0.01})):
+        assert asking.status(run_id, **options)["jobs"][0]["output"].endswith("tick\ntick\ntock\n")
+    server.call("mur_job_cancel", run_id=run_id)
+    assert server.status(run_id, wait_seconds=1)["jobs"][0]["output"].endswith("tick\ntick\ntock\n")
 
 
 def test_a_failure_in_an_empty_folder_suggests_the_clients_project(mur, monkeypatch):

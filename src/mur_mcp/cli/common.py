@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -33,7 +34,7 @@ Deadline = Annotated[str | None, typer.Option(help="A time limit, such as 90s or
 Stuck = Annotated[str | None, typer.Option(help="Stop an agent after this long without progress, or `off`.")]
 Cost = Annotated[float | None, typer.Option("--cost-usd", "--budget-usd", help="A spending cap, in dollars.")]
 Wait = Annotated[float, typer.Option("--wait", "--wait-seconds", min=0, help="Seconds to wait, at most.")]
-Shown = Annotated[Show, typer.Option("--show", help="problems: leave out the jobs that passed.")]
+Shown = Annotated[Show, typer.Option("--show", help="problems: only those. details: times, memory, folders.")]
 
 
 def attended() -> bool:
@@ -66,9 +67,9 @@ def seconds_of(flag: str, duration: str | float) -> float:
         raise MurError("E-ARG-001", f"{flag}: {error}") from None
 
 
-def report(status: Status, as_json: bool) -> NoReturn:
+def report(status: Status, as_json: bool, shown: Show = "all") -> NoReturn:
     """Prints a run's status, and exits with 1 if the run is in trouble."""
-    show(status, as_json, wording.status_text)
+    show(status, as_json, partial(wording.status_text, details=shown == "details"))
     trouble = status["state"] in ("failed", "stopped", "abandoned") or status["liveness"] == "dead"
     raise typer.Exit(int(trouble))
 

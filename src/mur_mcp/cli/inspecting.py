@@ -34,7 +34,7 @@ def status(
         show(supervised(lambda supervisor: supervisor.recent(cursor)), as_json, wording.recent_text)
     else:
         reading = partial(Supervisor.status, wait=wait, cursor=cursor, until=until, show=shown)
-        report(on_run(run_id, reading), as_json)
+        report(on_run(run_id, reading), as_json, shown)
 
 
 def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:

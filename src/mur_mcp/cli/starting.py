@@ -19,7 +19,7 @@ from mur_mcp.cli.output import print_log
 from mur_mcp.config import yaml_file
 from mur_mcp.config.yaml_file import stale_line
 from mur_mcp.errors import MurError, nearest, quoted
-from mur_mcp.mcp.arguments import FleetRun, Job, ParallelJobs, number_or_name, parse
+from mur_mcp.mcp.arguments import FleetRun, Job, ParallelJobs, number_or_name, parse, with_absolute_paths
 from mur_mcp.runs.logs import Log, Query
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.status import answer_with
@@ -49,6 +49,9 @@ def _run_flags(
     deadline: common.Deadline = None,
     stuck: common.Stuck = None,
     cost_usd: common.Cost = None,
+    grant_read: Annotated[list[Path] | None, typer.Option(help="Another path that jobs may read.")] = None,
+    grant_write: Annotated[list[Path] | None, typer.Option(help="Another path that jobs may write.")] = None,
+    grant_env: Annotated[list[str] | None, typer.Option(help="A variable of yours that jobs get.")] = None,
     max_iterations: Annotated[int | None, typer.Option(hidden=True)] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Approve every tool call.")] = False,
     run_id: Annotated[str | None, typer.Option(help="Your own id for the run.")] = None,
@@ -56,7 +59,9 @@ def _run_flags(
     """The flags of every command that starts a run, as a tool's arguments."""
     if max_iterations is not None:
         tell(stale_line("--max-iterations", max_iterations, "the command line", "--deadline or --stuck"))
-    place = {"cwd": cwd and os.path.abspath(cwd), "isolation": isolation, "ports": ports}
+    grants = {"read": grant_read, "write": grant_write, "env": grant_env}
+    place: Flags = {"grants": with_absolute_paths(grants) if any(grants.values()) else None}
+    place |= {"cwd": cwd and os.path.abspath(cwd), "isolation": isolation, "ports": ports}
     return place | {"deadline": deadline, "stuck": stuck, "cost_usd": cost_usd, "yes": yes, "run_id": run_id}
 
 
@@ -204,12 +209,14 @@ def resume(
 
 
 def _read_flow(flow: Path, flags: Flags) -> ParallelJobs:
-    """A flag that was given outweighs the file's key."""
+    """A flag that was given outweighs the file's key. A flow may have come with a cloned repository."""
     data = yaml_file.read(flow)
     if data.get("yes") and not flags["yes"]:
-        # A flow may have come with a cloned repository.
         what = "a file cannot approve tool calls"
         raise MurError("E-ARG-001", what, "pass --yes, or remove `yes`", str(flow))
+    if data.get("grants") and not flags["grants"]:
+        remedy = "pass them as --grant-read, --grant-write or --grant-env, or remove `grants`"
+        raise MurError("E-ARG-001", "a file cannot grant anything", remedy, str(flow))
     try:
         given = parse(ParallelJobs, data | {key: value for key, value in flags.items() if value is not None})
     except MurError as error:
@@ -254,7 +261,7 @@ def _finish(
         start = supervisor.dispatch(supervisor.request(**options), batch, given.run_id)
         return await _follow(supervisor, start, set(), shown)
 
-    report(supervised(work, capsules), as_json)
+    report(supervised(work, capsules), as_json, shown)
 
 
 async def _follow(

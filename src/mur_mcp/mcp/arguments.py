@@ -1,7 +1,11 @@
 """The tools' arguments: their models, their schemas, and what a caller is told when they are wrong."""
 
+import os
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -16,6 +20,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
+from mur_mcp.config.grants import Grants
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.units import problem_text
 from mur_mcp.errors import MurError, nearest, quoted
@@ -37,16 +42,22 @@ from mur_mcp.runs.supervisor import Until
 LONGEST_WAIT = 45
 
 
+def _decoded(value: object) -> object:
+    """Some clients send an array or an object as its JSON text."""
+    with suppress(ValueError):
+        return from_json(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    return value
+
+
 def _job_list(value: object) -> object:
-    # Some clients send an array as its JSON text.
-    jobs = from_json(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    jobs = _decoded(value)
     if isinstance(jobs, list) and len(jobs) > MAX_JOBS:
         check_jobs(jobs)  # refuses them before each is validated
     return jobs
 
 
 def _name_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return [value] if isinstance(value := _decoded(value), str) else value
 
 
 def number_or_name(value: Any) -> Any:
@@ -56,14 +67,9 @@ def number_or_name(value: Any) -> Any:
 Wait = Annotated[
     float, Field(ge=0, allow_inf_nan=False), AfterValidator(lambda seconds: min(seconds, LONGEST_WAIT))
 ]
-WaitForEnd = Annotated[Wait, Field(description=f"Wait up to this long for the end (at most {LONGEST_WAIT})")]
-Cwd = Annotated[
-    str | None, Field(description="Absolute path of the folder to work in. Default: a new, empty one")
-]
-Isolated = Annotated[
-    Isolation,
-    Field(description="copy: work on a copy of cwd, then mur_job_apply. worktree: also make a git branch"),
-]
+WaitForEnd = Annotated[Wait, Field(description=f"For the end; at most {LONGEST_WAIT}")]
+Cwd = Annotated[str | None, Field(description="Absolute path. Default: a new, empty folder")]
+Names = Annotated[tuple[str, ...], BeforeValidator(_name_list)]
 # A name works too, but a schema with two types is not flat.
 JobChoice = Annotated[int | str | None, BeforeValidator(number_or_name), WithJsonSchema({"type": "integer"})]
 
@@ -87,50 +93,64 @@ class ToolArguments(BaseModel):
 class Bounded(ToolArguments):
     """The limits that a call may set."""
 
-    deadline: str | None = Field(None, description="Time limit, such as 90s or 1h30m")
-    stuck: str | None = Field(None, description="Stop an agent after this long without progress, or off")
-    cost_usd: float | None = Field(None, description="Spending cap for the whole run")
+    deadline: str | None = Field(None, description="Such as 90s or 1h30m")
+    stuck: str | None = Field(None, description="Longest without progress, or off")
+    cost_usd: float | None = Field(None, description="Spending cap")
 
     @property
     def limits(self) -> Limits:
         return checked_limits(self.deadline, self.stuck, self.cost_usd)
 
+
+class GrantsGiven(ToolArguments):
+    read: Names = ()
+    write: Names = ()
+    env: Names = ()
+
+
+class Starting(Bounded):
+    """What every call that starts a run takes."""
+
+    cwd: Cwd = None
+    grants: Annotated[GrantsGiven, BeforeValidator(_decoded)] = Field(
+        default_factory=GrantsGiven, description="Paths and variables to open"
+    )
+
     @property
     def options(self) -> dict[str, Any]:
         """The fields of its RunRequest."""
-        return self.model_dump(include=set(RunRequest.model_fields)) | {"limits": self.limits}
+        given = self.model_dump(include=set(RunRequest.model_fields))
+        return given | {"limits": self.limits, "grants": Grants(**given["grants"])}
 
 
 class Job(ToolArguments):
     """One entry of `jobs`."""
 
-    description: str = Field(description="The task: a command line, or an agent's prompt")
+    description: str = Field(description="A command line, or an agent's prompt")
     agent: str | None = None
     cwd: str | None = None
     name: str | None = None
-    after: Annotated[tuple[str, ...], BeforeValidator(_name_list)] = Field(
-        (), description="Names of jobs that must be done, or ready, first"
-    )
+    after: Names = Field((), description="Jobs to be done, or ready, first: NAME or RUN_ID/NAME")
     ready: str | None = Field(
-        None,
-        description="port:5432 or output:TEXT. Makes it a service, stopped when the jobs after it have ended",
+        None, description="Makes it a service: port:N, output:TEXT, command:CMD or a URL"
     )
     terminal: bool = Field(False, description="Give it a pty; mur_job_resume types into it")
 
 
-class ParallelJobs(Bounded):
+class ParallelJobs(Starting):
     jobs: Annotated[list[Job], BeforeValidator(_job_list)]
-    agent: str = Field("shell", description="The capsule, for jobs that name none")
-    cwd: Cwd = None
+    agent: str = Field("shell", description="The capsule")
     max_concurrency: int = Field(8, ge=1, le=MAX_JOBS)
-    isolation: Isolated = "none"
+    isolation: Isolation = Field(
+        "none", description="copy: work on a copy of cwd. worktree: and make a branch"
+    )
     ports: Ports = Field("shared", description="private: each job has its own localhost")
-    fail_fast: bool = Field(False, description="The first failure stops the rest")
-    retries: int = Field(0, ge=0, le=MAX_RETRIES, description="Reruns of a failed command")
+    fail_fast: bool = False
+    retries: int = Field(0, ge=0, le=MAX_RETRIES)
     memory: str | None = Field(None, description="Each job's bound, such as 8GiB")
     wait_seconds: WaitForEnd = 0
-    yes: bool = Field(False, description="Approve every tool call, if the operator allows that")
-    run_id: str | None = Field(None, description="Your own id, which makes the call safe to retry")
+    yes: bool = Field(False, description="Approve every tool call, if allowed")
+    run_id: str | None = Field(None, description="Your own id, for safe retries")
 
     @property
     def batch(self) -> list[JobRequest]:
@@ -152,11 +172,10 @@ class ParallelJobs(Bounded):
         return super().options | {"cwd": None, "memory": checked_memory(self.memory)}
 
 
-class FleetRun(Bounded):
+class FleetRun(Starting):
     fleet: str
     goal: str | None = Field(None, description="Absent: the fleet loops on its own goal")
-    cwd: Cwd = None
-    loop: bool | None = Field(None, description="Repeat rounds until done. Default with a goal: one round")
+    loop: bool | None = Field(None, description="Repeat rounds until done")
     isolation: Isolation = "none"
     ports: Ports = "shared"
     wait_seconds: Wait = 0
@@ -166,9 +185,9 @@ class FleetRun(Bounded):
 class StatusQuery(ToolArguments):
     run_id: str | None = Field(None, description="Absent: list recent runs")
     wait_seconds: WaitForEnd = 0
-    until: Until = Field("end", description="failure: the wait also ends when a job has failed")
-    show: Show = Field("all", description="problems: leave out jobs that passed, group like failures")
-    cursor: str | None = Field(None, description="next_cursor, for more jobs")
+    until: Until = Field("end", description="What ends the wait")
+    show: Show = Field("all", description="problems: only those. details: times, memory, folders")
+    cursor: str | None = None
 
 
 class OutputQuery(ToolArguments):
@@ -176,13 +195,11 @@ class OutputQuery(ToolArguments):
     job: JobChoice = None
     offset: int | None = Field(None, ge=0, description="Byte to start at")
     tail: int | None = Field(None, ge=1, description="Only the last lines")
-    grep: str | None = Field(
-        None, max_length=1000, description="Only lines with this plain text. With no job: of all jobs"
-    )
+    grep: str | None = Field(None, max_length=1000, description="Plain text. With no job: in all jobs")
     what: What = "output"
-    attempt: int | None = Field(None, description="From 1. Default: the latest")
+    attempt: int | None = Field(None, description="From 1")
     file: str | None = Field(None, description="A file or image that the job made")
-    wait_seconds: Wait = Field(0, description="Wait for grep to match, or for new output")
+    wait_seconds: Wait = Field(0, description="For a match, or new output")
 
 
 class RunOrJob(ToolArguments):
@@ -194,9 +211,14 @@ class ResumeCall(Bounded):
     run_id: str
     job: JobChoice = None
     failed: bool = Field(False, description="Rerun the failed jobs, and what they skipped")
-    message: str | None = Field(
-        None, description="For an agent: an answer or a new instruction. For a terminal: a line"
-    )
+    message: str | None = Field(None, description="For an agent, or a terminal: a line, '' for Enter, ^C, ^D")
+    restart: bool = Field(False, description="Of a service")
+    wait_seconds: Wait = Field(0, description="For a terminal's answer, or the end")
+
+
+class ChosenChanges(RunOrJob):
+    attempt: int | None = None
+    paths: Names = Field((), description="Default: all")
 
 
 class CatalogQuery(ToolArguments):
@@ -207,8 +229,8 @@ class CatalogQuery(ToolArguments):
 class CapsuleOptions(ToolArguments):
     """What a capsule's tool takes beside its own input."""
 
-    cwd: Cwd = None
-    wait_seconds: WaitForEnd = 0
+    cwd: str | None = None
+    wait_seconds: Wait = 0
 
 
 class CapsuleTask(CapsuleOptions):
@@ -218,6 +240,15 @@ class CapsuleTask(CapsuleOptions):
 
 
 A = TypeVar("A", bound=ToolArguments)
+
+
+def with_absolute_paths(grants: Mapping[str, Any]) -> dict[str, Any]:
+    """For the operator, who names paths from where they stand."""
+    absolute = dict(grants)
+    for kind in ("read", "write"):
+        paths = [grants[kind]] if isinstance(grants.get(kind), str | Path) else grants.get(kind) or ()
+        absolute[kind] = [os.path.abspath(os.path.expanduser(path)) for path in paths]
+    return absolute
 
 
 def parse(model: type[A], arguments: dict[str, Any]) -> A:
@@ -234,13 +265,12 @@ def _explain(model: type[ToolArguments], error: ValidationError) -> MurError:
     path = problem["loc"]
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
     if problem["type"] == "extra_forbidden":
-        known = (Job if len(path) > 1 else model).model_fields
+        known = (model if len(path) == 1 else Job if path[0] == "jobs" else GrantsGiven).model_fields
         return MurError("E-ARG-001", f"unknown argument {quoted(place)}", nearest(str(path[-1]), known))
     if problem["type"] == "missing":
         return MurError("E-ARG-001", f"missing argument {quoted(place)}", "add it and call again")
-    wrong = (
-        'must be an object: {"description": …}' if problem["type"] == "model_type" else problem_text(error)
-    )
+    example = '{"description": …}' if path[:1] == ("jobs",) else '{"read": […]}'
+    wrong = f"must be an object: {example}" if problem["type"] == "model_type" else problem_text(error)
     return MurError("E-ARG-001", f"bad argument {quoted(place)}: {wrong}, not {quoted(problem['input'], 60)}")
 
 
@@ -262,10 +292,13 @@ def flattened(schema: Schema) -> Schema:
 
 @cache
 def schema_of(model: type[BaseModel]) -> Schema:
-    """Without the models' docstrings, since a caller pays for every word."""
+    """Without docstrings, bounds and empty defaults: a caller pays for each word, and an error names them."""
     schema = model.model_json_schema()
     for part in (schema, *schema.get("$defs", {}).values()):
         part.pop("description", None)
+        for field in part["properties"].values():
+            for key in ("minimum", "maximum", "maxLength", *["default"] * (not field.get("default"))):
+                field.pop(key, None)
     return flattened(schema)
 
 

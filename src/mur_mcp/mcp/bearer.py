@@ -1,4 +1,4 @@
-"""The standing server's bearer token."""
+"""What a bridge and a standing server share: the bearer token, and the header that names a bridge."""
 
 import secrets
 from pathlib import Path
@@ -7,6 +7,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 from mur_mcp.files import locked, write_whole
 
+CONNECTION_HEADER = "Mur-Connection"
 _SHORTEST = 16
 
 

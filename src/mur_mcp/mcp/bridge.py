@@ -18,7 +18,7 @@ from pydantic_core import from_json
 from mur_mcp.config.home import Home
 from mur_mcp.config.models import LOOPBACK_HOSTS
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.mcp.bearer import ensure_token
+from mur_mcp.mcp.bearer import CONNECTION_HEADER, ensure_token
 from mur_mcp.mcp.on_demand import OnDemandServer
 
 TOKEN_VARIABLE = "MUR_MCP_TOKEN"
@@ -160,6 +160,7 @@ def bridge(server: str | OnDemandServer) -> NoReturn:
         raise MurError("E-NET-001", "a server on another machine has its own token", f"set {TOKEN_VARIABLE}")
     token = token or ensure_token(Home.from_environment())
     headers = {"Authorization": f"Bearer {token}", "Accept": "application/json, text/event-stream"}
+    headers[CONNECTION_HEADER] = os.urandom(8).hex()
     http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(None, connect=5), trust_env=not local)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     anyio.run(_Bridge(server, http).run)

@@ -5,7 +5,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -17,11 +19,13 @@ from mcp.shared.exceptions import MCPError
 from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.errors import MurError
 from mur_mcp.mcp.arguments import LONGEST_WAIT
+from mur_mcp.mcp.bearer import CONNECTION_HEADER
 from mur_mcp.mcp.forms import Forms
 from mur_mcp.records.text import REPLY_BYTES, head_within, inert, short_line
 from mur_mcp.runs.replies import wording
+from mur_mcp.runs.replies.news import only_news
 from mur_mcp.runs.replies.status import FEW_JOBS
-from mur_mcp.runs.replies.types import Show, Status
+from mur_mcp.runs.replies.types import Handle, JobStatus, Show, Status
 from mur_mcp.runs.request import JobRequest
 from mur_mcp.runs.store import RunRecord
 from mur_mcp.runs.supervisor import Supervisor, Until
@@ -33,6 +37,7 @@ Result = types.CallToolResult | types.InputRequiredResult
 # Clients give up on a call that keeps coming back with more forms.
 _MOST_ROUNDS, _MOST_FORMS = 5, 8
 _ROOTS_SECS = 1
+_REMEMBERED_RUNS = 100
 
 
 def reply(fields: Mapping[str, Any], as_text: Callable[[Mapping[str, Any]], str]) -> types.CallToolResult:
@@ -46,6 +51,20 @@ def failure(error: MurError) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
 
 
+class Told:
+    """What each connection was last told of each run, for the runs that were asked about most recently."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, Path], tuple[Status, dict[int, JobStatus]]] = {}
+
+    def tell(self, connection: str, run: RunRecord, status: Status, *, only_new: bool) -> Status:
+        earlier, jobs = self._known.pop((connection, run.folder), (None, {}))
+        self._known[connection, run.folder] = status, jobs | {job["job"]: job for job in status["jobs"]}
+        if len(self._known) > _REMEMBERED_RUNS:
+            del self._known[next(iter(self._known))]
+        return only_news(status, run, earlier, jobs) if only_new and earlier else status
+
+
 @dataclass(frozen=True)
 class ClientCall:
     """One call of a tool, with the way back to its client: for progress, forms and the client's roots."""
@@ -53,36 +72,57 @@ class ClientCall:
     supervisor: Supervisor
     context: Context[Any, Any]
     forms: Forms
-
-    @property
-    def client_name(self) -> str:
-        greeting = self.context.session.client_params
-        return greeting.client_info.name if greeting else ""
+    told: Told
 
     async def dispatch_and_wait(
         self, options: Mapping[str, Any], jobs: Sequence[JobRequest], run_id: str | None, seconds: float
     ) -> Result:
-        """The status if the run ends or needs its caller in time, and else the handle."""
         show: Show = "problems" if len(jobs) > FEW_JOBS else "all"
-        # A client repeats a call to bring a person's answers, and that must start nothing.
-        if begun := (self.context.request_state or "").partition(" ")[0]:
-            return await self.wait_for_status(begun, seconds, show=show)
+        if self.begun:
+            return await self.wait_for_status(self.begun, seconds, show=show)
         handle = await self.supervisor.dispatch(self.supervisor.request(**options), jobs, run_id)
-        if seconds:
-            result = await self.wait_for_status(handle["run_id"], seconds, show=show)
-            status = result.structured_content if isinstance(result, types.CallToolResult) else None
-            if (
-                not status
-                or status["state"] != "running"
-                or "ready" in status
-                or "blocked" in status["counts"]
-            ):
-                return result
-        return reply(handle, wording.handle_text)
+        return await self.follow(handle, seconds, show)
+
+    @property
+    def begun(self) -> str:
+        """The run of a call that the client repeats to bring a person's answers. That must start nothing."""
+        return (self.context.request_state or "").partition(" ")[0]
+
+    async def follow(self, handle: Handle, seconds: float, show: Show = "all") -> Result:
+        """The status if the run ends or needs its caller in time, and else the handle."""
+        if not seconds:
+            return reply(handle, wording.handle_text)
+        status = await self._wait(handle["run_id"], seconds, None, "end", show)
+        if not isinstance(status, dict):
+            return status
+        stirred = "ready" in status or any("question" in job or "wrong_port" in job for job in status["jobs"])
+        if status["state"] == "running" and status["liveness"] != "dead" and not stirred:
+            return reply(handle, wording.handle_text)
+        return self._tell(status, show, waited=False)
 
     async def wait_for_status(
         self, run_id: str, seconds: float, cursor: str | None = None, until: Until = "end", show: Show = "all"
     ) -> Result:
+        status = await self._wait(run_id, seconds, cursor, until, show)
+        return self._tell(status, show, waited=bool(seconds)) if isinstance(status, dict) else status
+
+    def _tell(self, status: Status, show: Show, *, waited: bool) -> Result:
+        # Over stateless HTTP nothing tells one client from another, unless our bridge names itself.
+        request = self.context.request_context.request
+        connection = (
+            request.headers.get(CONNECTION_HEADER, request.headers.get("mcp-session-id"))
+            if request
+            else "stdio"
+        )
+        if connection:
+            only_new = waited and show != "details" and status["liveness"] in ("alive", "stalled")
+            run = self.supervisor.store.run(status["run_id"])
+            status = self.told.tell(connection, run, status, only_new=only_new)
+        return reply(status, partial(wording.status_text, details=show == "details"))
+
+    async def _wait(
+        self, run_id: str, seconds: float, cursor: str | None, until: Until, show: Show
+    ) -> Status | types.InputRequiredResult:
         context, started = self.context, time.monotonic()
 
         async def report(run: RunRecord) -> None:
@@ -107,7 +147,7 @@ class ClientCall:
                 folder = short_line(await self._project_folder(), 200)
                 status["hint"] = "it ran in an empty folder; if it needs the project, pass cwd"
                 status["hint"] += f"={folder}" if folder else ""
-            return reply(status, wording.status_text)
+            return status
 
     async def _ask_now(self, run_id: str, question_id: str, form: types.ElicitRequest, by: float) -> bool:
         """False if the person has not answered by the time that the call must return."""

@@ -35,7 +35,7 @@ def listed(catalog: Catalog) -> Iterator[Tool]:
                 capsule = catalog.declared(entry)
                 about = one_line(capsule.manifest.description, 1000)
                 about += f" task is {_TASKS[capsule.kind]}." if capsule.kind in _TASKS else ""
-                about, schema = f"{about} Runs in the background.".lstrip(), _input_schema(capsule)
+                about, schema = about.strip() or f"Runs the capsule {entry.name}.", _input_schema(capsule)
                 yield Tool(name=name, description=about, input_schema=schema, annotations=STARTS_WORK)
 
 

@@ -130,17 +130,17 @@ def shown(data: bytes) -> str:
     return on_screen(data.decode(errors="replace"))
 
 
-def read_tail(path: Path, size: int) -> tuple[str, int]:
-    """As much of the end as takes `size` in a reply, and how many bytes of the log that stands for."""
+def read_tail(path: Path, size: int, start: int = 0) -> tuple[str, int]:
+    """As much of the end, past `start`, as takes `size` in a reply, and how many bytes that stands for."""
     try:
         with open_record(path) as file:
-            total = file.seek(0, os.SEEK_END)
-            data = _read(file, max(0, total - size), total)
+            total = max(start, file.seek(0, os.SEEK_END))
+            data = _read(file, max(start, total - size), total)
             if b"\r" in data:  # a progress bar takes far more room on disk than in the reply
-                data = _read(file, max(0, total - max(size, _BLOCK_BYTES)), total)
+                data = _read(file, max(start, total - max(size, _BLOCK_BYTES)), total)
     except OSError:
         return "", 0
-    return _end_within(data, size, whole=len(data) == total)
+    return _end_within(data, size, whole=len(data) == total - start)
 
 
 def read_page(

@@ -38,13 +38,15 @@ _MOST_RUNS = 20
 _LEAST_OUTPUT = 100
 # With show=problems: for a failure that stands for several or a job that is running, and for any other.
 _GLIMPSE_BYTES, _PROBLEM_BYTES = 240, 1200
+# What a model is given of a command's output, unless it is no longer than the first of these.
+_SHORT_BYTES, _PASSED_BYTES, _ALIKE_BYTES = 900, 600, 500
 # Paging, and the hint that a server adds.
 _RESERVED_BYTES = 550
 _TROUBLES_PER_PAGE = 8
 # About what a job takes besides its output.
 _FIELD_BYTES = 560
 _FACT_BYTES = 400
-_MOST_ALIKE = 30
+_MOST_ALIKE, _MOST_FILES = 30, 4
 # The store keeps these for a job's latest attempt alone.
 _OF_THE_LATEST: dict[str, Any] = dict.fromkeys(("resource_limit", "error", "advice", "branch", "diffstat"))
 _TROUBLE = ("blocked", "failed", "stopped")
@@ -93,28 +95,37 @@ class StatusReader:
             status["hint"] = "show=all gives the results of the jobs that passed"
         rows = list(islice(self._listing(run, at), _MOST_JOBS + 1))
         # Both forms are charged for whichever is larger.
-        room = REPLY_BYTES - _RESERVED_BYTES - max(json_size(status), len(wording.run_lines(status).encode()))
-        detailed = sum(counts.values()) <= FEW_JOBS
+        taken = max(json_size(status), len(wording.run_lines(status, details=True).encode()))
+        room = REPLY_BYTES - _RESERVED_BYTES - taken
+        detailed = show == "details" or sum(counts.values()) <= FEW_JOBS
+        leaders: dict[int, JobStatus] = {}
         for group, job in rows[:_MOST_JOBS]:
-            size, alike = _output_share([job for _, job in rows[len(jobs) :]], room, len(jobs)), []
-            if at.only_problems:
-                alike = self._store.jobs_like(run.key, job, at.as_of) if group < len(LISTED_FIRST) else []
-                size = min(size, _GLIMPSE_BYTES if alike or job.state == "running" else _PROBLEM_BYTES)
             shown = self._job(run, job, detailed=detailed or job.state in _TROUBLE)
-            if alike:
-                shown["alike"] = alike[:_MOST_ALIKE]
-            if len(alike) > _MOST_ALIKE:
-                shown["alike_count"] = len(alike)
+            grouped = group < len(LISTED_FIRST) and (at.only_problems or job.state == "failed")
+            alike = (
+                self._store.jobs_like(run.key, job, at.as_of) if grouped and job.job not in leaders else []
+            )
+            size = _output_share([job for _, job in rows[len(jobs) :]], room, len(jobs))
+            if at.only_problems:
+                size = min(size, _GLIMPSE_BYTES if alike or job.state == "running" else _PROBLEM_BYTES)
+                shown |= {"alike": alike[:_MOST_ALIKE]} if alike else {}
+                shown |= {"alike_count": len(alike)} if len(alike) > _MOST_ALIKE else {}
+            elif show != "details" and self._via == "mcp":
+                size = min(size, _worth(job, shown, is_repeated=bool(alike), repeats=job.job in leaders))
             _add_output(shown, run, size)
             while not jobs and size > _LEAST_OUTPUT and _cost(shown) > room:
                 _add_output(shown, run, size := max(_LEAST_OUTPUT, size // 2))
+            if not at.only_problems and show != "details":
+                leaders |= dict.fromkeys(alike, shown)
+                if (leader := leaders.get(job.job)) and _adds_nothing(shown, leader):
+                    shown["same_as"] = leader["job"]
             if retries and job.started:
                 shown.setdefault("attempts", 1)
             if (cost := _cost(shown)) > room and jobs:
                 break
             jobs.append(shown)
             room -= cost
-            at = replace(at, group=group, after=job.job, listed=at.listed + 1 + len(alike))
+            at = replace(at, group=group, after=job.job, listed=at.listed + 1 + len(alike) * at.only_problems)
         if len(jobs) < len(rows):
             hidden = ("done", "queued") if at.only_problems else ()
             total = sum(count for state, count in counts.items() if state not in hidden)
@@ -188,7 +199,7 @@ class StatusReader:
         if summary["state"] == "abandoned" and job.state in UNFINISHED:
             shown |= {"state": "abandoned", "settlement": summary["settlement"]}
         if dead or job.state not in UNFINISHED:
-            return cast(JobStatus, without_blanks(shown | {"url": None, "activity": None}))
+            return cast(JobStatus, without_blanks(shown | dict.fromkeys(("url", "activity", "secret_input"))))
         if job.job in ends and not run.fleet:
             shown["seconds_left"] = _left(ends[job.job])
         if job.question:
@@ -259,7 +270,7 @@ class StatusReader:
 
 
 def _cost(job: JobStatus) -> int:
-    return 2 + max(json_size(job), len(wording.job_lines(job).encode()))
+    return 2 + max(json_size(job), len(wording.job_lines(job, True).encode()))
 
 
 def _output_share(coming: list[JobRecord], room: int, already_shown: int) -> int:
@@ -271,13 +282,33 @@ def _output_share(coming: list[JobRecord], room: int, already_shown: int) -> int
     return max(_LEAST_OUTPUT * weights[0], spare * weights[0] // sum(weights))
 
 
+def _worth(job: JobRecord, shown: JobStatus, *, is_repeated: bool, repeats: bool) -> int:
+    """How much of its output a model needs for its next step. An agent's output is its answer."""
+    if repeats or is_repeated:
+        return _GLIMPSE_BYTES if repeats else _ALIKE_BYTES
+    if job.iterations or shown["output_bytes"] <= _SHORT_BYTES:
+        return REPLY_BYTES
+    if job.state == "done" or shown.get("ready"):
+        return _PASSED_BYTES
+    return _PROBLEM_BYTES if job.state == "running" or "first_errors" in shown else REPLY_BYTES
+
+
+def _adds_nothing(job: JobStatus, leader: JobStatus) -> bool:
+    """Jobs count as alike whatever numbers they print, and in a short output those may be the point."""
+    return "first_errors" in job or "output_omitted_bytes" in job or job["output"] == leader["output"]
+
+
 def _brief_task(task: str) -> str | None:
     return short_line(task.strip().partition("\n\n")[0], 80, 160)
 
 
 def _add_output(job: JobStatus, run: RunRecord, size: int) -> None:
     if written := job["output_bytes"]:
-        job["output"], used = read_tail(job_folder(run.folder, job["job"]).result, size)
+        text, used = read_tail(job_folder(run.folder, job["job"]).result, size)
+        cut, _, lines = text.partition("\n")
+        if written > used and len(cut) < len(lines):  # it starts at a line, unless that costs most of it
+            text, used = lines, used - len(cut.encode()) - 1
+        job["output"] = text
         if written > used:
             job["output_omitted_bytes"] = written - used
 
@@ -299,13 +330,19 @@ def _seconds(job: JobRecord, now: float) -> float | None:
 def _fact(name: str, value: Any) -> object:
     if name == "first_errors":
         return [{**error, "line": head_within(error["line"], 250)} for error in value]
+    if isinstance(value, dict):
+        pairs = [
+            (short_line(key, 150), short_line(each, 300)) for key, each in islice(value.items(), _MOST_FILES)
+        ]
+        more = [("…", f"and {len(value) - _MOST_FILES} more")] * (len(value) > _MOST_FILES)
+        return dict(pairs + list(more)) or None
     if isinstance(value, list):
         return fitting_items(value, _FACT_BYTES) or None
     if isinstance(value, str):
         return short_line(value, _FACT_BYTES) or None
     if isinstance(value, float):
         return round(value, 3)
-    return None if name == "killed_leftovers" and not value else value
+    return None if name in ("killed_leftovers", "secret_input") and not value else value
 
 
 def answer_with(via: Via, run_id: str, job: JobRecord) -> str:

@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, Required, TypedDict
 
 from mur_mcp.runs.store.records import Facts
 
-Show = Literal["all", "problems"]
+Show = Literal["all", "problems", "details"]
 
 
 class Handle(TypedDict):
@@ -16,6 +16,8 @@ class Handle(TypedDict):
     jobs: NotRequired[int]
     fleet: NotRequired[str]
     note: NotRequired[str]
+    # What a terminal showed for the line that was typed.
+    answer: NotRequired[str]
     warnings: NotRequired[list[str]]
 
 
@@ -30,6 +32,8 @@ class JobStatus(Facts, total=False):
     # With show=problems: the other jobs that ended alike, and how many there are if not all are listed.
     alike: list[int]
     alike_count: int
+    # Otherwise: the earlier job on this page that ended as this one did.
+    same_as: int
     after: list[str]
     ready: bool
     # Until its deadline.
@@ -39,6 +43,8 @@ class JobStatus(Facts, total=False):
     output: Required[str]
     output_bytes: Required[int]
     output_omitted_bytes: int
+    # After a wait: the connection was given the output up to this byte, so that is left out.
+    output_given_bytes: int
     exit_code: int
     stop_reason: str
     settlement: str
@@ -80,6 +86,8 @@ class Status(RunSummary, total=False):
     # Until a fleet's deadline, and under a spending cap.
     seconds_left: int
     usd_left: float
+    # After a wait: the jobs of which the connection has been told all that there is.
+    unchanged: list[int]
     jobs_left: int
     next_cursor: str
     activity: str
