@@ -92,6 +92,7 @@ def test_a_redirected_diff_applies_with_git(mur):
     mur.cli("jobs", r"printf 'a\r\n\xe9\n' > f", "--cwd", mur.repository({"f": "a\n"}), "--isolation", "copy")
     with (patch := mur.folder / "patch").open("wb") as file:
         assert mur.popen("output", "last", "--what", "diff", stdout=file).wait() == 0
+    assert "+a␍\n" in mur.serve().output(mur.cli("status", "last", "--json")["run_id"], what="diff")
     mur.git("apply", "--whitespace=nowarn", patch)
     assert (mur.project / "f").read_bytes() == b"a\r\n\xe9\n"
 

@@ -9,7 +9,7 @@ from mur_mcp.cli import common
 from mur_mcp.cli.common import Job, Json, RunId, on_run, report, seconds_of, show, supervised, tell
 from mur_mcp.errors import CODES, MurError, nearest, quoted
 from mur_mcp.mcp.arguments import number_or_name
-from mur_mcp.records.text import inert, one_line
+from mur_mcp.records.text import inert, one_line, visible
 from mur_mcp.runs import upkeep
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.types import Status
@@ -57,7 +57,7 @@ def _decide(name: str, job: str | None, as_json: bool, approved: bool, reason: s
             listed = [f"\n  --job {each.job}: {one_line(each.question or '', 200)}" for each in askers[:20]]
             remedy = f"name one:{''.join(listed)}"
             raise MurError("E-ARG-001", f"{len(askers)} jobs wait for approval", remedy)
-        tell(askers[0].question)
+        tell(visible(askers[0].question or ""))
         await supervisor.answer(run_id, askers[0], approved=approved, text=reason)
         return {"run_id": run_id, "job": askers[0].job, "approved": approved}
 
@@ -66,12 +66,12 @@ def _decide(name: str, job: str | None, as_json: bool, approved: bool, reason: s
 
 
 def approve(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
-    """Allow the tool call that a job is waiting on."""
+    """Allow the tool call or the grants that a job is waiting on."""
     _decide(run_id, job, as_json, approved=True)
 
 
 def deny(run_id: RunId, job: Job = None, reason: Reason = None, as_json: Json = False) -> None:
-    """Refuse the tool call that a job is waiting on."""
+    """Refuse the tool call or the grants that a job is waiting on."""
     _decide(run_id, job, as_json, approved=False, reason=reason)
 
 

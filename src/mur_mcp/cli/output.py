@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
+from itertools import takewhile
 from typing import Annotated, Any, BinaryIO
 
 import anyio
@@ -18,7 +19,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.mcp.arguments import number_or_name
 from mur_mcp.mcp.job_file import is_binary, open_file, read_file
-from mur_mcp.records.logs import KEPT_BYTES, blocks, open_record, shown_blocks
+from mur_mcp.records.logs import KEPT_BYTES, blocks, lines_of, open_record, shown_blocks
 from mur_mcp.records.text import on_screen, one_line
 from mur_mcp.runs.logs import Log, Query, What, find_logs, queried_page, read_output
 from mur_mcp.runs.replies.types import LogFacts, LogPage
@@ -27,7 +28,7 @@ from mur_mcp.runs.supervisor import Supervisor
 
 _LOOK_SECS = 0.1
 # So much of what was printed is compared, to tell a log that has grown from one that was replaced.
-_COMPARED_BYTES = 64
+_COMPARED_BYTES = 1 << 16
 
 
 def output(
@@ -56,14 +57,14 @@ def output(
             return show(page, True, str)
         if file is not None:
             return _print_file(*await open_file(store, query, file), query)
-        await read_output(store, query, wait)
+        page = await read_output(store, query, wait)
         if isinstance(log := await find_logs(store, query), Log) and what == "diff":
             _print_file(log.open(), log.facts, query)
         elif isinstance(log, Log) and (offset, tail, grep) == (None, None, None):
             print_log(log)
         else:
             _print_pages(log.page, query)
-        return tell(log.facts.get("note"), log.facts.get("settlement"))
+        return tell(page.get("note"), log.facts.get("settlement"))
 
     with suppress(KeyboardInterrupt):
         on_run(run_id, read)
@@ -112,8 +113,12 @@ class _Follower:
         self._dropped = dropped
         with log.open() as file:
             file.seek(self._position - len(self._printed))
-            if file.read(len(self._printed)) != self._printed:
-                self._position, self._printed = file.seek(0), b""
+            if (found := file.read(len(self._printed))) != self._printed:
+                # A terminal redraws its last lines, so printing goes on from the first that differs.
+                pairs = zip(lines_of(found), lines_of(self._printed), strict=False)
+                same = b"".join(now for now, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+                self._position = file.seek(self._position - len(self._printed) + len(same) if same else 0)
+                self._printed = same
             # Half a line waits for its end, unless it is a prompt that has stayed as it is.
             settled = not log.growing or (log.size() == self._size and not self._grep)
             self._size = log.size()

@@ -20,6 +20,7 @@ from mur_mcp.config import yaml_file
 from mur_mcp.config.yaml_file import stale_line
 from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.mcp.arguments import FleetRun, Job, ParallelJobs, number_or_name, parse, with_absolute_paths
+from mur_mcp.records.text import visible
 from mur_mcp.runs.logs import Log, Query
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.status import answer_with
@@ -89,7 +90,7 @@ def run(
     task: Annotated[str | None, typer.Option(help="A command line, or an agent's prompt.")] = None,
     manifest: Annotated[Path | None, typer.Option(exists=True, help="A murmur.yaml to run instead.")] = None,
     explain_scope: Annotated[bool, typer.Option("--explain-scope", help="Show what is enforced.")] = False,
-    ready: Annotated[str | None, typer.Option(help="port:N or output:TEXT makes it a service.")] = None,
+    ready: Annotated[str | None, typer.Option(help="port:N, output:TEXT, command:CMD or a URL.")] = None,
     terminal: Terminal = False,
     retries: Retries = None,
     memory: Memory = None,
@@ -145,7 +146,7 @@ def jobs(
     name: Annotated[list[str] | None, typer.Option(help="The name of the next task, in their order.")] = None,
     after: Annotated[list[str] | None, typer.Option(metavar="NAME=A,B", help="NAME follows A and B.")] = None,
     ready: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=port:N", help="Or NAME=output:TEXT. NAME is a service.")
+        list[str] | None, typer.Option(metavar="NAME=port:N", help="Or another `ready`. NAME is a service.")
     ] = None,
     terminal: Terminal = False,
     max_concurrency: Annotated[int | None, typer.Option(min=1, max=MAX_JOBS, help="Default: 8.")] = None,
@@ -190,6 +191,10 @@ def resume(
     job: common.Job = None,
     failed: Annotated[bool, typer.Option("--failed", help="Rerun the failed and skipped jobs.")] = False,
     message: Annotated[str | None, typer.Option(help="For an agent, or a line for a terminal.")] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Restart a running service.")] = False,
+    wait: Annotated[
+        float, typer.Option("--wait", "--wait-seconds", min=0, help="For a terminal's answer.")
+    ] = 0,
     deadline: common.Deadline = None,
     stuck: common.Stuck = None,
     cost_usd: common.Cost = None,
@@ -200,7 +205,8 @@ def resume(
     limits = checked_limits(deadline, stuck, cost_usd)
 
     async def work(supervisor: Supervisor, run_id: str) -> Handle | Status:
-        start = supervisor.resume(run_id, number_or_name(job), message, limits, failed=failed)
+        resuming = partial(supervisor.resume, failed=failed, restart=restart, wait=wait)
+        start = resuming(run_id, number_or_name(job), message, limits)
         return await (start if supervisor.store.run(run_id).live else _follow(supervisor, start, set()))
 
     if "follow" not in (outcome := on_run(run_id, work, capsules)):
@@ -310,7 +316,7 @@ async def _until_ended(supervisor: Supervisor, run_id: str, told: set[str]) -> N
 
 async def _put_question(supervisor: Supervisor, run_id: str, asker: JobRecord) -> None:
     approval = asker.question_kind == "approval"
-    tell(f"job {asker.job} asks: {asker.question}")
+    tell(f"job {asker.job} asks: {visible(asker.question or '')}")
     if not attended():
         return tell(f"answer it with: {answer_with('cli', run_id, asker)}")
     print("allow it? [y/N] " if approval else "answer: ", end="", file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 import logging
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any, get_type_hints
 
 from mcp import types
@@ -23,6 +24,7 @@ from mur_mcp.mcp.tasks import Tasks
 from mur_mcp.runs.listing import list_catalog
 from mur_mcp.runs.logs import Query, read_output
 from mur_mcp.runs.replies import wording
+from mur_mcp.runs.store import Store
 from mur_mcp.runs.supervisor import Supervisor
 from mur_mcp.version import __version__
 
@@ -105,15 +107,26 @@ async def mur_job_cancel(call: ClientCall, given: takes.RunOrJob) -> Result:
     return reply(await call.supervisor.cancel(given.run_id, given.job), wording.status_text)
 
 
+def _is_terminal(store: Store, run_id: str, job: int | str | None) -> bool:
+    run = store.run(run_id)
+    jobs = store.jobs(run.key, 2) if job is None else [store.job(run, job)]
+    return len(jobs) == 1 and bool(jobs[0].terminal)
+
+
 @_tool(STARTS_WORK)
 async def mur_job_resume(call: ClientCall, given: takes.ResumeCall) -> Result:
     """Run stopped and dead jobs again, keeping finished ones; agents go on from where they were.
     Name a job to rerun it, or to answer its question. A deadline extends what is running."""
+    if call.begun:
+        return await call.wait_for_status(call.begun, given.wait_seconds)
     store, job, message = call.supervisor.store, given.job, given.message
-    if message == "" and (job is None or not store.job(store.run(given.run_id), job).terminal):
+    if message == "" and not _is_terminal(store, given.run_id, job):
         message = None  # only to a terminal is it the Enter key
-    handle = await call.supervisor.resume(given.run_id, job, message, given.limits, failed=given.failed)
-    return reply(handle, wording.handle_text)
+    resume = partial(
+        call.supervisor.resume, failed=given.failed, restart=given.restart, wait=given.wait_seconds
+    )
+    handle = await resume(given.run_id, job, message, given.limits)
+    return await call.follow(handle, 0 if "answer" in handle else given.wait_seconds)
 
 
 @_tool(_CHANGES)

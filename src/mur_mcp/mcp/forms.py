@@ -6,7 +6,7 @@ from contextlib import suppress
 from mcp.types import ClientCapabilities, ElicitRequest, ElicitRequestFormParams, ElicitResult
 
 from mur_mcp.errors import MurError
-from mur_mcp.records.text import inert
+from mur_mcp.records.text import visible
 from mur_mcp.runs.ownership.owners import Answerer
 from mur_mcp.runs.store import JobRecord
 from mur_mcp.runs.supervisor import Supervisor
@@ -14,6 +14,7 @@ from mur_mcp.runs.supervisor import Supervisor
 _SHOWN_CHARS = 8000
 _FIELDS = {
     "approval": {"approve": {"type": "boolean", "title": "Allow this call", "default": True}},
+    "grants": {"approve": {"type": "boolean", "title": "Allow", "default": False}},
     "input": {"answer": {"type": "string", "title": "Answer"}},
 }
 
@@ -45,7 +46,9 @@ class Forms:
                 self.dismissed.add(asker.question_id or "")
                 continue
             content = response.content or {}
-            approved = response.action == "accept" and content.get("approve", True) is True
+            approved = (
+                response.action == "accept" and content.get("approve", _kind(asker) != "grants") is True
+            )
             # A client with nobody to ask declines by itself.
             by: Answerer = "person" if response.action == "accept" else "client"
             answer = content.get("answer", "No answer was given: the question was declined.")
@@ -55,12 +58,16 @@ class Forms:
                 await self._supervisor.answer(run_id, asker, approved=approved, text=text, by=by)
 
 
+def _kind(asker: JobRecord) -> str:
+    return "grants" if asker.asking and asker.asking.grants else asker.question_kind or "input"
+
+
 def _form(run_id: str, asker: JobRecord) -> ElicitRequestFormParams:
-    question = inert(asker.question or "")
+    question = visible(asker.question or "")
     if len(question) > _SHOWN_CHARS:
         rest = f"{len(question) - _SHOWN_CHARS} more characters; `mur-mcp approve {run_id}` shows them all"
         question = f"{question[:_SHOWN_CHARS]}… [{rest}]"
-    schema = {"type": "object", "properties": _FIELDS[asker.question_kind or "input"]}
+    schema = {"type": "object", "properties": _FIELDS[_kind(asker)]}
     return ElicitRequestFormParams(
         message=f"Run {run_id}, job {asker.job}: {question}", requested_schema=schema
     )

@@ -25,7 +25,7 @@ from pydantic import ValidationError
 
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.records.logs import shown
-from mur_mcp.runs.logs import Log, Query, What
+from mur_mcp.runs.logs import Log, Query, What, renderer
 from mur_mcp.runs.supervisor import Supervisor
 
 _LOG_BYTES = 256 * 1024
@@ -40,7 +40,7 @@ TEMPLATES = [
         ("", "run", "A run's status", _JSON),
         ("/jobs/{job}/output", "output", "A job's output", _TEXT),
         ("/jobs/{job}/trace", "trace", "A job's trace, one JSON event on each line", _TEXT),
-        ("/jobs/{job}/diff", "diff", "What a job changed in its copy", _TEXT),
+        ("/jobs/{job}/diff", "diff", "What a job changed", _TEXT),
         ("/channel", "channel", "A fleet's delegations, messages and results", _TEXT),
     )
 ]
@@ -64,7 +64,7 @@ async def read(supervisor: Supervisor, uri: str) -> ReadResourceContents:
     log = await Log.find(supervisor.store, Query(run_id, int(job) if job else None, cast(What, what)))
     with log.open() as file:
         skipped = file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-        text = shown(file.read(_LOG_BYTES))
+        text = shown(file.read(_LOG_BYTES), renderer(cast(What, what)))
     if skipped:
         text = f"[mur-mcp: {skipped} earlier bytes left out; mur_job_output reads them]\n{text}"
     if what == "output" and "settlement" in log.facts:

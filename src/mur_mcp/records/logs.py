@@ -17,6 +17,10 @@ KEPT_BYTES = 4 << 20  # of the head, and at least as much of the tail
 _MARK = b"\n[mur-mcp: %d bytes dropped here]\n"
 
 
+# How text is made safe to show: as a terminal would, or for a diff, with nothing hidden.
+Render = Callable[[str], str]
+
+
 class OutputLog:
     """Takes a stream of any length. Past CAP_BYTES the middle is dropped, and a mark says so."""
 
@@ -126,8 +130,8 @@ def open_record(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def shown(data: bytes) -> str:
-    return on_screen(data.decode(errors="replace"))
+def shown(data: bytes, render: Render = on_screen) -> str:
+    return render(data.decode(errors="replace"))
 
 
 def read_tail(path: Path, size: int, start: int = 0) -> tuple[str, int]:
@@ -144,12 +148,20 @@ def read_tail(path: Path, size: int, start: int = 0) -> tuple[str, int]:
 
 
 def read_page(
-    file: BinaryIO, size: int, *, tail: int | None = None, grep: str | None = None, growing: bool = False
+    file: BinaryIO,
+    size: int,
+    *,
+    tail: int | None = None,
+    grep: str | None = None,
+    growing: bool = False,
+    render: Render = on_screen,
 ) -> Page:
     """From the file's position on, at most `size` in a reply. A `growing` log may end inside a character."""
     if tail is not None:
-        return _last_lines(file, size, tail, grep)
-    return page_of_lines(matches(file, grep), size) if grep else _next_page(file, size, growing)
+        return _last_lines(file, size, tail, grep, render)
+    if grep:
+        return page_of_lines(matches(file, grep, render=render), size)
+    return _next_page(file, size, growing, render)
 
 
 def shown_blocks(file: BinaryIO) -> Iterator[str]:
@@ -157,14 +169,16 @@ def shown_blocks(file: BinaryIO) -> Iterator[str]:
     return map(on_screen, codecs.iterdecode((data for _, data in blocks(file)), "utf-8", "replace"))
 
 
-def matches(file: BinaryIO, grep: str, *, ignore_case: bool = False) -> Iterator[tuple[int, str]]:
+def matches(
+    file: BinaryIO, grep: str, *, ignore_case: bool = False, render: Render = on_screen
+) -> Iterator[tuple[int, str]]:
     """The offset and text of each line that shows `grep`, from the file's position on."""
     fold = str.casefold if ignore_case else str
     wanted = fold(grep)
     for offset, data in blocks(file, _OVERLAP_BYTES):
-        if wanted in fold(shown(data)):
+        if wanted in fold(shown(data, render)):
             for line in lines_of(data):
-                if wanted in fold(text := shown(line)):
+                if wanted in fold(text := shown(line, render)):
                     # A reader that opens a very long line at its start would not reach the match.
                     inside = line.lower().find(grep.encode().lower()) if len(line) > _OVERLAP_BYTES else 0
                     yield offset + max(0, inside), _around(text, grep)
@@ -198,15 +212,15 @@ def _read(file: BinaryIO, start: int, end: int) -> bytes:
     return file.read(end - start)
 
 
-def _end_within(data: bytes, size: int, *, whole: bool) -> tuple[str, int]:
+def _end_within(data: bytes, size: int, *, whole: bool, render: Render = on_screen) -> tuple[str, int]:
     while True:
         data = data if whole else data.lstrip(_CONTINUATION_BYTES)
-        if len(text := shown(data)) <= size + 16 and reply_size(text) <= size + 16:
+        if len(text := shown(data, render)) <= size + 16 and reply_size(text) <= size + 16:
             return text, len(data)
         data, whole = data[len(data) // 8 + 1 :], False
 
 
-def _next_page(file: BinaryIO, size: int, growing: bool) -> Page:
+def _next_page(file: BinaryIO, size: int, growing: bool, render: Render) -> Page:
     start, total = file.tell(), file.seek(0, os.SEEK_END)
     data = _read(file, start, start + size)
     if b"\r" in data:
@@ -217,7 +231,7 @@ def _next_page(file: BinaryIO, size: int, growing: bool) -> Page:
         if not last and (cut := data.rfind(b"\n") + 1) > len(data) // 2:
             data = data[:cut]
         decoded, used = codecs.utf_8_decode(data, "replace", last and not growing)
-        if len(text := on_screen(decoded)) <= size and reply_size(text) <= size:
+        if len(text := render(decoded)) <= size and reply_size(text) <= size:
             return {"text": text} if last else {"text": text, "next_offset": start + used}
         data = data[: len(data) * 7 // 8]
 
@@ -242,12 +256,12 @@ def page_of_lines(lines: Iterable[tuple[int, str]], size: int) -> Page:
     return {"text": text}
 
 
-def _last_lines(file: BinaryIO, size: int, count: int, grep: str | None) -> Page:
+def _last_lines(file: BinaryIO, size: int, count: int, grep: str | None, render: Render) -> Page:
     spans = [(start, start + len(data)) for start, data in blocks(file, _OVERLAP_BYTES if grep else 0)]
     kept, wanted = b"", 0
     for data in (_read(file, *span) for span in reversed(spans)):
         if grep:
-            lines = io.StringIO(text, newline="\n") if grep in (text := shown(data)) else ()
+            lines = io.StringIO(text, newline="\n") if grep in (text := shown(data, render)) else ()
             data = "".join(_around(line, grep) for line in lines if grep in line).encode()
         # The newline that ends the last line starts no other.
         count += not wanted and data.endswith(b"\n")
@@ -256,5 +270,5 @@ def _last_lines(file: BinaryIO, size: int, count: int, grep: str | None) -> Page
         kept, wanted, count = (data + kept)[-max(size, _BLOCK_BYTES) :], wanted + len(data), count - here
         if count <= 0:
             break
-    text, used = _end_within(kept, size, whole=len(kept) == wanted)
+    text, used = _end_within(kept, size, whole=len(kept) == wanted, render=render)
     return {"text": text, "omitted_bytes": wanted - used} if used < wanted else {"text": text}

@@ -12,8 +12,8 @@ import anyio
 
 from mur_mcp.errors import MurError
 from mur_mcp.records.folder import JobFolder
-from mur_mcp.records.logs import bytes_written, matches, open_record, page_of_lines, read_page
-from mur_mcp.records.text import REPLY_BYTES, inert, one_line, timestamp
+from mur_mcp.records.logs import Render, bytes_written, matches, open_record, page_of_lines, read_page
+from mur_mcp.records.text import REPLY_BYTES, inert, on_screen, one_line, timestamp, visible
 from mur_mcp.runs.replies.types import LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.records import kept_file
@@ -25,6 +25,7 @@ _PAGE_BYTES = REPLY_BYTES - 1500
 _LOOK_SECS = 0.05
 # An offset in a search of all jobs is the job's place times this, plus the byte in its log.
 _JOB_STRIDE = 10**9
+_MIDDLE_DROPPED = "no match in what is kept, but the middle of a long log was dropped"
 
 
 class Query(NamedTuple):
@@ -49,8 +50,17 @@ def queried_page(file: BinaryIO, facts: LogFacts, query: Query, growing: bool = 
         raise MurError("E-ARG-001", f"offset {offset} is past the end", f"the log holds {total} bytes")
     file.seek(offset)
     grep = query.grep and (inert(query.grep) or query.grep)
-    page = read_page(file, _PAGE_BYTES, tail=query.tail, grep=grep, growing=growing)
+    page = read_page(
+        file, _PAGE_BYTES, tail=query.tail, grep=grep, growing=growing, render=renderer(query.what)
+    )
+    if grep and not page["text"] and "dropped_bytes" in facts:
+        facts = {**facts, "note": _MIDDLE_DROPPED}
     return cast(LogPage, {**facts, **page, "total_bytes": total})
+
+
+def renderer(what: What) -> Render:
+    """A job could hide a line of its diff from review behind a carriage return."""
+    return visible if what == "diff" else on_screen
 
 
 def _latest_file(folder: JobFolder, what: What) -> Path:
@@ -165,6 +175,10 @@ class AllLogs:
 
     def page(self, query: Query) -> LogPage:
         page = page_of_lines(self._matches(query), _PAGE_BYTES)
+        if not page["text"] and any(
+            job.started and bytes_written(path) > _size(path) for job, path in self._logs
+        ):
+            self.facts["note"] = _MIDDLE_DROPPED
         return cast(LogPage, {**self.facts, **page, "total_bytes": self.size()})
 
     def _matches(self, query: Query) -> Iterator[tuple[int, str]]:
@@ -173,7 +187,7 @@ class AllLogs:
         for place, (job, path) in enumerate(self._logs[first:], first):
             with suppress(OSError), open_record(path) if job.started else io.BytesIO() as file:
                 file.seek(byte if place == first else 0)
-                found = matches(file, inert(query.grep or "") or str(query.grep))
+                found = matches(file, inert(query.grep or "") or str(query.grep), render=renderer(query.what))
                 for at, line in deque(found, min(query.tail, _PAGE_BYTES)) if query.tail else found:
                     yield place * _JOB_STRIDE + at, f"{job.label}: {line}".removesuffix("\n") + "\n"
 

@@ -22,6 +22,7 @@ from mur_mcp.records.text import (
     short_line,
     tail_within,
     timestamp,
+    visible,
     without_blanks,
 )
 from mur_mcp.runs.planning.planner import Plan
@@ -203,7 +204,7 @@ class StatusReader:
         if job.job in ends and not run.fleet:
             shown["seconds_left"] = _left(ends[job.job])
         if job.question:
-            shown["question"] = head_within(inert(job.question), 1200)
+            shown["question"] = head_within(visible(job.question), 1200)
             shown["answer_with"] = answer_with(self._via, run.id, job)
         elif job.ready:
             shown["ready"] = job.ready_at is not None
