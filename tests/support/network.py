@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, urlsplit
 
 from mur_mcp.sandbox.network.proxy import serve_proxy
+from mur_mcp.sandbox.network.routes import Router
 from tests.support.mur import PATIENCE
 
 MEGABYTE = bytes(range(256)) * 4096
@@ -112,7 +113,12 @@ class Names:
         """As the system's resolver, for a server in this process."""
 
         def getaddrinfo(name, port, *_, **__):
-            return [(0, socket.SOCK_STREAM, 0, "", (address, port or 0)) for address in self.addresses(name)]
+            families = {
+                each: socket.AF_INET6 if ":" in each else socket.AF_INET for each in self.addresses(name)
+            }
+            return [
+                (family, socket.SOCK_STREAM, 0, "", (each, port or 0)) for each, family in families.items()
+            ]
 
         monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
         return self
@@ -142,9 +148,8 @@ class Proxy:
     def __init__(self, mur, allow, resolve, accepts=None):
         listener = socket.create_server(("127.0.0.1", 0))
         self.port, self.denied = listener.getsockname()[1], []
-        self.task = mur.portal.start_task_soon(
-            serve_proxy, listener, tuple(allow), self.denied.append, accepts, resolve
-        )
+        router = Router(allow, resolve, on_denied=self.denied.append)
+        self.task = mur.portal.start_task_soon(serve_proxy, listener, router, accepts)
         mur.stack.callback(self.task.cancel)
 
     def send(self, request):

@@ -14,7 +14,7 @@ Address = IPv4Address | IPv6Address
 
 EVERYTHING = "*"
 _NAME = re.compile(r"(?=.{1,253}\Z)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
-_PORTS = {"http": 80, "https": 443}
+PORTS = {"http": 80, "https": 443}
 _NAT64 = IPv6Network("64:ff9b::/96")
 
 
@@ -79,8 +79,8 @@ def pattern(entry: str) -> Pattern:
         bare = f"[{entry}]" if ":" in entry and address_of(entry) else entry
         url = urlsplit(bare if "://" in bare else f"//{bare}")
         plain = url.path in ("", "/") and not (url.query or url.username or " " in entry)
-        if (host := url.hostname) and plain and url.scheme in ("", *_PORTS):
-            port = url.port or _PORTS.get(url.scheme)
+        if (host := url.hostname) and plain and url.scheme in ("", *PORTS):
+            port = url.port or PORTS.get(url.scheme)
             wildcard = "*." * host.startswith("*.")
             # Any other spelling, such as api-*.example.com, grants only what is spelt the same.
             with suppress(ValueError):

@@ -11,8 +11,7 @@ from contextlib import ExitStack, suppress
 import anyio
 import pytest
 
-from mur_mcp.sandbox.network import proxy as proxying
-from mur_mcp.sandbox.network import streams
+from mur_mcp.sandbox.network import messages, routes, streams
 from mur_mcp.sandbox.network.edge import relay
 from mur_mcp.sandbox.network.streams import TcpStream
 from tests.support.mur import free_port, until
@@ -150,7 +149,7 @@ def test_a_failure_names_its_cause_and_is_no_refusal(mur, proxy, monkeypatch):
     nonsense = Site(mur.stack, lambda connection: read_all(connection) and connection.sendall(b"SSH-2.0\r\n"))
     assert b"it sent no HTTP response" in through.get(f"one.test:{nonsense.port}")
     assert through.denied == []
-    monkeypatch.setattr(proxying, "CONNECT_SECS", 0.05)
+    monkeypatch.setattr(routes, "CONNECT_SECS", 0.05)
     assert status(Proxy(mur, ["*.test"], lambda _: anyio.sleep_forever()).get("slow.test")) == 504
 
 
@@ -173,7 +172,7 @@ def test_a_malformed_request_is_refused(proxy, names, line, code):
 
 
 def test_a_silent_client_is_dropped(proxy, monkeypatch):
-    monkeypatch.setattr(proxying, "HEAD_SECS", 0.05)
+    monkeypatch.setattr(messages, "HEAD_SECS", 0.05)
     with dial(proxy("one.test").port) as client:
         assert read_all(client) == b""
 
@@ -187,7 +186,7 @@ def test_refusals_are_recorded_once_and_within_a_bound(proxy):
 
 def test_a_client_that_is_not_the_jobs_is_dropped(proxy, site):
     own = set()
-    through = proxy("127.0.0.1", accepts=own.__contains__)
+    through = proxy("127.0.0.1", accepts=lambda client: client.getpeername()[1] in own)
     with dial(through.port) as stranger:
         assert read_all(stranger) == b""
     with socket.socket() as client:

@@ -8,31 +8,73 @@ import anyio
 import h11
 from anyio.abc import ByteStream
 
+from mur_mcp.sandbox.network.streams import MOST_CONNECTIONS
+
+HEAD_SECS = 60
 MOST_HEAD_BYTES = 64 << 10
+_LINGER_SECS = 1
 _THIS_HOP = frozenset(b"connection keep-alive proxy-connection proxy-authorization te upgrade".split())
 _FRAMING = frozenset((b"content-length", b"transfer-encoding"))
 
 Headers = list[tuple[bytes, bytes]]
 
 
+class Refused(Exception):
+    """A request that goes no further, with the status and the text that its client gets."""
+
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
 class Reader:
     """The events of one message, as they arrive."""
 
-    def __init__(self, stream: ByteStream, *, of_request: bool) -> None:
-        self._stream = stream
-        self._parser = h11.Connection(h11.SERVER if of_request else h11.CLIENT, MOST_HEAD_BYTES)
-        if not of_request:
-            # h11 expects a response only after a request. Which one matters to the body alone.
-            self._parser.send(h11.Request(method="HEAD", target="/", headers=[("Host", "any")]))
+    def __init__(self, stream: ByteStream, role: type[h11.SERVER | h11.CLIENT] = h11.SERVER) -> None:
+        self._stream, self.parser = stream, h11.Connection(role, MOST_HEAD_BYTES)
+
+    @classmethod
+    def of_head(cls, stream: ByteStream) -> "Reader":
+        """For the head of a response to a request that it did not see."""
+        reader = cls(stream, h11.CLIENT)
+        # h11 expects a response only after a request. Which one matters to the body alone.
+        reader.parser.send(h11.Request(method="HEAD", target="/", headers=[("Host", "any")]))
+        return reader
+
+    def framed(self, event: h11.Event) -> bytes:
+        """The bytes of an event that goes the other way."""
+        return self.parser.send(event) or b""
 
     async def next(self) -> object:
         """Raises h11.RemoteProtocolError on anything malformed or cut short."""
-        while (event := self._parser.next_event()) is h11.NEED_DATA:
+        while (event := self.parser.next_event()) is h11.NEED_DATA:
             data = b""
             with suppress(anyio.EndOfStream):
                 data = await self._stream.receive(MOST_HEAD_BYTES)
-            self._parser.receive_data(data)
+            self.parser.receive_data(data)
         return event
+
+    async def request(self) -> h11.Request | None:
+        """None if the client sent none. Raises Refused."""
+        try:
+            with anyio.fail_after(HEAD_SECS):
+                event = await self.next()
+        except h11.RemoteProtocolError as error:
+            raise Refused(
+                error.error_status_hint, "the request is malformed, or its head is too long"
+            ) from None
+        return event if isinstance(event, h11.Request) else None
+
+    async def body_so_far(self) -> tuple[bytes, bool]:
+        """Waits for more of the body. Returns all that has arrived, and whether that is its end."""
+        parts, event = [], await self.next()
+        while isinstance(event, h11.Data):
+            parts.append(event.data)
+            try:
+                event = self.parser.next_event()
+            except h11.RemoteProtocolError:  # the next call raises it again
+                break
+        return b"".join(parts), isinstance(event, h11.EndOfMessage)
 
     async def response(self) -> h11.Response | h11.InformationalResponse:
         try:
@@ -45,7 +87,7 @@ class Reader:
 
     @property
     def unread(self) -> bytes:
-        return self._parser.trailing_data[0]
+        return self.parser.trailing_data[0]
 
 
 def head(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
@@ -79,3 +121,19 @@ def own_answer(status: int, text: str) -> bytes:
     headers += [(b"Retry-After", b"1")] if status == 503 else []
     line = b"HTTP/1.1 %d %s (%s)" % (status, HTTPStatus(status).phrase.encode(), said)
     return head(line, [*headers, (b"Connection", b"close")]) + said + b"\n"
+
+
+BUSY = own_answer(503, f"too many connections; a job may have {MOST_CONNECTIONS} at once")
+
+
+async def refuse(client: ByteStream, refused: Refused) -> None:
+    await client.send(own_answer(refused.status, str(refused)))
+    await linger(client)
+
+
+async def linger(client: ByteStream) -> None:
+    """Closing with input unread would reset the connection, and lose the answer."""
+    await client.send_eof()
+    with anyio.move_on_after(_LINGER_SECS):
+        async for _ in client:
+            pass

@@ -1,9 +1,10 @@
 """Where a request may go, and the way there: direct, or through the user's HTTP, HTTPS or SOCKS 5 proxy."""
 
+import os
 import socket
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ipaddress import ip_network
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -15,12 +16,14 @@ from anyio.streams.tls import TLSStream
 from socksio import ProtocolError, socks5
 
 from mur_mcp.config import hosts
-from mur_mcp.sandbox.network.messages import Headers, Reader, head
-from mur_mcp.sandbox.network.streams import connect
+from mur_mcp.sandbox.network.messages import Headers, Reader, Refused, head
+from mur_mcp.sandbox.network.streams import BROKEN, TcpStream, connect
 
 # Gives a name's addresses, or raises OSError.
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
 
+CONNECT_SECS = 60
+MOST_DENIED_HOSTS = 32
 _MOST_ADDRESSES = 8
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 # What follows the fifth byte of a SOCKS reply, by the type of its address. A name's length is that byte.
@@ -37,6 +40,21 @@ class Target(NamedTuple):
     def __str__(self) -> str:
         return hosts.authority(self.host, self.port)
 
+    @property
+    def host_header(self) -> str:
+        return hosts.authority(self.host, None if self.port == hosts.PORTS[self.scheme] else self.port)
+
+
+class Way(NamedTuple):
+    """An open connection towards a target."""
+
+    stream: ByteStream
+    socket: socket.socket
+    # What the target has sent on it already.
+    early: bytes = b""
+    # Set where it ends at the user's HTTP proxy, which takes a whole URL and these headers.
+    proxy_login: Headers | None = None
+
 
 class Route(NamedTuple):
     """The addresses that passed, or else the URL of the user's proxy."""
@@ -45,11 +63,11 @@ class Route(NamedTuple):
     upstream: str | None = None
 
 
-class Denied(Exception):
+class Denied(Refused):
     """`network.allow` does not grant it. `entries` are the ones that would."""
 
     def __init__(self, reason: str, *entries: str) -> None:
-        super().__init__(f"{reason}; {hosts.grant_line(entries)} grants it")
+        super().__init__(403, f"{reason}; {hosts.grant_line(entries)} grants it")
         self.entries = entries
 
 
@@ -64,21 +82,67 @@ async def system_resolver(name: str) -> list[str]:
 
 
 class Router:
-    """Applies one host list, and the proxy variables of the server's environment."""
+    """Applies one host list, and the proxy variables of an environment. With no list, it refuses nothing.
 
-    def __init__(self, allow: Sequence[str], resolve: Resolver, environment: Mapping[str, str]) -> None:
-        self._allow, self.resolve, self._environment = allow, resolve, environment
+    `on_denied` gets each refused `host:port` once, on the network thread.
+    """
+
+    def __init__(
+        self,
+        allow: Sequence[str] | None,
+        resolve: Resolver = system_resolver,
+        environment: Mapping[str, str] = os.environ,
+        on_denied: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._allow, self._resolve, self._environment = allow, resolve, environment
+        self._on_denied, self._denied = on_denied, set[str]()
+
+    async def reach(
+        self, target: Target, secured: Callable[[ByteStream], Awaitable[ByteStream]] | None = None
+    ) -> Way:
+        """`secured` starts TLS on the connection. Raises Refused."""
+        unreached = str(target)
+        try:
+            with anyio.fail_after(CONNECT_SECS), ExitStack() as unless_reached:
+                route = await self.route(target)
+                upstream = None
+                if route.upstream:
+                    unreached += " through the proxy in the server's environment"
+                    upstream = Upstream(route.upstream)
+                    connection = await connect(await self._resolve(upstream.host), upstream.port)
+                else:
+                    connection = await connect(route.addresses, target.port)
+                unless_reached.enter_context(connection.socket)
+                way = (
+                    await upstream.through(connection, target)
+                    if upstream
+                    else Way(connection, connection.socket)
+                )
+                way = way._replace(stream=await secured(way.stream)) if secured else way
+                unless_reached.pop_all()
+                return way
+        except Denied as denied:
+            for entry in denied.entries:
+                if entry not in self._denied and len(self._denied) < MOST_DENIED_HOSTS:
+                    self._denied.add(entry)
+                    self._on_denied(entry)
+            raise
+        except TimeoutError:
+            raise Refused(504, f"cannot reach {unreached}: it did not answer in time") from None
+        except (*BROKEN, anyio.EndOfStream) as error:
+            why = str(error) or "it closed the connection"
+            raise Refused(502, f"cannot reach {unreached}: {why}") from None
 
     async def route(self, target: Target) -> Route:
-        """Raises Denied, or OSError for a name with no address."""
+        """Makes no connection. Raises Denied, or OSError for a name with no address."""
         # Before any look-up, which would itself carry data out.
-        if not hosts.permits(self._allow, target.host, target.port):
+        if self._allow is not None and not hosts.permits(self._allow, target.host, target.port):
             raise Denied(f"{target} is not in this job's network.allow", str(target))
         upstream = self._upstream(target)
-        if hosts.address_of(target.host):
+        if hosts.address_of(target.host) or (upstream and self._allow is None):
             return Route(upstream=upstream) if upstream else Route([target.host])
         try:
-            found = [str(hosts.address_of(each)) for each in await self.resolve(target.host)]
+            found = [str(hosts.address_of(each)) for each in await self._resolve(target.host)]
         except OSError:
             # Behind a company's proxy, it is often the only one that can resolve outside names.
             if upstream:
@@ -92,8 +156,10 @@ class Router:
         return Route(upstream=upstream) if upstream else Route(passed[:_MOST_ADDRESSES])
 
     def _may_reach(self, found: str, port: int) -> bool:
-        address = hosts.address_of(found)
-        return bool(address and (not hosts.is_inward(address) or hosts.permits(self._allow, found, port)))
+        address, allow = hosts.address_of(found), self._allow
+        return bool(
+            address and (allow is None or not hosts.is_inward(address) or hosts.permits(allow, found, port))
+        )
 
     def _upstream(self, target: Target) -> str | None:
         local = target.host == "localhost" or hosts.is_this_machine(target.host)
@@ -126,46 +192,34 @@ class Upstream:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             usual_port = _PORTS[parts.scheme]
-            self._scheme, self._host, self._port = parts.scheme, parts.hostname, parts.port or usual_port
+            self._scheme, self.host, self.port = parts.scheme, parts.hostname or "", parts.port or usual_port
         except (ValueError, KeyError):
             raise OSError("its URL is not a valid http, https, socks5 or socks5h one") from None
         self._user, self._password = (
             unquote_to_bytes(part or "") for part in (parts.username, parts.password)
         )
 
-    @property
-    def speaks_http(self) -> bool:
-        return self._scheme.startswith("http")
-
-    @property
-    def login(self) -> Headers:
-        secret = b64encode(self._user + b":" + self._password)
-        return [(b"Proxy-Authorization", b"Basic " + secret)] if self._user else []
-
-    async def connect(self, resolve: Resolver) -> ByteStream:
-        connection = await connect(await resolve(self._host or ""), self._port)
-        if self._scheme != "https":
-            return connection
-        try:
-            return await TLSStream.wrap(connection, hostname=self._host, standard_compatible=False)
-        except BaseException:
-            connection.socket.close()
-            raise
-
-    async def open_tunnel(self, stream: ByteStream, target: Target) -> bytes:
-        """Returns whatever the target has sent already."""
-        if not self.speaks_http:
+    async def through(self, connection: TcpStream, target: Target) -> Way:
+        """Asks it, on a new connection, for the target."""
+        stream: ByteStream = connection
+        if self._scheme == "https":
+            stream = await TLSStream.wrap(connection, hostname=self.host, standard_compatible=False)
+        elif self._scheme != "http":
             try:
-                return await self._open_socks_tunnel(stream, target)
+                return Way(stream, connection.socket, await self._open_socks_tunnel(stream, target))
             # Whether a peer that hangs up is seen as an end or as a reset is a matter of timing.
             except (ProtocolError, anyio.IncompleteRead, ConnectionError, OverflowError):
                 raise OSError("it hung up, or does not speak SOCKS 5") from None
+        basic = b"Basic " + b64encode(self._user + b":" + self._password)
+        login = [(b"Proxy-Authorization", basic)] if self._user else []
+        if target.scheme == "http":
+            return Way(stream, connection.socket, proxy_login=login)
         where = str(target).encode()
-        await stream.send(head(b"CONNECT %s HTTP/1.1" % where, [(b"Host", where), *self.login]))
-        reader = Reader(stream, of_request=False)
+        await stream.send(head(b"CONNECT %s HTTP/1.1" % where, [(b"Host", where), *login]))
+        reader = Reader.of_head(stream)
         if not 200 <= (status := (await reader.response()).status_code) < 300:
             raise OSError(f"it answered {status}")
-        return reader.unread
+        return Way(stream, connection.socket, reader.unread)
 
     async def _open_socks_tunnel(self, stream: ByteStream, target: Target) -> bytes:
         replies = BufferedByteReceiveStream(stream)

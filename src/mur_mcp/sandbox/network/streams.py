@@ -18,7 +18,7 @@ from typing import Any
 
 import anyio
 from aiohappyeyeballs import start_connection
-from anyio.abc import ByteStream
+from anyio.abc import ByteStream, TaskGroup
 from anyio.from_thread import BlockingPortal
 from anyio.lowlevel import checkpoint
 
@@ -75,10 +75,17 @@ Handler = Callable[[TcpStream], Awaitable[None]]
 
 # The connections of all jobs. Only the network thread touches it.
 _open: set[TcpStream] = set()
+# That thread's own task group, which no job ends.
+_lasting: list[TaskGroup] = []
 
 
-async def serve(listener: socket.socket, handle: Handler, busy: bytes = b"") -> None:
-    """Runs until cancelled, then closes the listener. A connection past the limit gets `busy`."""
+async def serve(
+    listener: socket.socket, handle: Handler, busy: bytes = b"", *, lasting: bool = False
+) -> None:
+    """Runs until cancelled, then closes the listener, and its connections unless they are `lasting`.
+
+    A connection past the limit gets `busy`.
+    """
     try:
         # Most jobs never connect, and cost no more than this.
         await anyio.wait_readable(listener)
@@ -88,7 +95,7 @@ async def serve(listener: socket.socket, handle: Handler, busy: bytes = b"") -> 
     with anyio.CancelScope(shield=True):
         portal = _network_thread()
         task = await anyio.to_thread.run_sync(
-            lambda: portal.result().start_task_soon(_accept, listener, handle, busy)
+            lambda: portal.result().start_task_soon(_accept, listener, handle, busy, lasting)
         )
     try:
         await anyio.sleep_forever()
@@ -103,7 +110,8 @@ def _network_thread() -> Future[BlockingPortal]:
     started: Future[BlockingPortal] = Future()
 
     async def run() -> None:
-        async with BlockingPortal() as portal:
+        async with BlockingPortal() as portal, anyio.create_task_group() as tasks:
+            _lasting.append(tasks)
             started.set_result(portal)
             await portal.sleep_until_stopped()
 
@@ -111,7 +119,7 @@ def _network_thread() -> Future[BlockingPortal]:
     return started
 
 
-async def _accept(listener: socket.socket, handle: Handler, busy: bytes) -> None:
+async def _accept(listener: socket.socket, handle: Handler, busy: bytes, lasting: bool) -> None:
     # Each takes two descriptors, and three quarters of the server's are left to its other work.
     most_in_all = min(MOST_CONNECTIONS_IN_ALL, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
     own: set[TcpStream] = set()
@@ -135,7 +143,7 @@ async def _accept(listener: socket.socket, handle: Handler, busy: bytes) -> None
                 if len(own) < MOST_CONNECTIONS and len(_open) < most_in_all:
                     own.add(client)
                     _open.add(client)
-                    tasks.start_soon(attend, client)
+                    (_lasting[0] if lasting else tasks).start_soon(attend, client)
                 else:
                     with client.socket, suppress(OSError):
                         client.socket.send(busy)

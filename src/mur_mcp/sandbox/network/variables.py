@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +28,13 @@ def proxy_variables(port: int, allow: Sequence[str]) -> dict[str, str]:
         | {"GIT_CONFIG_PARAMETERS": f"'http.proxy={url}'", "NODE_USE_ENV_PROXY": "1"}
         | ({"PIP_PROXY": url} if _pip_names_a_proxy() else {})
     )
+
+
+def without_proxy(variables: Mapping[str, str]) -> dict[str, str]:
+    """Adds the gateways' address to those that are reached directly."""
+    exempt = variables.get("no_proxy") or variables.get("NO_PROXY")
+    exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, _HOST)))
+    return {**variables, "no_proxy": exempt, "NO_PROXY": exempt}
 
 
 def java_properties(port: int, allow: Sequence[str]) -> dict[str, str]:
