@@ -79,7 +79,7 @@ def test_the_profile_decides_every_path_as_the_policy_does():
     for _ in range(12):
         kinds = [NONE, LIST, READ, WRITE, WRITE & ~EXECUTE]
         rules = {path: dice.choice(kinds) for path in dice.sample(["/", *paths], 8)}
-        profile = SeatbeltProfile(rules, Network(), None)
+        profile = SeatbeltProfile(rules, Network(), ())
         for path in paths:
             access = access_at(rules, path)
             assert allows(profile, "file-read-data", path) == bool(access & READ_FILES)
@@ -89,7 +89,7 @@ def test_the_profile_decides_every_path_as_the_policy_does():
 
 
 def test_the_folders_above_a_closed_path_cannot_be_renamed():
-    profile = SeatbeltProfile(RULES, Network(), None)
+    profile = SeatbeltProfile(RULES, Network(), ())
     fixed = [form[2][1][1] for form in parsed(profile.text) if form[:2] == ["deny", "file-write-unlink"]]
     assert [profile.parameters[name] for name in fixed] == ["/u/p", "/u/p/a", "/u/p/a/b"]
 
@@ -97,7 +97,7 @@ def test_the_folders_above_a_closed_path_cannot_be_renamed():
 def test_a_path_is_never_part_of_the_text():
     def made(names):
         return SeatbeltProfile(
-            {"/": READ} | {f"/{n}/{name}": WRITE for n, name in enumerate(names)}, Network(), None
+            {"/": READ} | {f"/{n}/{name}": WRITE for n, name in enumerate(names)}, Network(), ()
         )
 
     assert made(HOSTILE).text == made("vwxyz").text
@@ -109,7 +109,7 @@ def test_a_path_is_never_part_of_the_text():
     [((), None, []), (("one.test",), 4321, ["localhost:4321"]), (("*",), None, ["*:*"])],
 )
 def test_the_network_is_closed_or_the_proxy_or_open(allow, port, reached):
-    text = SeatbeltProfile(RULES, Network(allow=allow), port).text
+    text = SeatbeltProfile(RULES, Network(allow=allow), [port] if port else []).text
     assert parsed(text)[1] == ["deny", "default"]
     assert re.findall(r'\(remote (?:ip|tcp|udp) "(.*?)"', text) == reached
     assert ("mDNSResponder" in text) == (allow == ("*",))
@@ -117,7 +117,7 @@ def test_the_network_is_closed_or_the_proxy_or_open(allow, port, reached):
 
 @pytest.mark.parametrize("granted", [False, "own", True])
 def test_the_hosts_unix_sockets_need_the_grant(granted):
-    profile = SeatbeltProfile(RULES, Network(unix_sockets=granted), None)
+    profile = SeatbeltProfile(RULES, Network(unix_sockets=granted), ())
     assert allows(profile, "network-outbound", "/u/p/own.sock")
     assert allows(profile, "network-outbound", "/var/run/docker.sock") == (granted is True)
     assert not allows(profile, "network-outbound", "/u/.ssh/agent.sock")

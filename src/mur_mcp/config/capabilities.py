@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from mur_mcp.config import hosts
+from mur_mcp.config.secrets import SecretList
 from mur_mcp.config.units import Count, Duration, Size
 from mur_mcp.config.yaml_file import Bounds, Section
 from mur_mcp.errors import MurError, quoted
@@ -238,6 +239,7 @@ class Capabilities(Section):
     network: Network = Field(default_factory=Network)
     filesystem: Filesystem = Field(default_factory=Filesystem)
     env: Allowed = Field(default_factory=Allowed)
+    secrets: SecretList = ()
     install: Install = Field(default_factory=Install)
     containment: Literal["advisory", "scoped", "sealed"] | None = None
 
@@ -257,6 +259,7 @@ class Capabilities(Section):
             "network": self.network.within(outer.network),
             "resources": outer.resources.model_copy(update=least),
             "shell": self.shell.model_copy(update=shell),
+            "secrets": tuple(secret for secret in self.secrets if secret in outer.secrets),
             "env": Allowed(allow=tuple(name for name in self.env.allow if name in outer.env.allow)),
         }
         return self.model_copy(update=both)

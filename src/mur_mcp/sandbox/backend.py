@@ -23,8 +23,8 @@ class Confinement(Protocol):
         """A descriptor of the job's `/`, where that is not the server's. It stays the confinement's."""
         return None
 
-    async def proxy_listener(self) -> socket.socket | None:
-        """A listening socket on the job's loopback, if its only way out is a proxy that serves it."""
+    async def listener(self) -> socket.socket | None:
+        """A new listening socket that the job can reach at 127.0.0.1. None if it has no network at all."""
         return None
 
     async def private_socket(self, family: int) -> socket.socket | None:

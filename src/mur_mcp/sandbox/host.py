@@ -244,6 +244,8 @@ class Host:
         if not (enforcer and starts_processes):
             return enforcer, []
         _require(enforcer, enforcer.backend.private_loopback or not private_loopback, "ports: private")
+        reaches_gateway = grants.network.open or enforcer.backend.proxies
+        _require(enforcer, reaches_gateway or not grants.secrets, "capabilities.secrets on a closed network")
         return enforcer, self._scope_warnings(enforcer.launcher) + protection.warnings()
 
     async def _usable_enforcer(self) -> Enforcer:

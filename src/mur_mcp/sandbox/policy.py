@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mur_mcp.config.capabilities import Capabilities
+from mur_mcp.config.grants import Grants
 from mur_mcp.errors import MurError
 from mur_mcp.sandbox.defaults import Defaults
 
@@ -60,8 +61,20 @@ class Overlay:
     upper: Path
 
 
+@dataclass(frozen=True)
+class GitGuard:
+    """Keeps a job's changes to the hooks and config of the git folder `at` in the folder `private`.
+
+    That has a copy of the hooks, with the config as `.config`; `private`.before is the config as it was.
+    Jobs may share one. Where the back end cannot remap, or `at` is unusual, it is never made.
+    """
+
+    at: Path
+    private: Path
+
+
 # Paths are absolute and free of links. The longest `at` decides, and of equal ones the last.
-Mount = ReadOnly | Writable | Closed | Bind | Overlay
+Mount = ReadOnly | Writable | Closed | Bind | Overlay | GitGuard
 
 
 View = Bind | Overlay
@@ -93,6 +106,14 @@ class SandboxSpec:
     project: Path | None = None
     # Where the job finds its copy of `project`, if it has one. That is `project` itself under a `Bind`.
     copy: Path | None = None
+    # What the call opened, beyond the capsule's own grants.
+    grants: Grants = field(default_factory=Grants)
+    # A command job's line.
+    command: str = ""
+    # Stands for the server's variables, when a run is repeated by another process.
+    environ: Mapping[str, str] | None = None
+    # Ports on a private loopback, each with the port on the host's to which it leads.
+    forwards: tuple[tuple[int, int], ...] = ()
 
     @property
     def views(self) -> list[View]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import anyio
 from anyio.abc import TaskGroup
@@ -36,6 +36,10 @@ from mur_mcp.sandbox.policy import (
     on_disk,
 )
 from mur_mcp.sandbox.process_tree import ProcessTree
+
+if TYPE_CHECKING:
+    from mur_mcp.sandbox.network.edge import Edge
+    from mur_mcp.sandbox.network.gateway import Gateway
 
 DOCTOR = "run `mur-mcp doctor` for the fix"
 _LEVELS = ("advisory", "scoped", "sealed")
@@ -177,6 +181,7 @@ class Sandbox:
         self._ready: tuple[Confinement, dict[str, str]] | None = None
         self._readying = anyio.Lock(fast_acquire=True)
         self._root: int | None = None
+        self._edge: Edge | None = None
 
     @property
     def effective_grants(self) -> dict[str, Any]:
@@ -218,8 +223,10 @@ class Sandbox:
         assert tree, "the spec said that it starts no process"
         with _making():
             confinement, variables = await self._prepared()
+            variables = variables | dict(env)
+            variables = self._edge.adjusted(variables) if self._edge else variables
             wiring = Wiring(stdin, split_stderr, interactive, terminal)
-            return await tree.start(argv, confinement, variables | dict(env), self.cwd, resources, wiring)
+            return await tree.start(argv, confinement, variables, self.cwd, resources, wiring)
 
     def open_file(self, path: str, mode: Mode) -> BinaryIO:
         """Sees what the job's processes see. Call it in one of anyio's worker threads."""
@@ -256,17 +263,26 @@ class Sandbox:
         """Whether one of this job's own processes listens there."""
         return bool(self._job.tree and listens_on(self._job.tree.members(), port))
 
-    async def publish(self, port: int) -> str | None:
+    async def publish(self, port: int, host_port: int = 0) -> str | None:
         """A URL on the host's loopback for a port on the job's own. None if the job has the host's."""
         from mur_mcp.sandbox.network import edge
 
         with _making():
-            return await edge.publish(self._confinement(), port, self._job.serve)
+            return await edge.publish(self._confinement(), port, self._job.serve, host_port)
+
+    async def open_gateway(self, gateway: "Gateway") -> str:
+        """The URL at which the processes started from now on reach it."""
+        await self._job.recover()
+        with _making():
+            confinement, _ = await self._prepared()
+            return await self._opened_edge(confinement).open(gateway)
 
     def granted_variables(self) -> dict[str, str]:
         return granted_variables(self.spec, self.spec.capabilities.env.allow)
 
-    def denial_hint(self, output: str) -> str | None:
+    def denial_hint(self, output: str, *, command: str = "", failed: bool = True) -> str | None:
+        if not failed:
+            return None
         enforcer, grants = self._job.enforcer, self.spec.capabilities
         if not self._job.scope and (hint := hints.process_limit_hint(output, grants.resources.max_processes)):
             return hint
@@ -289,8 +305,15 @@ class Sandbox:
             self._job.environments.prepare_cache(self._policy)
             confinement = self._confinement()
             if not self._ready or self._ready[0] is not confinement:
+                self._edge = None
                 proxy_port = await self._start_proxy(confinement)
                 variables = self._job.environments.variables(self._policy, confinement, proxy_port)
+                if secrets := self.spec.capabilities.secrets:
+                    variables |= await self._opened_edge(confinement).open_secrets(secrets)
+                for port, host_port in self.spec.forwards if self._outermost is self else ():
+                    from mur_mcp.sandbox.network import edge
+
+                    await edge.forward(confinement, port, host_port, self._job.serve)
                 self._ready = confinement, variables
             return self._ready
 
@@ -298,12 +321,15 @@ class Sandbox:
         job, network, shared = self._job, self._policy.network, self.spec.loopback
         if not (job.tree and network.allow and (shared or not network.open)):
             return None
-        from mur_mcp.sandbox.network import edge  # loads h11
+        edge = self._opened_edge(confinement)
+        return await edge.start_proxy(network.allow, job.denied_hosts.setdefault, shared=bool(shared))
 
-        members = job.tree.members if shared else None
-        return await edge.start_proxy(
-            confinement, network.allow, job.denied_hosts.setdefault, job.serve, members
-        )
+    def _opened_edge(self, confinement: Confinement) -> "Edge":
+        from mur_mcp.sandbox.network.edge import Edge  # loads the HTTP libraries
+
+        assert self._job.tree
+        self._edge = self._edge or Edge(confinement, self._job.serve, self._job.tree.members)
+        return self._edge
 
 
 @contextmanager

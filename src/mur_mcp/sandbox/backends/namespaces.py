@@ -240,11 +240,10 @@ class JobNamespaces(Confinement):
                 os.close(descriptor)
         return self._root
 
-    async def proxy_listener(self) -> socket.socket | None:
-        listener = await self.private_socket(socket.AF_INET) if self._policy.network.allow else None
-        if listener:
-            listener.bind(("127.0.0.1", 0))
-            listener.listen(socket.SOMAXCONN)
+    async def listener(self) -> socket.socket | None:
+        listener = await self.private_socket(socket.AF_INET) or socket.socket()
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(socket.SOMAXCONN)
         return listener
 
     async def private_socket(self, family: int) -> socket.socket | None:

@@ -5,7 +5,7 @@ No real Mac has run it, so it is used only where the self-check passes.
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process.spawner import Launch, Spawner
@@ -43,7 +43,7 @@ _LAST = f"""(allow {_READ} file-write* (subpath "/dev/fd") (literal "/dev/ptmx")
 
 
 class Seatbelt(Backend):
-    """Confines files, signals and the network. Of the loopback, a host list opens one port: the proxy."""
+    """Confines files, signals and the network. A closed job reaches only its proxy and gateways."""
 
     name = "seatbelt"
     proxies = True
@@ -59,12 +59,12 @@ class Seatbelt(Backend):
 class SeatbeltProfile:
     """A profile's text, and its parameters. No path is ever part of the text, which is a program."""
 
-    def __init__(self, rules: Rules, network: Network, proxy_port: int | None) -> None:
+    def __init__(self, rules: Rules, network: Network, ports: Sequence[int]) -> None:
         # Of the rules that match, the last decides, so a folder comes before all that it holds.
         self._rules = dict(sorted(rules.items()))
         self._names: dict[str, str] = {}
         lines = [_BASE, _lookups(_SERVICES), *self._files(), *self._unix_sockets(network)]
-        self.text = "\n".join([*lines, *_internet(network, proxy_port), *self._fixed_names(), _LAST])
+        self.text = "\n".join([*lines, *_internet(network, ports), *self._fixed_names(), _LAST])
         self.parameters = {name: path for path, name in self._names.items()}
 
     def _parameter(self, path: str) -> str:
@@ -115,15 +115,15 @@ def _lookups(services: str) -> str:
     return f"(allow mach-lookup {names})"
 
 
-def _internet(network: Network, proxy_port: int | None) -> Iterator[str]:
+def _internet(network: Network, ports: Sequence[int]) -> Iterator[str]:
     if network.open:
         yield _lookups(f"{_TLS_SERVICES} {_DNS_SERVICES}")
         yield "(allow system-socket)"
         yield '(allow network-bind network-inbound (local ip "*:*"))'
         yield '(allow network-outbound (remote ip "*:*") (literal "/private/var/run/mDNSResponder"))'
-    elif proxy_port:
+    elif ports:
         yield _lookups(_TLS_SERVICES)
-        yield f'(allow network-outbound (remote tcp "localhost:{proxy_port}"))'
+        yield from (f'(allow network-outbound (remote tcp "localhost:{port}"))' for port in ports)
 
 
 class SeatbeltConfinement(Confinement):
@@ -134,24 +134,22 @@ class SeatbeltConfinement(Confinement):
         else:
             self.home, self._short = furnish_home(policy), ShortTmp(policy)
             self.tmp = self._short.path
-        self._proxy_port: int | None = None
+        self._ports: list[int] = []
 
-    async def proxy_listener(self) -> socket.socket | None:
-        if self._policy.network.open or not self._policy.network.allow:
-            return None
+    async def listener(self) -> socket.socket | None:
         listener = socket.create_server(("127.0.0.1", 0))
-        self._proxy_port = listener.getsockname()[1]
+        self._ports.append(listener.getsockname()[1])
         return listener
 
     async def wrap(self, launch: Launch) -> Launch:
         policy = self._policy
         rules = policy.rules | {self.tmp: policy.access(str(policy.spec.tmp))}
-        profile = SeatbeltProfile(rules, policy.network, self._proxy_port)
+        profile = SeatbeltProfile(rules, policy.network, self._ports)
         parameters = [f"-D{name}={path}" for name, path in profile.parameters.items()]
         # Apple's tools would keep these in the user's own temporary folder, which is closed.
         env = {"xcrun_db": f"{self.tmp}/xcrun_db", "CLANG_MODULE_CACHE_PATH": f"{policy.cache}/clang"}
         env |= launch.env
-        if self._proxy_port and "JAVA_TOOL_OPTIONS" in env:
+        if self._ports and "JAVA_TOOL_OPTIONS" in env:
             # Java would dial the proxy as ::ffff:127.0.0.1, which a profile's `localhost` does not cover.
             env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
         return launch._replace(
