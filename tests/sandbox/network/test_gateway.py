@@ -89,6 +89,18 @@ def test_the_secret_goes_into_the_headers_alone_and_does_not_come_back(gateway, 
     }
 
 
+def test_headers_can_be_added_and_the_secret_kept_to_some(mur, site):
+    made = Gateway(
+        f"http://127.0.0.1:{site.port}", {GIVEN: REAL}, headers={"X-Key": GIVEN}, key_headers={"x-key"}
+    )
+    with mur.portal.wrap_async_context_manager(edge.component_network([], print, [made])) as network:
+        ask(
+            int(network.address("http", f"127.0.0.1:{site.port}").split(":")[1]), **{"x-key": "its own"}
+        ).read()
+    sent = site.requests[0]["headers"]
+    assert (sent["X-Key"], sent["Authorization"], "x-key" in sent) == (REAL, f"Bearer {GIVEN}", False)
+
+
 def test_it_speaks_tls_to_a_trusted_origin_and_keeps_the_connection(mur, gateway, names, monkeypatch):
     names.install(monkeypatch)
     context, trusted = certificate(mur.folder, "one.test")

@@ -10,7 +10,7 @@ import re
 import socket
 import ssl
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache
 from urllib.parse import urlsplit
@@ -56,6 +56,7 @@ class Gateway:
 
     `watch` is called on the job's event loop for each request, and may replace `secrets` before it sends one.
     `environment` names the user's proxy and certificates. With a `router`, the origin must pass its list.
+    `headers` are set on every request. With `key_headers`, in lower case, secrets go into those alone.
     """
 
     def __init__(
@@ -66,10 +67,14 @@ class Gateway:
         *,
         environment: Mapping[str, str] = os.environ,
         router: Router | None = None,
+        headers: Mapping[str, str] | None = None,
+        key_headers: Collection[str] | None = None,
     ) -> None:
         self.origin, self.secrets = origin_of(url), secrets or {}
         self.host = self.origin.host_header
         self.router = router or Router(None, environment=environment)
+        self.headers = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
+        self.key_headers = key_headers
         self._watch, self._environment = watch, environment
         self._arrivals: Inbox[tuple[str, str, Inbox[Passage | None]]] | None = None
         self._idle: list[tuple[Way, float]] = []
@@ -211,6 +216,8 @@ class _Trip:
             while await offer(way.stream, origin.framed(event)) and not isinstance(event, h11.EndOfMessage):
                 part = await self._reader.next()
                 event = part if isinstance(part, h11.Data) else h11.EndOfMessage()
+                if self._passage and isinstance(part, h11.Data):
+                    self._passage.uploaded(part.data)
             async for _ in self._client:
                 pass
             await anyio.sleep(_HALF_CLOSED_SECS)
@@ -223,7 +230,12 @@ class _Trip:
 
     def _request_headers(self) -> Headers:
         dropped = (b"host", b"expect", b"http2-settings", *(_DISGUISES if self._secrets else ()))
-        headers = [(name, self._swap.revealed(value)) for name, value in passed_on(self._request, *dropped)]
+        only, added = self._gateway.key_headers, self._gateway.headers
+        headers = [
+            (name, self._swap.revealed(value) if only is None or name.lower().decode() in only else value)
+            for name, value in passed_on(self._request, *dropped, *(name.lower() for name, _ in added))
+            + added
+        ]
         plain = [(b"Accept-Encoding", b"identity")] if self._secrets else []
         return [(b"Host", self._gateway.host.encode()), *headers, *plain]
 

@@ -7,6 +7,8 @@ import httpx2
 from mur_mcp.event_loop import Inbox
 from mur_mcp.sandbox.network.messages import Headers
 
+_MOST_BODY_BYTES = 32 << 20
+
 
 class Passage(httpx2.AsyncByteStream):
     """Lives on the job's event loop. The request waits until `send`; with none, the client is refused."""
@@ -18,6 +20,8 @@ class Passage(httpx2.AsyncByteStream):
         # Set by the network thread: nothing more will arrive; the client left before the reply ended.
         self.over = self.abandoned = False
         self.sent = False
+        # The request's body, as far as it has been sent, up to a bound.
+        self.body = bytearray()
         self._copy: Inbox[tuple[int, Headers] | bytes | Exception | None] | None = Inbox()
 
     async def send(self) -> httpx2.Response:
@@ -37,6 +41,11 @@ class Passage(httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while isinstance(part := await self._next(), bytes):
             yield part
+
+    def uploaded(self, part: bytes | bytearray) -> None:
+        """For the network thread."""
+        if self._copy and len(self.body) < _MOST_BODY_BYTES:
+            self.body += part
 
     def arrived(self, part: tuple[int, Headers] | bytes | Exception | None) -> None:
         """For the network thread: the head, a part of the body, a failure, or None at the end."""

@@ -10,12 +10,13 @@ from urllib.parse import quote, quote_plus
 
 from mur_mcp.sandbox.network.streams import CHUNK_BYTES
 
+STAND_IN = "mur-stand-in-"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 def stand_in() -> str:
     """What a job holds in place of a secret."""
-    return f"mur-stand-in-{os.urandom(16).hex()}"
+    return f"{STAND_IN}{os.urandom(16).hex()}"
 
 
 class Swap:
