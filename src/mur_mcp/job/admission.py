@@ -1,5 +1,6 @@
 """What a capsule needs of this machine: checked before a job starts, and then asked of its sandbox."""
 
+import os
 import shutil
 
 from mur_mcp.config.agent_clis import CliModel
@@ -22,6 +23,8 @@ async def admit(machine: Machine, capsule: Capsule) -> list[str]:
         warnings += _admit_agent_cli(capsule, cli)
     elif capsule.models:
         warnings += await admit_models(capsule)
+    for secret in grants.secrets:
+        await secret.read()
     if capsule.has_hooks:
         from mur_mcp.job.artifacts import admit_hooks
 
@@ -102,6 +105,10 @@ def effective_capabilities(capsule: Capsule) -> Capabilities:
 
 def sandbox_spec(spec: JobSpec, folder: JobFolder, placement: Placement) -> SandboxSpec:
     capsule, grants = spec.capsule, effective_capabilities(spec.capsule)
+    for path in (*spec.grants.read, *spec.grants.write):
+        # Since it was approved, another job may have put a link on its way.
+        if os.path.realpath(path) != path:
+            raise Refusal(f"the grant of {quoted(path, 300)} now leads elsewhere", "grant the link's target")
     files = grants.filesystem
     if spec.secrets.files:
         files = files.model_copy(update={"deny": tuple(dict.fromkeys(files.deny + spec.secrets.files))})
@@ -110,7 +117,9 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, placement: Placement) -> Sand
     if "." in files.read_only:
         mounts += [ReadOnly(each.at) if isinstance(each, Writable) else each for each in placement.mounts]
     else:
-        mounts += [*placement.mounts, *map(Writable, () if files.scope else placement.git_folders)]
+        mounts += placement.mounts
+    may_commit = not (files.scope or "." in files.read_only)
+    mounts += map(Writable if may_commit else ReadOnly, placement.git_folders)
     if capsule.agent_cli or capsule.children:
         from mur_mcp.agent_clis import read_by_clis
 
@@ -132,4 +141,8 @@ def sandbox_spec(spec: JobSpec, folder: JobFolder, placement: Placement) -> Sand
         mounts=tuple(mounts),
         project=placement.project,
         copy=placement.copy,
+        grants=spec.grants,
+        command=spec.task if capsule.kind == "command" else "",
+        environ=spec.environ,
+        forwards=spec.forwards,
     )
