@@ -23,13 +23,13 @@ from mur_mcp.config.yaml_file import load
 from mur_mcp.errors import MurError, quoted
 
 MANIFEST = "murmur.yaml"
-Role = Literal["tool", "hook", "skill"]
-_ROLES: dict[str, Role] = {"hook": "hook", "skill": "skill"}
+Role = Literal["tool", "hook", "skill", "driver"]
+_ROLES: dict[str, Role] = {"hook": "hook", "skill": "skill", "driver": "driver"}
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """A declared tool, hook or skill, with its files found."""
+    """A declared tool, hook, skill or driver, with its files found."""
 
     role: Role
     entry: ArtifactEntry
@@ -166,18 +166,20 @@ class Capsule:
 
     @property
     def secret_variables(self) -> set[str]:
-        """The variables that hold its MCP servers' secrets, which its commands are not given."""
+        """The variables that hold its secrets and its MCP servers', which its commands are not given."""
         return self._secret_places("env").union(*(child.secret_variables for child in self.children))
 
     @property
     def secret_files(self) -> set[str]:
-        """The files that hold its MCP servers' secrets, which it may not read."""
+        """The files that hold its secrets and its MCP servers', which it may not read."""
         files = {str(Path(place).expanduser().absolute()) for place in self._secret_places("file")}
         files |= {str(self.file)} if self._secret_places("text") else set()
         return files.union(*(child.secret_files for child in self.children))
 
     def _secret_places(self, kind: str) -> set[str]:
-        references = (each for server in self.mcp_servers.values() for each in server.references)
+        references = [each for server in self.mcp_servers.values() for each in server.references]
+        for secret in self.manifest.capabilities.secrets:
+            references += [secret.reference, f"env:{secret.env}"]
         return {each.partition(":")[2] for each in references if each.startswith(f"{kind}:")}
 
     def artifacts_of(self, role: Role) -> list[Artifact]:

@@ -5,9 +5,9 @@ import shutil
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.manifest import McpServer
 from mur_mcp.config.models import http_url
+from mur_mcp.config.secrets import read_secret
 from mur_mcp.errors import MurError, Refusal, quoted
 from mur_mcp.job.agent.recorder import Mask
-from mur_mcp.models.providers import read_secret
 
 
 async def admit_servers(capsule: Capsule) -> None:
