@@ -40,6 +40,7 @@ def test_a_flow_runs_in_its_own_folder(mur):
             "flow.yaml: unknown argument 'jobs[0].afer' — did you mean 'after'",
         ),
         ("jobs: [{description: ls}]\nyes: true", "a file cannot approve"),
+        ("jobs: [{description: ls}]\ngrants: {read: [/]}", "a file cannot grant"),
         ("", "missing argument 'jobs'"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 
 from mur_mcp.config.agent_clis import read_settings
 from tests.clients.scripted import Reply
+from tests.runs.test_replies import PIXEL
 from tests.support.mur import Gate
 from tests.support.standing import standing_servers
 
@@ -75,6 +76,38 @@ def test_it_runs_a_workflow_from_our_entry(mur, cli, user, model):
     )
     assert "answer-42" in run(mur, add_our_entry(mur, cli, user))
     assert mur.cli("status", "sum", "--json")["state"] == "done"
+
+
+def test_what_its_model_receives(mur, cli, user, model):
+    """Prints each result as the model got it, so that `run.sh -rP` shows them."""
+    mur.env["PIP_INDEX_URL"] = "http://mirror.invalid/simple"
+    command = add_our_entry(mur, cli, user)
+
+    def start(name, task, seconds):
+        return "parallel_jobs", {"jobs": [{"description": task}], "run_id": name, "wait_seconds": seconds}
+
+    wait = ("mur_job_status", {"run_id": "slow", "wait_seconds": 0.5})
+    model.script = calling(
+        start("hi", "echo hi", 45),
+        start("shot", f"echo $PIP_INDEX_URL; echo {PIXEL} | base64 -d > shot.png", 45),
+        start("slow", "seq 5000; sleep 600", 0),
+        ("mur_job_output", {"run_id": "slow", "grep": "5000", "wait_seconds": 45}),
+        wait,
+        wait,
+        ("mur_job_output", {"run_id": "shot", "file": "shot.png"}),
+    )
+    run(mur, command)
+    hi, shot, _, _, first, second, _ = received = model.requests[-1].results[-7:]
+    print(cli.name, *(f"--- {len(each.encode())} bytes\n{each[:600]}" for each in received), sep="\n")
+    assert "state: done" in hi
+    assert "output_bytes" not in hi
+    assert "mirror.invalid" in shot
+    assert "4999" in first
+    assert "4999" not in second
+    # With the wrapping that the CLI adds.
+    assert max(len(hi.encode()), len(second.encode())) < 300
+    # opencode converts the image.
+    assert re.search("iVBORw0KGgo|data:image/", model.requests[-1].text.partition("a png image")[2])
 
 
 def test_work_outlives_it_with_a_standing_entry(mur, cli, user, model):
