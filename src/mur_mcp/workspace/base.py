@@ -10,7 +10,9 @@ import os
 import re
 import shutil
 import stat
+import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -18,18 +20,19 @@ from mur_mcp.config.home import Home
 from mur_mcp.errors import quoted, warning
 from mur_mcp.files import locked
 from mur_mcp.workspace.branch import with_branch_start
-from mur_mcp.workspace.changes import Base, load_kept, store_kept
+from mur_mcp.workspace.changes import Base, cache_around, few, hold, load_kept, store_kept
 from mur_mcp.workspace.git import Repository, c_quoted
+from mur_mcp.workspace.guard import with_filters
 from mur_mcp.workspace.snapshot import (
     BLOCK_BYTES,
     FOLDER,
     LINK,
     UNKEPT,
-    Entry,
     ProjectScanner,
     Scanner,
     Snapshot,
     Stats,
+    Version,
     Writes,
     in_git_folder,
     is_environment,
@@ -41,8 +44,8 @@ from mur_mcp.workspace.snapshot import (
 from mur_mcp.workspace.store import Contents, open_file, short_hash
 
 _MOST_LINKS, _MOST_COPIED_BYTES = 5000, 1 << 20
-_BUILD_FOLDERS = re.compile(r"_?build|dist|target|out|obj|coverage|cmake-build-.*|\.(next|nuxt|gradle|vite)")
-_CACHE_FOLDERS = re.compile(r"__pycache__|\..*cache")
+BUILD_FOLDERS = re.compile(r"_?build|dist|target|out|obj|coverage|cmake-build-.*|\.(next|nuxt|gradle|vite)")
+CACHE_FOLDERS = re.compile(r"__pycache__|\..*cache")
 _PACKAGE_FOLDERS = re.compile(r"\.?bin|lib(64)?|(python|pypy)\d.*|site-packages|node_modules|@.*")
 _PATH_FILES = re.compile(r".*\.(pth|egg-link)|_+editable_.*|pyvenv\.cfg|\.gitignore|\.package-lock\.json")
 # In a copy, git would otherwise read every file again, since their inodes differ from the index's.
@@ -56,44 +59,58 @@ def base_file(contents: Contents, name: str) -> Path:
     return contents.folder / f"bases/{name}.json"
 
 
-def shared_base(
-    contents: Contents,
-    home: Home,
-    repository: Repository,
-    key: str,
-    holder: Path,
-    branch: bool,
-    remapped: bool,
-) -> Base:
-    """Taken by the first who asks with this key."""
-    file = base_file(contents, short_hash(key, branch, remapped))
+@dataclass(frozen=True)
+class Wanted:
+    """The base that a job asks for. The first who asks with a key takes it."""
+
+    key: str
+    holder: Path
+    branch: bool
+    remapped: bool
+    # When the call was made. What changed after that and still got in is named.
+    called_ns: int
+
+
+def shared_base(contents: Contents, home: Home, project: Path, wanted: Wanted) -> Base:
+    file = base_file(contents, short_hash(wanted.key, wanted.branch, wanted.remapped))
+    hold(contents.folder, wanted.holder)
     file.parent.mkdir(exist_ok=True)
     with locked(file.with_suffix(".lock")):
         if file.exists():
             return load_kept(file, Base)
-        base = _Furnisher(contents, home, repository, remapped).base(file.stem, holder, branch)
+        base = _Furnisher(contents, home, project, wanted).base(file.stem)
         contents.flush()
         store_kept(file, base)
         return base
 
 
-class _LinkScanner(ProjectScanner):
-    """Also finds the links that would lead from a copy at another path back into the project."""
+class _BaseScanner(ProjectScanner):
+    """Also finds what changed since the call, and links that would lead from a copy back into the project."""
 
-    def __init__(self, contents: Contents, home: Home, repository: Repository, remapped: bool) -> None:
-        super().__init__(contents, home, repository, "project")
+    def __init__(self, contents: Contents, home: Home, project: Path, wanted: Wanted) -> None:
+        super().__init__(contents, home, project, "project")
         self.absolute_links: list[str] = []
-        self._remapped = remapped
+        self.late: set[str] = set()
+        self._remapped, self._called_ns = wanted.remapped, wanted.called_ns or time.time_ns()
 
     def listed(self, folder: str) -> tuple[Stats, Stats]:
         files, folders = super().listed(folder)
-        for name in (
-            () if self._remapped else (n for n, found in files.items() if stat.S_ISLNK(found.st_mode))
-        ):
+        late = [joined(folder, name) for name, found in files.items() if found.st_ctime_ns > self._called_ns]
+        # Of a file that was removed, only its folder's time tells.
+        is_late = os.lstat(f"{self.root}/{folder}").st_mtime_ns > self._called_ns
+        self.late.update(late or [f"{folder or '.'}/"] * is_late)
+        links = () if self._remapped else [name for name in files if stat.S_ISLNK(files[name].st_mode)]
+        for name in links:
             with suppress(OSError):
                 if Path(self.root, folder, name).readlink().is_relative_to(self.root):
                     self.absolute_links.append(joined(folder, name))
         return files, folders
+
+    def read(self, path: str, found: os.stat_result, folder: int) -> Version | None:
+        entry = super().read(path, found, folder)
+        if os.lstat(path.rpartition("/")[2], dir_fd=folder).st_ctime_ns > self._called_ns:
+            self.late.add(path)
+        return entry
 
 
 class _GitFolderScanner(Scanner):
@@ -118,43 +135,48 @@ class _GitFolderScanner(Scanner):
                 del listing[name]
         return files, folders
 
-    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+    def stand_in(self, path: str, found: os.stat_result) -> Version:
         folder, _, name = path.rpartition("/")
         if name == "objects" and (folder in self.git_dirs or f"/{folder}".endswith(("/lfs", "/annex"))):
             self.objects.append(path)
-            return Entry(UNKEPT)
-        return Entry(mode_of(found))
+            return Version(UNKEPT)
+        return Version(mode_of(found))
 
 
 class _Furnisher:
     """Makes one Base."""
 
-    def __init__(self, contents: Contents, home: Home, repository: Repository, remapped: bool) -> None:
-        self._contents, self._home, self._top, self._remapped = contents, home, repository.top, remapped
-        self._scanner = _LinkScanner(contents, home, repository, remapped)
+    def __init__(self, contents: Contents, home: Home, project: Path, wanted: Wanted) -> None:
+        self._contents, self._home, self._top, self._remapped = contents, home, project, wanted.remapped
+        self._wanted, self._scanner = wanted, _BaseScanner(contents, home, project, wanted)
         self._writes: Writes = {}
         self._shared: dict[str, Path] = {}
         self._relocated: list[str] = []
 
-    def base(self, name: str, holder: Path, branch: bool) -> Base:
+    def base(self, name: str) -> Base:
         scanner, checkouts = self._scanner, {}
         snapshot, warnings = scanner.scan(), list[str]()
         for path, checkout in scanner.checkouts.items():
-            checkouts[path] = with_branch_start(checkout, self._home, self._contents, commit=branch)
-            warnings += checkout.warnings * branch
+            trusted = with_filters(self._home, checkout)
+            checkouts[path] = with_branch_start(
+                trusted, self._home, self._contents, commit=self._wanted.branch
+            )
             if checkout.repository.exists:
                 self._add_git_folder(checkout.repository, joined(path, ".git"))
         for path, mode in scanner.large.items():
-            self._shared[path], self._writes[path] = self._top / path, Entry(mode)
+            self._shared[path], self._writes[path] = self._top / path, Version(mode)
             if not self._remapped and not _starts_empty(f"{self._top}/{path}"):
                 self._add_links(path)
         if scanner.unreadable:
             names = ", ".join(map(quoted, scanner.unreadable[:8]))
             what = f"the copy lacks {len(scanner.unreadable)} unreadable paths: {names}"
             warnings.append(warning("W-GIT-001", what, "make them readable if jobs need them"))
+        if late := [path for path in sorted(scanner.late) if not cache_around(path)]:
+            what = f"{few(late)} changed while the snapshot was being taken, so the jobs may see that"
+            warnings.append(warning("W-GIT-001", what, "run them again if it matters"))
         return Base(
             name,
-            holder,
+            self._wanted.holder,
             snapshot.edited(self._writes).id,
             checkouts,
             self._remapped,
@@ -166,7 +188,7 @@ class _Furnisher:
         )
 
     def _add_text(self, path: str, content: bytes) -> None:
-        self._writes[path] = Entry(stat.S_IFREG | 0o644, self._contents.add_bytes(content), 0, len(content))
+        self._writes[path] = Version(stat.S_IFREG | 0o644, self._contents.add_bytes(content), 0, len(content))
 
     def _add_git_folder(self, repository: Repository, path: str) -> None:
         pointer, git_dir = repository.top / ".git", repository.git_dir
@@ -175,7 +197,7 @@ class _Furnisher:
         if pointer.is_file() and with_parent and not repository.own_dir:
             self._add_text(path, os.fsencode(f"gitdir: {os.path.relpath(git_dir, repository.top)}\n"))
             return
-        self._writes[path] = Entry(FOLDER)
+        self._writes[path] = Version(FOLDER)
         moved = git_dir != pointer
         if not repository.own_dir:
             self._add_git_files(repository.common_dir, path, moved)
@@ -201,7 +223,7 @@ class _Furnisher:
                 git("symbolic-ref", "HEAD", branch)
             else:
                 git("update-ref", "--no-deref", "HEAD", repository.git("rev-parse", "HEAD"))
-            self._writes[path] = Entry(FOLDER)
+            self._writes[path] = Version(FOLDER)
             for table in (git_dir / "reftable").iterdir():
                 self._add_text(f"{path}/{table.name}", table.read_bytes())
 
@@ -223,7 +245,7 @@ class _Furnisher:
                     self._add_text(f"{path}/{name}", self._contents.read(config.content) + added)
         for name in scanner.objects:
             self._shared[f"{path}/{name}"] = real = (git_dir / name).resolve()
-            self._writes[f"{path}/{name}"] = Entry(FOLDER)
+            self._writes[f"{path}/{name}"] = Version(FOLDER)
             # git-lfs follows git's alternates to its own objects.
             if name.rpartition("/")[0] in scanner.git_dirs and not self._remapped:
                 self._add_text(f"{path}/{name}/info/alternates", c_quoted(str(real)) + b"\n")
@@ -234,15 +256,15 @@ class _Furnisher:
             source = f"{self._top}/{(prefix := pending.pop())}"
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 if len(os.listdir(source)) > _MOST_LINKS:
-                    self._writes[prefix] = Entry(LINK, source)
+                    self._writes[prefix] = Version(LINK, source)
                     continue
                 files, folders = list_folder(source)
                 for name, found in (files | folders).items():
                     match _treatment(source, name, found):
                         case "link":
-                            self._writes[f"{prefix}/{name}"] = Entry(LINK, f"{source}/{name}")
+                            self._writes[f"{prefix}/{name}"] = Version(LINK, f"{source}/{name}")
                         case "enter":
-                            self._writes[f"{prefix}/{name}"] = Entry(mode_of(found))
+                            self._writes[f"{prefix}/{name}"] = Version(mode_of(found))
                             pending.append(f"{prefix}/{name}")
                         case "copy":
                             self._add_relocated(f"{prefix}/{name}", found)
@@ -250,18 +272,18 @@ class _Furnisher:
     def _add_relocated(self, path: str, found: os.stat_result) -> None:
         with suppress(FileNotFoundError, PermissionError):
             if stat.S_ISLNK(found.st_mode):
-                self._writes[path] = Entry(LINK, os.readlink(self._top / path))
+                self._writes[path] = Version(LINK, os.readlink(self._top / path))
             else:
                 with open_file(self._top / path) as file:
                     content = self._contents.add(file)
-                self._writes[path] = Entry(mode_of(found), content, found.st_mtime_ns, found.st_size)
+                self._writes[path] = Version(mode_of(found), content, found.st_mtime_ns, found.st_size)
             self._relocated.append(path)
 
 
 def _starts_empty(folder: str) -> bool:
     """A build must be able to write its output, which was made from the original's sources anyway."""
     name = os.path.basename(folder)
-    built = _BUILD_FOLDERS.fullmatch(name) or _CACHE_FOLDERS.fullmatch(name)
+    built = BUILD_FOLDERS.fullmatch(name) or CACHE_FOLDERS.fullmatch(name)
     marked = any(os.path.exists(f"{folder}/{mark}") for mark in ("CACHEDIR.TAG", "CMakeCache.txt"))
     return bool(built or marked) and not is_environment(folder)
 
@@ -270,7 +292,7 @@ def _treatment(folder: str, name: str, found: os.stat_result) -> Literal["link",
     if stat.S_ISLNK(found.st_mode):
         return "copy"
     if stat.S_ISDIR(found.st_mode):
-        if _CACHE_FOLDERS.fullmatch(name) or name.startswith(".vite"):
+        if CACHE_FOLDERS.fullmatch(name) or name.startswith(".vite"):
             return "omit"
         holds_packages = not folder.endswith(("/site-packages", "/node_modules"))
         entered = name.startswith(("@", ".bin")) or (

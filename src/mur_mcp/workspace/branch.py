@@ -10,9 +10,10 @@ from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import warning
-from mur_mcp.workspace.changes import Change, ChangeSet, Record
+from mur_mcp.workspace.changes import ChangeSet, CopyRecord, Record
 from mur_mcp.workspace.git import Checkout, Git, Repository
-from mur_mcp.workspace.snapshot import is_folder, parents, within
+from mur_mcp.workspace.history import publish, unpack
+from mur_mcp.workspace.snapshot import Snapshot, is_folder, joined, parents, within
 from mur_mcp.workspace.store import Contents
 
 
@@ -26,7 +27,7 @@ class Branch:
     exists: bool
 
     @classmethod
-    def find(cls, repository: Repository, wanted: str) -> "Branch":
+    def find(cls, repository: Repository, wanted: str, *, unused: bool = False) -> "Branch":
         """Moving one that is checked out would move the user's HEAD, so the work goes on under a new name."""
         listed = repository.git(
             "for-each-ref", "--format=%(refname) %(objectname) %(worktreepath)", f"refs/heads/{wanted}*"
@@ -37,7 +38,7 @@ class Branch:
         if not taken:
             return cls(repository, wanted, None, False)
         tip, *checked_out = known[f"refs/heads/{taken[-1]}"]
-        if checked_out:
+        if checked_out or unused:
             return cls(repository, f"{wanted}-{len(taken) + 1}", tip, False)
         return cls(repository, taken[-1], tip, True)
 
@@ -113,67 +114,95 @@ def _commit_index(git: Git, parent: str | None, message: str) -> str:
 class Exporter:
     """Commits only the changed paths of the copy at `root`, so nothing else can differ from the base."""
 
-    def __init__(self, record: Record, root: Path, contents: Contents) -> None:
-        self._record, self._root, self._contents = record, root, contents
+    def __init__(self, record: Record, copy: CopyRecord, root: Path, contents: Contents) -> None:
+        self._record, self._copy, self._root, self._contents = record, copy, root, contents
         self.warnings: list[str] = []
 
     def export(self) -> str | None:
         """Returns the project's branch, if there is one."""
-        record, checkouts = self._record, self._record.base.checkouts
-        whole = self._by_checkout(record.changes)
+        copy, changes, checkouts = self._copy, self._record.changes, self._copy.base.checkouts
+        whole = self._by_checkout(changes)
         # The user may have committed on the branch since, and what this attempt left alone stays theirs.
-        new = self._by_checkout(replace(record.changes, before=record.exported)) if record.exported else whole
+        new = self._by_checkout(replace(changes, before=copy.exported)) if copy.exported else whole
         pointers: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        name = record.summary.branch
+        name = self._record.summary.branch
         # The innermost first, since its parent records its commit.
         for holder in sorted(checkouts, reverse=True):
-            files = str(self._root / holder)
+            files, head = str(self._root / holder), ""
+            if history := copy.histories.get(holder):
+                unpack(history, checkouts[holder], self._contents)
+                publish(history.other_refs(), checkouts[holder], copy.refs_at)
+                head = history.head
             # The job may have removed a submodule, or put a link in its place.
             is_there = os.path.isdir(files) and os.path.realpath(files) == files
-            if not (is_there and (whole[holder] or new[holder] or pointers[holder])):
+            if not (is_there and (whole[holder] or new[holder] or pointers[holder] or head)):
                 continue
-            branch = Branch.find(checkouts[holder].repository, record.branch)
-            commit = self._commit(holder, branch, (new if branch.parent else whole)[holder], pointers[holder])
-            parent = checkout_around(holder, checkouts)
-            if not holder:
-                name = branch.name if commit != branch.parent and commit else name
-            elif commit and within(parent, holder) in checkouts[parent].submodules:
-                pointers[parent][within(parent, holder)] = commit
+            branch = Branch.find(checkouts[holder].repository, copy.branch)
+            last_head, last_tip = copy.tips.get(holder, ("", None))
+            if head and (head != last_head or not branch.parent):
+                # It starts afresh from the job's own commits, so it must not replace any of the user's.
+                if branch.exists and branch.parent != last_tip:
+                    branch = Branch.find(branch.repository, copy.branch, unused=True)
+                commit = self._commit(holder, head, whole[holder], pointers[holder], is_jobs=True)
+            else:
+                parent = branch.parent or checkouts[holder].commit
+                commit = self._commit(
+                    holder, parent, (new if branch.parent else whole)[holder], pointers[holder]
+                )
+                commit = commit if commit != parent else branch.parent or ""
+            if commit and commit != branch.parent:
+                self._move(branch, commit)
+                copy.tips[holder], name = (head, commit), name if holder else branch.name
+            outer = checkout_around(holder, checkouts)
+            if holder and commit and within(outer, holder) in checkouts[outer].submodules:
+                pointers[outer][within(outer, holder)] = commit
         return name
 
-    def _by_checkout(self, changes: ChangeSet) -> defaultdict[str, dict[str, Change]]:
-        found = defaultdict[str, dict[str, Change]](dict)
-        for path, change in changes.sources(self._contents).items():
-            holder = checkout_around(path, self._record.base.checkouts)
-            found[holder][within(holder, path)] = change
+    def _move(self, branch: Branch, commit: str) -> None:
+        branch.move_to(commit)
+        if branch.parent and not branch.exists:
+            what = (
+                f"the job's branch is checked out or has your commits, so its new work went to {branch.name}"
+            )
+            self.warnings.append(warning("W-GIT-001", what, f"run: git merge {branch.name}"))
+
+    def _by_checkout(self, changes: ChangeSet) -> defaultdict[str, set[str]]:
+        found = defaultdict[str, set[str]](set)
+        for path in changes.sources(self._contents):
+            found[holder := checkout_around(path, self._copy.base.checkouts)].add(within(holder, path))
         return found
 
     def _commit(
-        self, holder: str, branch: Branch, changes: dict[str, Change], pointers: dict[str, str]
-    ) -> str | None:
-        """Returns no commit if there is no branch and no need of one."""
-        checkout = self._record.base.checkouts[holder]
-        parent = branch.parent or checkout.commit
-        written = [path for path, each in changes.items() if each.after and not is_folder(each.after)]
-        removed = [
-            path
-            for path, each in changes.items()
-            if not each.after or (is_folder(each.after) and path not in checkout.submodules)
-        ]
+        self, holder: str, parent: str, paths: set[str], pointers: dict[str, str], *, is_jobs: bool = False
+    ) -> str:
+        """Commits those paths as the job left them. Returns `parent` if it has them so already."""
+        checkout, after = (
+            self._copy.base.checkouts[holder],
+            Snapshot(self._contents, self._record.changes.after),
+        )
         with checkout.git_on(self._root / holder, self._contents.folder) as git:
             if checkout.pack and not git.commit_of(checkout.commit):
                 with self._contents.open_on_disk(checkout.pack) as pack:
                     git.run("unpack-objects", "-q", stdin=pack)
             git("read-tree", parent)
+            if is_jobs:
+                fields = git.fields(
+                    "diff-tree", "-r", "-z", "--name-status", "--ignore-submodules", checkout.commit, parent
+                )
+                # One that is in both commits and not among the files is outside a sparse checkout.
+                differing = zip(fields[::2], fields[1::2], strict=True)
+                paths = paths | {
+                    path for how, path in differing if how != "M" or after.at(joined(holder, path))
+                }
+            entries = {path: after.at(joined(holder, path)) for path in sorted(paths)}
+            written = [path for path, entry in entries.items() if entry and not is_folder(entry)]
+            removed = [
+                p
+                for p, entry in entries.items()
+                if not entry or (is_folder(entry) and p not in checkout.submodules)
+            ]
             _stage(git, removed, written)
             if pointers:
                 lines = (f"160000 {commit}\t{path}" for path, commit in pointers.items())
                 git.fields("update-index", "-z", "--index-info", given=lines)
-            commit = _commit_index(git, parent, f"Changes from {self._record.branch}")
-        if commit == parent:
-            return branch.parent
-        branch.move_to(commit)
-        if branch.parent and not branch.exists:
-            what = f"the job's branch is checked out, so its new work went to {branch.name}"
-            self.warnings.append(warning("W-GIT-001", what, f"run: git merge {branch.name}"))
-        return commit
+            return _commit_index(git, parent, f"Changes from {self._copy.branch}")

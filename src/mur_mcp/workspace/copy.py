@@ -13,10 +13,10 @@ from mur_mcp.config.home import Home
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.workspace.snapshot import (
     LINK,
-    Entry,
     Scanner,
     Snapshot,
     Stats,
+    Version,
     add_listing,
     disk_size,
     is_folder,
@@ -54,23 +54,23 @@ class Copy(Scanner):
             self._reset_folder("", os.lstat(self.root))
         return super().listed(folder)
 
-    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+    def stand_in(self, path: str, found: os.stat_result) -> Version:
         if self._reset_folder(path, found):
             self.touched.append(path)
-        return Entry(mode_of(found))
+        return Version(mode_of(found))
 
-    def read(self, path: str, found: os.stat_result, folder: int) -> Entry | None:
+    def read(self, path: str, found: os.stat_result, folder: int) -> Version | None:
         place = f"{self.root}/{path}"
         self.touched.append(path)
         if stat.S_ISLNK(found.st_mode):
-            return Entry(LINK, os.readlink(place))
+            return Version(LINK, os.readlink(place))
         if not stat.S_ISREG(found.st_mode):
             # Git would wait for ever at a pipe called .gitignore.
             os.unlink(place)
             return None
         if not found.st_mode & stat.S_IRUSR:
             os.chmod(place, found.st_mode | stat.S_IRUSR)
-        return Entry(mode_of(found), self.take(place), found.st_mtime_ns, found.st_size)
+        return Version(mode_of(found), self.take(place), found.st_mtime_ns, found.st_size)
 
     def take(self, place: str) -> str:
         return self.contents.take(place)
@@ -109,7 +109,7 @@ class Copy(Scanner):
             os.chmod(f"{self.root}/{path}", stat.S_IMODE(mode))
         self.contents.note_seen(self.tree, news if self.tree else {})
 
-    def make(self, path: str, entry: Entry) -> None:
+    def make(self, path: str, entry: Version) -> None:
         place = f"{self.root}/{path}"
         if is_folder(entry):
             os.mkdir(place, 0o700)
@@ -131,7 +131,7 @@ class Copy(Scanner):
         writes = {}
         for path in paths:
             if (entry := snapshot.at(path)) and entry.mode == LINK:
-                writes[path] = Entry(LINK, os.fsdecode(moved(os.fsencode(entry.content))))
+                writes[path] = Version(LINK, os.fsdecode(moved(os.fsencode(entry.content))))
             elif entry:
                 content = self.contents.add_bytes(moved(self.contents.read(entry.content)))
                 # A time of its own, or Python would trust what a followed job compiled for its own copy.
@@ -160,18 +160,22 @@ class Layer(Copy):
     It is filled once and scanned once, so it has no `tree` under which its files' marks are kept.
     """
 
-    def stand_in(self, path: str, found: os.stat_result) -> Entry:
-        os.chmod(place := f"{self.root}/{path}", mode := mode_of(found) | 0o700)
-        return Entry(mode, attributes=OPAQUE * (sys.platform == "linux" and OPAQUE in os.listxattr(place)))
+    def __init__(self, contents: Contents, root: Path, *, unread: bool = False) -> None:
+        super().__init__(contents, root, "")
+        # For a build's output, which can be huge and is never compared or applied.
+        self._unread = unread
 
-    def read(self, path: str, found: os.stat_result, folder: int) -> Entry | None:
-        return Entry(stat.S_IFCHR) if stat.S_ISCHR(found.st_mode) else super().read(path, found, folder)
+    def stand_in(self, path: str, found: os.stat_result) -> Version:
+        os.chmod(place := f"{self.root}/{path}", mode := mode_of(found) | 0o700)
+        return Version(mode, attributes=OPAQUE * (sys.platform == "linux" and OPAQUE in os.listxattr(place)))
+
+    def read(self, path: str, found: os.stat_result, folder: int) -> Version | None:
+        return Version(stat.S_IFCHR) if stat.S_ISCHR(found.st_mode) else super().read(path, found, folder)
 
     def take(self, place: str) -> str:
-        """These are never compared or merged, and a build's output can be huge."""
-        return self.contents.take(place, unread=True)
+        return self.contents.take(place, unread=self._unread)
 
-    def make(self, path: str, entry: Entry) -> None:
+    def make(self, path: str, entry: Version) -> None:
         if entry.kind == stat.S_IFCHR:
             os.mknod(f"{self.root}/{path}", stat.S_IFCHR, 0)
             return

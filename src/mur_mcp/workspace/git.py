@@ -6,8 +6,11 @@ that runs no programs.
 """
 
 import os
+import re
+import shlex
 import shutil
 import signal
+import stat
 import subprocess
 import tempfile
 import time
@@ -19,11 +22,18 @@ from pathlib import Path
 from typing import IO
 
 from mur_mcp.errors import MurError
-from mur_mcp.workspace.store import checkpoint
+from mur_mcp.workspace.store import checkpoint, open_file
 
+WATCHED_REFS = ("refs/heads", "refs/tags", "refs/stash")
 _TIMEOUT_SECS = 600
+_HARMLESS = re.compile(
+    r"core\.(autocrlf|eol|filemode|symlinks|ignorecase|precomposeunicode|attributesfile|excludesfile"
+    r"|checkroundtripencoding|sharedrepository|trustctime|checkstat)"
+)
+_INCLUDED = re.compile(r'(?im)^\s*(?:\[include.*\])?\s*path\s*=\s*"?([^"\n#;]*[^"\s#;])')
+_MOST_CONTROL_BYTES = 16 << 20
 # What is ignored in a folder outside git, beside what its own .gitignore files name.
-USUAL_IGNORES = Path(__file__).with_name("usual.gitignore")
+_USUAL_IGNORES = Path(__file__).with_name("usual.gitignore")
 _INERT = ("-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false")
 _USERS_CONFIG = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
 _NO_CONFIG = {"GIT_CONFIG_GLOBAL": "/dev/null", "GIT_CONFIG_NOSYSTEM": "1"}
@@ -89,6 +99,26 @@ class Git:
 
     def commit_of(self, name: str) -> str | None:
         return self("rev-parse", "--quiet", "--verify", f"{name}^{{commit}}", accept=(0, 1)) or None
+
+    def config(self, *options: str, source: str = "--show-scope") -> list[tuple[str, str, str]]:
+        """Where each setting comes from, its key and its value."""
+        fields = self.fields("config", "--list", "-z", source, *options)
+        parted = (field.partition("\n") for field in fields[1::2])
+        return [
+            (where, key, value if has_value else "true")
+            for where, (key, has_value, value) in zip(fields[::2], parted, strict=True)
+        ]
+
+    def refs(self, *patterns: str) -> dict[str, str]:
+        """With "HEAD", which is a branch's name or a commit. Empty outside a repository."""
+        listed = self(
+            "for-each-ref", "--format=%(HEAD)%(refname) %(objectname)", *patterns, accept=range(256)
+        )
+        lines = listed.split("\n") if listed else []
+        refs = {name: commit for name, _, commit in (line[1:].partition(" ") for line in lines)}
+        head = next((line[1:].partition(" ")[0] for line in lines if line[0] == "*"), None)
+        head = head or self("rev-parse", "--quiet", "--verify", "HEAD", accept=range(256))
+        return refs | {"HEAD": head} if head else refs
 
     def ignored_among(self, paths: Iterable[str]) -> list[str]:
         # The ./ keeps a leading colon from being read as magic.
@@ -221,11 +251,17 @@ class Checkout:
     repository: Repository
     # The user's config keys that are safe to give git.
     settings: dict[str, str]
-    warnings: tuple[str, ...] = ()
     # For a branch: HEAD with the user's uncommitted changes, and a content that packs what HEAD lacks of it.
     commit: str = ""
     pack: str = ""
     submodules: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, repository: Repository) -> "Checkout":
+        """Without the user's filters, which are programs."""
+        if not repository.exists:
+            return cls(repository, {"core.excludesfile": str(_USUAL_IGNORES)})
+        return cls(repository, {key: v for _, key, v in repository.git.config() if _HARMLESS.fullmatch(key)})
 
     def git_on(self, files: Path, within: Path, *, users_index: bool = False) -> AbstractContextManager[Git]:
         return self.repository.scratch(files, within, self.settings, users_index=users_index)
@@ -257,3 +293,123 @@ def _config_variables(settings: Mapping[str, str]) -> dict[str, str]:
     for number, (key, value) in enumerate(config.items()):
         variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     return variables
+
+
+# By real path, the mode and the text of a file, or the mode and the target of a link.
+ControlFiles = dict[str, tuple[int, str]]
+
+
+def read_control_file(path: str) -> tuple[int, str] | None:
+    with suppress(OSError):
+        mode = os.lstat(path).st_mode
+        if stat.S_ISLNK(mode):
+            return stat.S_IFLNK, os.readlink(path)
+        with open_file(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            return mode, os.fsdecode(file.read(min(size, _MOST_CONTROL_BYTES)))
+    return None
+
+
+def leads_to(path: str, found: tuple[int, str]) -> str:
+    """The folder that a `.git` or a `commondir` names."""
+    return os.path.realpath(Path(path).parent / found[1].removeprefix("gitdir: ").rstrip("\r\n").strip("\0"))
+
+
+def _inside(folder: str) -> list[str]:
+    with suppress(OSError):
+        return [] if os.path.islink(folder) else [f"{folder}/{name}" for name in os.listdir(folder)]
+    return []
+
+
+def hooks_in(folder: str) -> ControlFiles:
+    files, pending = {}, [folder]
+    while pending:
+        if not (path := pending.pop()).endswith(".sample"):
+            pending += _inside(path)
+            if found := read_control_file(path):
+                files[path] = found
+    return files
+
+
+def control_files(tops: Iterable[str]) -> tuple[ControlFiles, list[str]]:
+    """All that tells git what to run in these repositories, and their git folders, submodules' included."""
+    files: ControlFiles = {}
+    git_dirs, pending, configs = list[str](), [f"{top}/.git" for top in tops], []
+    while pending:
+        if pointer := read_control_file(path := pending.pop()):
+            files[path] = pointer
+            path = leads_to(path, pointer)
+        if path in git_dirs or not os.path.isdir(path):
+            continue
+        if not os.path.lexists(f"{path}/HEAD") and not os.path.lexists(f"{path}/config"):
+            # A submodule's name can hold slashes.
+            pending += filter(os.path.isdir, _inside(path)) if "/modules/" in path and not pointer else ()
+            continue
+        git_dirs.append(path)
+        files |= hooks_in(f"{path}/hooks")
+        configs += [f"{path}/config", f"{path}/config.worktree"]
+        pending += [f"{path}/commondir", *_inside(f"{path}/worktrees"), *_inside(f"{path}/modules")]
+    while configs:
+        if (path := configs.pop()) not in files and (found := read_control_file(path)):
+            files[path] = mode, text = found
+            named = [text] if mode == stat.S_IFLNK else _INCLUDED.findall(text) * ("[include" in text.lower())
+            configs += [os.path.realpath(Path(path).parent / os.path.expanduser(each)) for each in named]
+    return files, git_dirs
+
+
+def moved_refs(cwd: Path, before: dict[str, str]) -> list[str]:
+    """Says which refs are not as they were, with a command that puts them back and touches no file."""
+    git = Git(cwd)
+    if not before or not cwd.is_dir() or (after := git.refs(*WATCHED_REFS)) == before:
+        return []
+    # A stash that has only been covered by a newer one is still there.
+    stashes = git("rev-list", "-g", "refs/stash", accept=range(256)) if "refs/stash" in before else ""
+    commands, head = {}, before.get("HEAD", "")
+    for name, old in sorted(before.items()):
+        if name == "refs/stash" and old not in stashes:
+            commands[name] = f"git stash store {old}"
+        elif name != "refs/stash" and after.get(name) != old:
+            verb = "symbolic-ref" if old.startswith("refs/") else "update-ref --no-deref"
+            commands[name] = f"git {verb} {shlex.join((name, old))}"
+    if not commands:
+        return []
+    names = ", ".join(name.removeprefix("refs/").removeprefix("heads/") for name in list(commands)[:6])
+    restore = " && ".join([*commands.values(), *["git reset -q"] * bool({"HEAD", head} & commands.keys())])
+    return [f"{names} moved while the job ran, and undo moves no ref; to restore, run in {cwd}: {restore}"]
+
+
+@dataclass
+class Guard:
+    """Git's hooks and config as the user had them, kept for as long as jobs can write there."""
+
+    # The folder of the record that it belongs to.
+    owner: Path
+    writable: tuple[Path, ...]
+    tops: list[str]
+    files: ControlFiles = field(default_factory=dict)
+    # By git folder: where a sandbox may keep the jobs' own hooks and config, and the real ones' inodes.
+    private: dict[str, tuple[Path, tuple[int, int]]] = field(default_factory=dict)
+
+    def covers(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{root}/") for root in self.writable)
+
+    def now(self) -> tuple[ControlFiles, list[str]]:
+        files, git_dirs = control_files(self.tops)
+        return {path: found for path, found in files.items() if self.covers(path)}, git_dirs
+
+    def is_disturbed(self) -> bool:
+        for git_dir, (private, _) in self.private.items():
+            if own := hooks_in(str(private)):
+                config, before = own.pop(f"{private}/.config", None), read_control_file(f"{private}.before")
+                hooks = {
+                    f"{git_dir}/hooks{path.removeprefix(str(private))}": each for path, each in own.items()
+                }
+                if (config and config[1]) != (before and before[1]) or hooks != hooks_in(f"{git_dir}/hooks"):
+                    return True
+        return self.now()[0] != self.files
+
+
+def inodes(git_dir: str) -> tuple[int, int]:
+    with suppress(OSError):
+        return os.lstat(git_dir).st_ino, os.lstat(f"{git_dir}/config").st_ino
+    return 0, 0

@@ -23,6 +23,7 @@ def open_job_file(home: Home, name: str, folder: JobFolder, tmp_layer: Path | No
     if not name or "\0" in name:
         raise MurError("E-ARG-001", f"file {quoted(name)} is not a path")
     record, written = load_record(folder.root), []
+    record = record if record and record.copy else None
     in_project = _in_project(name, folder, record) if record else []
     places = list(_places(name, folder, bool(record), tmp_layer))
     if not in_project and not places:
@@ -31,7 +32,7 @@ def open_job_file(home: Home, name: str, folder: JobFolder, tmp_layer: Path | No
         with project_contents(home, record.project) as contents:
             absorb_bundle(contents, folder.root)
             for path in in_project:
-                live = record.open_copy and _open_live(folder, record, contents, path)
+                live = record.is_open and _open_live(folder, record, contents, path)
                 if found := live or _open_changed(record, contents, path):
                     return found
             written = [
@@ -83,12 +84,14 @@ def _places(
 
 def _open_live(folder: JobFolder, record: Record, contents: Contents, path: str) -> IO[bytes] | None:
     """From the copy of a job that is still at work, unless the file is as the job was given it."""
-    for shared in record.base.shared if record.base.remapped else ():
-        if path.startswith(f"{shared}/"):
-            return _open_within(layer_of(folder.root, record.project, shared), path[len(shared) + 1 :])
+    assert record.copy
+    for shared in record.copy.base.shared if record.copy.base.remapped else ():
+        layer = layer_of(folder.root, record.project, shared)
+        if path.startswith(f"{shared}/") and (live := _open_within(layer, path[len(shared) + 1 :])):
+            return live
     if live := _open_within(folder.work, path):
         real = os.path.relpath(os.path.realpath(folder.work / path), folder.work)
-        given, found = Snapshot(contents, record.base.snapshot).at(real), os.fstat(live.fileno())
+        given, found = Snapshot(contents, record.copy.base.snapshot).at(real), os.fstat(live.fileno())
         if not given or (given.mtime_ns, given.size) != (found.st_mtime_ns, found.st_size):
             return live
         live.close()
@@ -96,6 +99,7 @@ def _open_live(folder: JobFolder, record: Record, contents: Contents, path: str)
 
 
 def _open_changed(record: Record, contents: Contents, path: str) -> IO[bytes] | None:
+    assert record.copy
     changes = record.changes.paths(contents)
     for _ in range(_MOST_LINKS):
         entry = changes[path].after if path in changes else None
@@ -105,8 +109,8 @@ def _open_changed(record: Record, contents: Contents, path: str) -> IO[bytes] | 
         if not target:
             raise _outside(path)
         path = target[0]
-    for shared, layer in record.layers.items():
-        if path.startswith(f"{shared}/"):
+    for shared, layer in record.copy.layers.items():
+        if not entry and path.startswith(f"{shared}/"):
             entry = Snapshot(contents, layer).at(path[len(shared) + 1 :])
     return contents.open_on_disk(entry.content) if entry and is_file(entry) else None
 

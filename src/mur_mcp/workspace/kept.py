@@ -1,42 +1,39 @@
-"""What is kept of a job's files once it has ended: applying it, sending it, and collecting it."""
+"""What is kept of a job's files once it has ended: reading it, sending it, discarding and collecting it."""
 
-import os
-from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 from mur_mcp.files import locked, try_lock
 from mur_mcp.records.folder import JobFolder, remove_tree
-from mur_mcp.workspace.changes import Base, Change, Changes, Record, load_kept, load_record, record_numbers
-from mur_mcp.workspace.copy import trim_spares
-from mur_mcp.workspace.isolated import absorb_bundle
-from mur_mcp.workspace.merge import conflict_error, plan
-from mur_mcp.workspace.planted import flag_applied
-from mur_mcp.workspace.snapshot import Entry, in_git_folder, is_folder, reachable, same
-from mur_mcp.workspace.store import (
-    Contents,
-    explained,
-    in_own_thread,
-    project_contents,
-    projects_folder,
-    store_folder,
+from mur_mcp.workspace.applicable import Applicable
+from mur_mcp.workspace.changes import (
+    Base,
+    Change,
+    Changes,
+    ChangeSet,
+    CopyRecord,
+    Record,
+    State,
+    diff_file,
+    hold,
+    load_kept,
+    load_record,
+    record_numbers,
 )
-from mur_mcp.workspace.users_folder import UsersFolder
+from mur_mcp.workspace.copy import trim_spares
+from mur_mcp.workspace.in_place import finish
+from mur_mcp.workspace.isolated import absorb_bundle
+from mur_mcp.workspace.snapshot import is_file, reachable
+from mur_mcp.workspace.store import Contents, explained, in_own_thread, project_contents, projects_folder
+from mur_mcp.workspace.views import FileChange, file_changes, hunks
 from mur_mcp.workspace.workspace import WorkspaceMachine, save
 
-
-@dataclass(frozen=True)
-class Applied:
-    """What an apply did to the user's folder."""
-
-    # Written or removed.
-    files: tuple[str, ...]
-    # How many were as the job left them already.
-    unchanged: int
-    warnings: tuple[str, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class KeptChanges:
         if not self.folder.is_dir():
             what = f"those changes are not on this machine: they were left in {self.folder}"
             raise MurError("E-ARG-006", what, "fetch them from the node that ran the job")
-        raise MurError("E-ARG-006", "the job never got its copy, so it has no changes", "resume it")
+        raise MurError("E-ARG-006", "the job has no record of changes", "resume it")
 
     @property
     def project(self) -> Path:
@@ -61,100 +58,127 @@ class KeptChanges:
 
     @property
     def is_open(self) -> bool:
-        """Whether the folder may hold work that is nowhere else."""
+        """Whether a job may have done something that is not on record yet."""
         record = load_record(self.folder, self.number)
-        return bool(record and record.open_copy)
+        return bool(record and record.is_open)
 
     def original(self, path: Path) -> Path:
         """The user's path for one in a copy that has another path."""
         root, record = JobFolder(self.folder).work, load_record(self.folder, self.number)
-        return record.project / path.relative_to(root) if record and path.is_relative_to(root) else path
+        return (
+            record.project / path.relative_to(root)
+            if record and record.copy and path.is_relative_to(root)
+            else path
+        )
+
+    @property
+    def diff(self) -> Path:
+        """Absent if nothing changed in place."""
+        return diff_file(self.folder, self.number or max(record_numbers(self.folder), default=0))
+
+    def summary(self) -> Changes:
+        return self.record().summary
+
+    def includes(self, other: "KeptChanges") -> bool:
+        """Whether all the other's work is in this copy's, as a followed job's or an earlier attempt's is."""
+        ours, theirs = self.record(), other.record()
+        steps = {(step.before, step.after) for step in ours.steps} if ours.copy else set()
+        return bool(steps and theirs.copy) and all(
+            (step.before, step.after) in steps for step in theirs.steps
+        )
 
     async def save(self) -> Changes:
         """For a job whose server died, or could not save."""
-        if self.folder.is_dir():
+        record = self.record()
+        if record.watch:
+            with explained("the job's changes are not recorded yet", "mend that, and run `mur-mcp gc`"):
+                number = record.summary.number
+                await in_own_thread(lambda: finish(self.machine.home, self.folder, number, is_late=True))
+        elif record.copy and record.summary.number == max(record_numbers(self.folder)):
             await save(self.machine, self.folder)
-        return self.record().summary
+        return self.summary()
 
-    async def apply(self) -> Applied:
-        """Needs only the changes to be on record, so work whose branch could not be made can still be had."""
-        with explained("the changes cannot be applied", "mend that, and apply again"):
-            return await in_own_thread(self._apply)
+    async def touched(self) -> set[str]:
+        """The files that an apply would write or remove."""
+        return await self._read(lambda *given: {p for p, each in _shown(*given).items() if each.is_to_a_file})
+
+    async def files(self) -> list[FileChange]:
+        return await self._read(lambda record, contents: file_changes(_shown(record, contents), contents))
+
+    async def patch(self, file: FileChange) -> bytes:
+        return await self._read(lambda _, contents: hunks(file, contents))
+
+    async def size(self) -> int:
+        """The bytes of the files that the job wrote."""
+
+        def add_up(record: Record, contents: Contents) -> int:
+            layers = record.copy.layers.values() if record.copy else ()
+            sets = (record.changes, *(ChangeSet("", layer) for layer in layers))
+            written = (each.after for changes in sets for each in changes.paths(contents).values())
+            return sum(entry.size for entry in written if entry and is_file(entry))
+
+        return await self._read(add_up)
+
+    async def discard(self) -> None:
+        """Leaves a record of no changes, so a resumed job starts afresh. A branch stays."""
+
+        def empty(record: Record, contents: Contents) -> None:
+            with locked(self.folder):
+                record, before = self.record(), record.changes.before
+                summary = Changes(record.summary.number, record.summary.branch)
+                if copy := record.copy:
+                    for leftover in (JobFolder(self.folder).work, self.folder / "layers") * bool(
+                        copy.on_disk
+                    ):
+                        remove_tree(leftover)
+                    JobFolder(self.folder).diff.unlink(missing_ok=True)
+                    copy = CopyRecord(copy.base, (), before, refs_at=copy.refs_at, branch=copy.branch)
+                replace(
+                    record,
+                    summary=summary,
+                    changes=ChangeSet(before, before),
+                    copy=copy,
+                    merges=[],
+                    held_back={},
+                ).write(self.folder)
+                self.diff.unlink(missing_ok=True)
+            # A holder that is gone is what sets the collector going.
+            hold(contents.folder, self.folder / "discarded")
+
+        await self._read(empty)
 
     async def bundle(self) -> None:
         """Puts the contents that the records need into the folder, so that it can go to another machine."""
-        with explained("the job's changes cannot be sent", "apply them on the node that ran it"):
-            await in_own_thread(self._bundle)
 
-    def _bundle(self) -> None:
-        for record in _records_in(self.folder):
-            with (
-                project_contents(self.machine.home, record.project) as contents,
-                closing(Contents(self.folder / "changes/bundle")) as bundle,
-            ):
-                for changes in record.change_sets():
-                    bundle.borrow(contents, changes.needs(contents))
+        def fill(_: Record, contents: Contents) -> None:
+            with closing(Contents(self.folder / "changes/bundle")) as bundle:
+                for record in _records_in(self.folder):
+                    bundle.borrow(contents, record.copy.git_contents() if record.copy else ())
+                    for changes in record.change_sets():
+                        bundle.borrow(contents, changes.needs(contents))
 
-    def _apply(self) -> Applied:
-        home, project = self.machine.home, self.project
-        if not project.is_dir() or project.resolve() != project:
-            raise MurError("E-ARG-004", f"{project} is gone, or now leads elsewhere", "put the folder back")
-        with (
-            project_contents(home, project) as contents,
-            locked(store_folder(home, project).with_suffix(".apply")),
-            locked(self.folder),
-        ):
-            record, folder = self.record(), UsersFolder(project, contents)
-            contents.make_durable()
-            absorb_bundle(contents, self.folder)
-            if record.journal:
-                folder.clear_up_after(record.journal)
-                record.applies.append(record.journal.effect)
-            changes = _to_apply(record, contents)
-            writes, conflicts = plan([changes], folder)
-            if conflicts := conflicts | folder.taken_in_another_case(writes):
-                remedy = "nothing was changed; set your edits to them aside, or merge by hand from the diff"
-                raise conflict_error(conflicts, f"the job's changes and {project}", remedy)
-            record.journal = journal = folder.journal_for(writes)
-            try:
-                folder.carry_out(writes, journal, lambda: record.store(self.folder, contents, durable=True))
-                record.applies += [journal.effect] * bool(writes)
-            finally:
-                record.journal = None
-                record.store(self.folder, contents)
-        files = tuple(path for path in sorted(writes) if _is_file_change(folder.at(path), writes[path]))
-        wanted = {path for path, each in changes.items() if _is_file_change(each.before, each.after)}
-        written = [path for path in files if writes[path]]
-        flag = flag_applied(project, written, _hooks_path(record) if written else None)
-        left = record.summary.ignored and f"ignored files were not applied: {record.summary.ignored}"
-        warnings = (flag, left, *(() if changes else record.summary.warnings))
-        return Applied(files, len(wanted - set(files)), tuple(filter(None, warnings)))
+        if record_numbers(self.folder):
+            await self._read(fill)
+
+    async def _read(self, function: Callable[[Record, Contents], T]) -> T:
+        def read() -> T:
+            record = self.record()
+            with project_contents(self.machine.home, record.project) as contents:
+                absorb_bundle(contents, self.folder)
+                return function(record, contents)
+
+        with explained("the job's changes cannot be read", "mend that, and try again"):
+            return await in_own_thread(read)
 
 
-def _to_apply(record: Record, contents: Contents) -> dict[str, Change]:
-    """Each path with the versions that a chain's steps gave it, since one may have been applied."""
-    changes, git_dir = record.changes.paths(contents), record.base.checkouts[""].repository.common_dir
-    between = defaultdict(list)
-    for step in record.steps if len(record.steps) > 1 else ():
-        for path, change in step.sources(contents).items():
-            changes.setdefault(path, Change(change.before, change.before))
-            between[path].append(change.after)
-    return {
-        path: change._replace(between=tuple(between[path]))
-        for path, change in changes.items()
-        if not (change.ignored or in_git_folder(path) or (record.project / path).is_relative_to(git_dir))
-    }
+def state_of(folder: Path, number: int) -> State | None:
+    return record.summary.state if (record := load_record(folder, number)) else None
 
 
-def _is_file_change(before: Entry | None, after: Entry | None) -> bool:
-    return not same(before, after) and any(side and not is_folder(side) for side in (before, after))
-
-
-def _hooks_path(record: Record) -> str | None:
-    repository = record.base.checkouts[""].repository
-    # The last is our own override.
-    paths = repository.git.fields("config", "-z", "--get-all", "core.hooksPath", accept=range(256))[:-1]
-    return os.path.relpath(repository.top / paths[-1], repository.top) if paths else None
+def _shown(record: Record, contents: Contents) -> dict[str, Change]:
+    return (
+        Applicable(record, record.copy, contents).brought if record.copy else record.changes.sources(contents)
+    )
 
 
 def _records_in(folder: Path) -> list[Record]:
@@ -185,25 +209,29 @@ def _collect_store(folder: Path) -> None:
         [each.name.split("-") for each in folder.glob("spares/*")],
     )
     gone = [link for link in holders if not link.exists()]
+    # A merge that was killed has yet to be cleared up.
+    if (folder / "journal.json").exists():
+        return
     if len(gone) == len(holders) and not spares:
         remove_tree(folder)
     if not gone or not folder.exists():
         return
     records = [record for link in holders for record in _records_in(link.readlink())]
-    bases, started_from = [record.base for record in records], {record.base.name for record in records}
+    kept = [record.copy for record in records if record.copy]
+    bases, started_from = [copy.base for copy in kept], {copy.base.name for copy in kept}
     for file in folder.glob("bases/*.json"):
         if (base := load_kept(file, Base)).holder.exists() or base.name in started_from:
             bases.append(base)
         else:
             file.unlink()
             file.with_suffix(".lock").unlink(missing_ok=True)
-    copies = {record.open_copy for record in records} | {tree for _, _, tree, _ in spares}
+    copies = {copy.on_disk for copy in kept} | {tree for _, _, tree, _ in spares}
     with closing(Contents(folder)) as contents:
         roots = contents.forget_seen(lambda tree: not tree.startswith("copy") or tree in copies)
         roots |= {base.snapshot for base in bases} | {snapshot for *_, snapshot in spares}
         sets = (changes for record in records for changes in record.change_sets())
         roots |= {side for changes in sets for side in (changes.before, changes.after)}
         packs = {checkout.pack for base in bases for checkout in base.checkouts.values()}
-        contents.keep_only(reachable(contents, roots | {record.start for record in records}) | packs)
+        contents.keep_only(reachable(contents, roots).union(packs, *(copy.git_contents() for copy in kept)))
     for leftover in (*gone, *folder.glob("git-*")):
         leftover.unlink() if leftover.is_symlink() else remove_tree(leftover)

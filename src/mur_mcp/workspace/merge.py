@@ -8,18 +8,18 @@ from typing import Protocol
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.workspace.changes import Change
 from mur_mcp.workspace.git import git_without_repository
-from mur_mcp.workspace.snapshot import FOLDER, Entry, Writes, alone, is_file, is_folder, parents, same
+from mur_mcp.workspace.snapshot import FOLDER, Version, Writes, alone, is_file, is_folder, parents, same
 from mur_mcp.workspace.store import Contents
 
 _NAMED_CONFLICTS = 20
 
 
-class Target(Protocol):
+class MergeTarget(Protocol):
     """What changes are merged into."""
 
     contents: Contents
 
-    def at(self, path: str) -> Entry | None: ...
+    def at(self, path: str) -> Version | None: ...
 
     def names_in(self, folder: str) -> Collection[str]: ...
 
@@ -34,23 +34,22 @@ def conflict_error(paths: Collection[str], between: str, remedy: str) -> MurErro
     return MurError("E-GIT-002", f"conflict in {names}{more}, between {between}", remedy)
 
 
-def plan(sets: Iterable[Mapping[str, Change]], target: Target) -> tuple[Writes, set[str]]:
+def plan(sets: Iterable[Mapping[str, Change]], target: MergeTarget) -> tuple[Writes, set[str]]:
     """What the sets, one after another, make of the target's paths; and the paths that conflict."""
     writes: Writes = {}
     conflicts = set()
     for path, change in (item for changes in sets for item in changes.items()):
         ours = writes[path] if path in writes else alone(target.at(path))
         try:
-            writes[path] = _merge(
-                _base_for(change, ours, target.contents), ours, change.after, target.contents
-            )
+            merged = _merge(_base_for(change, ours, target.contents), ours, change.after, target.contents)
+            writes[path] = _with_attributes(merged, ours, change)
         except Conflict:
             conflicts.add(path)
     writes = {path: entry for path, entry in writes.items() if not same(entry, alone(target.at(path)))}
     return writes, conflicts | _keep_full_folders(writes, target) | _make_parents(writes, target)
 
 
-def holds(ours: Entry | None, before: Entry | None, after: Entry | None, contents: Contents) -> bool:
+def holds(ours: Version | None, before: Version | None, after: Version | None, contents: Contents) -> bool:
     """Whether `ours` has the change from `before` to `after` in it already."""
     try:
         return not same(before, after) and same(_merge(before, ours, after, contents), ours)
@@ -58,13 +57,23 @@ def holds(ours: Entry | None, before: Entry | None, after: Entry | None, content
         return False
 
 
-def _base_for(change: Change, ours: Entry | None, contents: Contents) -> Entry | None:
+def _with_attributes(merged: Version | None, ours: Version | None, change: Change) -> Version | None:
+    """A file keeps its owner and attributes, as under an edit in place, unless the change is to those."""
+    if not (merged and ours and change.after and merged.kind == ours.kind):
+        return merged
+    is_changed = change.before and change.before.attributes != change.after.attributes
+    return merged._replace(attributes=change.after.attributes if is_changed else ours.attributes)
+
+
+def _base_for(change: Change, ours: Version | None, contents: Contents) -> Version | None:
     """If an earlier job of the chain was applied, the rest is merged from where that one left off."""
     applied = (step for step in reversed(change.between) if holds(ours, change.before, step, contents))
     return next(applied, change.before)
 
 
-def _merge(base: Entry | None, ours: Entry | None, theirs: Entry | None, contents: Contents) -> Entry | None:
+def _merge(
+    base: Version | None, ours: Version | None, theirs: Version | None, contents: Contents
+) -> Version | None:
     if same(ours, theirs) or same(base, theirs):
         return ours
     if same(base, ours) or (is_folder(ours) and is_folder(theirs)):
@@ -87,7 +96,7 @@ def _merge(base: Entry | None, ours: Entry | None, theirs: Entry | None, content
     return _merge_lines(mode, (ours, base, theirs), contents)
 
 
-def _merge_lines(mode: int, sides: Iterable[Entry], contents: Contents) -> Entry:
+def _merge_lines(mode: int, sides: Iterable[Version], contents: Contents) -> Version:
     with tempfile.TemporaryDirectory(prefix="git-", dir=contents.folder) as scratch:
         files = [f"{scratch}/{number}" for number in range(3)]
         for side, file in zip(sides, files, strict=True):
@@ -96,10 +105,10 @@ def _merge_lines(mode: int, sides: Iterable[Entry], contents: Contents) -> Entry
         if git_without_repository(contents.folder).run("merge-file", *files, accept=range(256)).returncode:
             raise Conflict
         with open(files[0], "rb") as merged:
-            return Entry(mode, contents.add(merged), time.time_ns(), merged.seek(0, 2))
+            return Version(mode, contents.add(merged), time.time_ns(), merged.seek(0, 2))
 
 
-def _keep_full_folders(writes: Writes, target: Target) -> set[str]:
+def _keep_full_folders(writes: Writes, target: MergeTarget) -> set[str]:
     """A folder stays for what else is in it. Returns those that were to become a file."""
     conflicts = set()
     for path in sorted(writes, reverse=True):
@@ -110,7 +119,7 @@ def _keep_full_folders(writes: Writes, target: Target) -> set[str]:
     return conflicts
 
 
-def _make_parents(writes: Writes, target: Target) -> set[str]:
+def _make_parents(writes: Writes, target: MergeTarget) -> set[str]:
     """Returns the paths that would lie beneath a file or a link."""
     conflicts = set()
     for path in sorted(path for path, entry in writes.items() if entry):
@@ -123,5 +132,5 @@ def _make_parents(writes: Writes, target: Target) -> set[str]:
             if parent in writes and is_folder(target.at(parent)):
                 del writes[parent]
             else:
-                writes[parent] = Entry(FOLDER)
+                writes[parent] = Version(FOLDER)
     return conflicts

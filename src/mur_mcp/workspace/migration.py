@@ -15,7 +15,7 @@ import tempfile
 import time
 from array import array
 from collections import defaultdict
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PosixPath
 from types import SimpleNamespace
 from typing import Any
@@ -29,16 +29,17 @@ from mur_mcp.workspace.changes import (
     Base,
     Changes,
     ChangeSet,
+    CopyRecord,
+    Merged,
     Record,
     load_kept,
     load_record,
     store_kept,
-    write_diff,
 )
 from mur_mcp.workspace.copy import Copy, Layer
 from mur_mcp.workspace.git import Checkout, Git, Repository
-from mur_mcp.workspace.isolated import as_copied, layer_of
-from mur_mcp.workspace.snapshot import FOLDER, LINK, Entry, Snapshot, Writes
+from mur_mcp.workspace.isolated import as_copied, layer_of, summarised
+from mur_mcp.workspace.snapshot import FOLDER, LINK, Snapshot, Version, Writes
 from mur_mcp.workspace.store import Contents, Seen, project_contents, short_hash
 
 _OLD_PACKAGE = "mur_mcp.session.workspace"
@@ -108,15 +109,15 @@ class _OldBlobs:
         path = next(filter(os.path.exists, (f"{folder}/{name}" for folder in self._folders)))
         return self._contents.take(path), os.stat(path).st_size
 
-    def entry(self, version: list[Any] | None) -> Entry | None:
+    def entry(self, version: list[Any] | None) -> Version | None:
         if not version or not stat.S_ISREG(version[0]):
-            return Entry(*version[:2]) if version else None
+            return Version(*version[:2]) if version else None
         try:
             content, size = self.add(version[1])
         except StopIteration:
             # A job's folder that came from a cluster's node holds only what changed.
             content, size = version[1], 0
-        return Entry(version[0], content, version[2], size)
+        return Version(version[0], content, version[2], size)
 
 
 def _from_schema_2(home: Home, folder: Path, row: Any, repository: Repository, contents: Contents) -> Record:
@@ -132,10 +133,8 @@ def _from_schema_2(home: Home, folder: Path, row: Any, repository: Repository, c
             {path: blobs.entry(before) for path, (before, *_) in paths.items()}
         )
         base = Base("", folder, befores.id, {"": Checkout(repository, {})})
-    ignored, start = (
-        tuple(path for path, (*_, ignored) in paths.items() if ignored),
-        Snapshot(contents, base.snapshot),
-    )
+    ignored = tuple(path for path, (*_, is_ignored) in paths.items() if is_ignored)
+    start = Snapshot(contents, base.snapshot)
     # Each path had a list of steps. The nth of every path makes one step of today's.
     steps, snapshot = [], start
     for number in range(max((len(each) for _, each, _ in paths.values()), default=0)):
@@ -145,22 +144,30 @@ def _from_schema_2(home: Home, folder: Path, row: Any, repository: Repository, c
             if number < len(each)
         }
         steps.append(ChangeSet(snapshot.id, (snapshot := snapshot.edited(writes)).id, ignored))
-    summary = Changes(1, **kept["summary"] | {"warnings": tuple(kept["summary"].get("warnings", ()))})
-    changes, cwd = ChangeSet(start.id, snapshot.id, ignored), Path(row.get("cwd") or repository.top)
+    old, cwd = kept["summary"], Path(row.get("cwd") or repository.top)
+    copy = CopyRecord(
+        base, tuple(steps), snapshot.id, refs_at=f"refs/mur-mcp/{short_hash(folder)}", branch=row["branch"]
+    )
     record = Record(
-        repository.top, cwd, base, summary, changes, tuple(steps), snapshot.id, branch=row["branch"]
+        repository.top, cwd, Changes(1, old.get("branch")), ChangeSet(start.id, snapshot.id, ignored), copy
     )
     if (folder / "worktree.open").exists():
-        record.open_copy = f"copy {short_hash(folder)}"
-        _vouch_for_copy(folder, record, contents)
-    elif kept.get("committed"):
-        record.exported = snapshot.id
-    for path in () if record.open_copy else base.shared:
+        copy.on_disk = f"copy {short_hash(folder)}"
+        _vouch_for_copy(folder, record.project, copy, contents)
+        return record
+    copy.exported = snapshot.id if kept.get("committed") else ""
+    for path in base.shared:
         if (layer := layer_of(folder, repository.top, path)).is_dir():
-            record.layers[path] = Layer(contents, layer, "").scan().id
-    with suppress(FileNotFoundError):
-        for draft in json.loads((folder / "apply.json").read_bytes())["drafts"]:
+            copy.layers[path] = Layer(contents, layer, unread=True).scan().id
+    if (folder / "apply.json").exists():
+        drafts = json.loads((folder / "apply.json").read_bytes())["drafts"]
+        for draft in drafts:
             (repository.top / draft).unlink(missing_ok=True)
+        record.merges = [Merged(record.changes, (folder / "apply.json").stat().st_mtime_ns)]
+        record.summary = replace(record.summary, state="half done" if drafts else "applied")
+    record.summary = summarised(
+        folder, record, contents, [w for w in old.get("warnings", ()) if w not in base.warnings]
+    )
     return record
 
 
@@ -173,7 +180,6 @@ def _old_base(folder: Path, name: str, blobs: _OldBlobs, contents: Contents) -> 
         path: Checkout(
             _repository(vars(old.repository)),
             old.settings,
-            (),
             old.commit,
             old.pack and blobs.add(old.pack)[0],
             old.submodules,
@@ -199,9 +205,9 @@ def _old_base(folder: Path, name: str, blobs: _OldBlobs, contents: Contents) -> 
     return base
 
 
-def _vouch_for_copy(folder: Path, record: Record, contents: Contents) -> None:
+def _vouch_for_copy(folder: Path, project: Path, copy: CopyRecord, contents: Contents) -> None:
     """The old marks of an open copy tell which of its files are as they were given."""
-    given = as_copied(Copy(contents, JobFolder(folder).work, record.open_copy), record)
+    given = as_copied(Copy(contents, JobFolder(folder).work, copy.on_disk), copy, project)
     by_folder = defaultdict[str, dict[str, int]](dict)
     for path, mark in marshal.loads((folder / "copy/marks").read_bytes()).items():
         parent, _, name = path.rpartition("/")
@@ -210,7 +216,7 @@ def _vouch_for_copy(folder: Path, record: Record, contents: Contents) -> None:
     for parent, marks in by_folder.items():
         listing = entry.content if parent and (entry := given.at(parent)) else given.id
         news[parent] = Seen(listing, 0, os.fsencode("/".join(marks)), array("q", marks.values()).tobytes())
-    contents.note_seen(record.open_copy, news)
+    contents.note_seen(copy.on_disk, news)
 
 
 def _from_schema_1(home: Home, folder: Path, row: Any, repository: Repository, contents: Contents) -> Record:
@@ -232,16 +238,15 @@ def _from_schema_1(home: Home, folder: Path, row: Any, repository: Repository, c
                 name, tip = branch.name, commit
     with repository.scratch(repository.top, folder, {}) as git:
         before, after = _sides(git, first, tip, contents)
-    changes = ChangeSet(before, after)
+    base = Base("", folder, before, {"": Checkout(repository, {})})
+    copy = CopyRecord(base, (), before, refs_at=f"refs/{wanted}", branch=wanted, exported=after)
+    record = Record(repository.top, repository.top, Changes(1, name), ChangeSet(before, after), copy)
     if tip == first and job.diff.exists() and job.diff.stat().st_size:
         lost = warning("W-GIT-001", f"the branch {wanted} is gone", f"run: git apply {job.diff}")
-        summary = Changes(1, warnings=(lost,))
+        record.summary = Changes(1, warnings=(lost,))
     else:
-        summary = Changes(1, name, write_diff(changes.paths(contents), contents, job.diff))
-    base = Base("", folder, before, {"": Checkout(repository, {})})
-    return Record(
-        repository.top, repository.top, base, summary, changes, (), before, branch=wanted, exported=after
-    )
+        record.summary = summarised(folder, record, contents)
+    return record
 
 
 def _sides(git: Git, first: str, tip: str, contents: Contents) -> list[str]:
@@ -251,14 +256,14 @@ def _sides(git: Git, first: str, tip: str, contents: Contents) -> list[str]:
         *modes, before, after, _ = line[1:].split()
         for side, mode, name in zip(sides, (int(mode, 8) for mode in modes), (before, after), strict=True):
             if stat.S_ISDIR(mode):
-                side[path] = Entry(FOLDER)
+                side[path] = Version(FOLDER)
             elif stat.S_ISLNK(mode):
-                side[path] = Entry(LINK, git("cat-file", "blob", name))
+                side[path] = Version(LINK, git("cat-file", "blob", name))
             elif mode not in (0, _GITLINK):
                 # With the line endings that its checkout had.
                 with tempfile.TemporaryFile(dir=contents.folder) as file:
                     git.run("cat-file", "--filters", f"--path={path}", name, stdout=file)
                     size = file.seek(0, os.SEEK_END)
                     file.seek(0)
-                    side[path] = Entry(mode, contents.add(file), time.time_ns(), size)
+                    side[path] = Version(mode, contents.add(file), time.time_ns(), size)
     return [Snapshot(contents).edited(side).id for side in sides]

@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 import threading
 import time
 from array import array
@@ -23,7 +24,6 @@ from typing import NamedTuple
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 from mur_mcp.workspace.git import Checkout, Repository
-from mur_mcp.workspace.planted import checkout_of
 from mur_mcp.workspace.store import FOLDER_FLAGS, Contents, Seen, checkpoint, folder_within, open_file
 
 LINK = stat.S_IFLNK | 0o777
@@ -32,7 +32,7 @@ FOLDER = stat.S_IFDIR | 0o755
 UNKEPT = 0o160000
 BLOCK_BYTES = 4096
 
-_MOST_SMALL_ENTRIES, _MOST_SMALL_BYTES = 500, 32 << 20
+_MOST_SMALL_ENTRIES, MOST_SMALL_BYTES = 500, 32 << 20
 _MARK = attrgetter("st_ino", "st_ctime_ns", "st_mtime_ns", "st_size")
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _turn = threading.Lock()
@@ -40,7 +40,7 @@ _turn = threading.Lock()
 Stats = dict[str, os.stat_result]
 
 
-class Entry(NamedTuple):
+class Version(NamedTuple):
     """What is at a path. `content` names a file's content or a folder's listing, or is a link's target."""
 
     mode: int
@@ -56,23 +56,23 @@ class Entry(NamedTuple):
 
 
 # By path, what is to be there.
-Writes = dict[str, Entry | None]
+Writes = dict[str, Version | None]
 
 
-def is_file(entry: Entry | None) -> bool:
+def is_file(entry: Version | None) -> bool:
     return entry is not None and entry.kind == stat.S_IFREG
 
 
-def is_folder(entry: Entry | None) -> bool:
+def is_folder(entry: Version | None) -> bool:
     return entry is not None and entry.kind == stat.S_IFDIR
 
 
-def alone(entry: Entry | None) -> Entry | None:
+def alone(entry: Version | None) -> Version | None:
     """A folder without what is in it."""
     return entry._replace(content="") if entry and is_folder(entry) else entry
 
 
-def same(first: Entry | None, second: Entry | None) -> bool:
+def same(first: Version | None, second: Version | None) -> bool:
     """Times do not count."""
     return (first and first[:2]) == (second and second[:2])
 
@@ -80,6 +80,20 @@ def same(first: Entry | None, second: Entry | None) -> bool:
 def mode_of(found: os.stat_result) -> int:
     """Without the set-id bits, which never travel."""
     return LINK if stat.S_ISLNK(found.st_mode) else found.st_mode & ~0o7000
+
+
+def attributes_of(path: str, found: os.stat_result) -> str:
+    """What an edit in place would keep of a file, beside its mode. Empty for nearly all."""
+    kept: dict[str, object] = {}
+    if (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid()):
+        kept["owner"] = found.st_uid, found.st_gid
+    if found.st_mode & 0o7000:
+        kept["bits"] = found.st_mode & 0o7000
+    if sys.platform == "linux":
+        with suppress(OSError):
+            for name in os.listxattr(path, follow_symlinks=False):
+                kept[name] = os.getxattr(path, name, follow_symlinks=False).hex()
+    return json.dumps(kept, sort_keys=True) if kept else ""
 
 
 def parents(path: str) -> Iterator[str]:
@@ -106,14 +120,16 @@ def in_git_folder(path: str) -> bool:
     return "/.git/" in f"/{path.lower()}/"
 
 
-def read_listing(contents: Contents, name: str) -> dict[str, Entry]:
+def read_listing(contents: Contents, name: str) -> dict[str, Version]:
     try:
-        return {key: Entry(*entry) for key, entry in json.loads(contents.read(name)).items()} if name else {}
+        return (
+            {key: Version(*entry) for key, entry in json.loads(contents.read(name)).items()} if name else {}
+        )
     except (ValueError, TypeError, AttributeError):
         raise contents.damaged(name) from None
 
 
-def add_listing(contents: Contents, listing: Mapping[str, Entry]) -> str:
+def add_listing(contents: Contents, listing: Mapping[str, Version]) -> str:
     """An empty one has the empty name."""
     text = json.dumps(listing, sort_keys=True, separators=(",", ":"))
     return contents.add_bytes(text.encode()) if listing else ""
@@ -124,29 +140,29 @@ class Snapshot:
 
     def __init__(self, contents: Contents, id: str = "") -> None:
         self.contents, self.id = contents, id
-        self._listings: dict[str, dict[str, Entry]] = {}
+        self._listings: dict[str, dict[str, Version]] = {}
 
-    def at(self, path: str) -> Entry | None:
+    def at(self, path: str) -> Version | None:
         parent, _, name = path.rpartition("/")
         return self.names_in(parent).get(name)
 
-    def names_in(self, folder: str) -> dict[str, Entry]:
+    def names_in(self, folder: str) -> dict[str, Version]:
         """Empty for what is no folder."""
         if len(self._listings) > 256:
             self._listings.clear()
         if folder not in self._listings:
             known = next((each for each in parents(folder) if each in self._listings), "")
-            listing = self._listings.get(known) or self._listing_of(Entry(FOLDER, "" if known else self.id))
+            listing = self._listings.get(known) or self._listing_of(Version(FOLDER, "" if known else self.id))
             for name in filter(None, within(known, folder).split("/")):
                 self._listings[known] = listing
                 known, listing = joined(known, name), self._listing_of(listing.get(name))
             self._listings[folder] = listing
         return self._listings[folder]
 
-    def differences(self, other: str) -> Iterator[tuple[str, Entry | None, Entry | None]]:
+    def differences(self, other: str) -> Iterator[tuple[str, Version | None, Version | None]]:
         """Each entry that is not exactly the other snapshot's, parents first. The root comes as ""."""
-        pending: list[tuple[str, Entry | None, Entry | None]]
-        pending = [("", Entry(FOLDER, self.id), Entry(FOLDER, other))] if self.id != other else []
+        pending: list[tuple[str, Version | None, Version | None]]
+        pending = [("", Version(FOLDER, self.id), Version(FOLDER, other))] if self.id != other else []
         while pending:
             path, old, new = pending.pop()
             yield path, old, new
@@ -156,7 +172,7 @@ class Snapshot:
                 names = sorted((n for n in {*before, *after} if before.get(n) != after.get(n)), reverse=True)
                 pending += [(joined(path, name), before.get(name), after.get(name)) for name in names]
 
-    def edited(self, writes: Mapping[str, Entry | None]) -> "Snapshot":
+    def edited(self, writes: Mapping[str, Version | None]) -> "Snapshot":
         """Missing folders are made. A folder that is given without a listing keeps what is in it."""
         by_folder: defaultdict[str, Writes] = defaultdict(dict)
         for path, entry in writes.items():
@@ -172,7 +188,7 @@ class Snapshot:
                 if not is_folder(listings.get(parent, {}).get(name)):
                     if folder not in needed:
                         continue
-                    listings[parent][name] = Entry(FOLDER)
+                    listings[parent][name] = Version(FOLDER)
                 listings[folder] = self._listing_of(listings[parent][name])
             for name, entry in by_folder[folder].items():
                 old = listings[folder].pop(name, None)
@@ -186,7 +202,7 @@ class Snapshot:
             listings[parent][name] = listings[parent][name]._replace(content=content)
         return Snapshot(self.contents, add_listing(self.contents, listings[""]))
 
-    def _listing_of(self, entry: Entry | None) -> dict[str, Entry]:
+    def _listing_of(self, entry: Version | None) -> dict[str, Version]:
         return read_listing(self.contents, entry.content) if entry and is_folder(entry) else {}
 
 
@@ -236,7 +252,7 @@ def list_folder(folder: str) -> tuple[Stats, Stats]:
     return files, folders
 
 
-def names_and_marks(files: Stats, others: Mapping[str, Entry]) -> tuple[bytes, bytes]:
+def names_and_marks(files: Stats, others: Mapping[str, Version]) -> tuple[bytes, bytes]:
     """Equal to those of an earlier scan only if the folder's listing would be."""
     names = "/".join(files) + "\0" + json.dumps(others, sort_keys=True)
     return os.fsencode(names), array("q", map(hash, map(_MARK, files.values()))).tobytes()
@@ -275,7 +291,7 @@ class Scanner:
         self._news |= {gone: None for gone in self._seen if not start or is_among(gone, (start,))}
         self.remember(self._news)
         if start:
-            return Snapshot(self.contents).edited({start: Entry(FOLDER, listing or "")})
+            return Snapshot(self.contents).edited({start: Version(FOLDER, listing or "")})
         return Snapshot(self.contents, listing or "")
 
     def remember(self, news: dict[str, Seen | None]) -> None:
@@ -285,14 +301,14 @@ class Scanner:
         """Its files and links, and the names that `stand_in` is asked about."""
         return list_folder(f"{self.root}/{folder}")
 
-    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+    def stand_in(self, path: str, found: os.stat_result) -> Version:
         """What is recorded for a folder. Only one that stays a folder is entered."""
-        return Entry(mode_of(found))
+        return Version(mode_of(found))
 
-    def read(self, path: str, found: os.stat_result, folder: int) -> Entry | None:
+    def read(self, path: str, found: os.stat_result, folder: int) -> Version | None:
         name = path.rpartition("/")[2]
         if stat.S_ISLNK(found.st_mode):
-            return Entry(LINK, os.readlink(name, dir_fd=folder))
+            return Version(LINK, os.readlink(name, dir_fd=folder))
         if not stat.S_ISREG(found.st_mode):
             return None
         # For the store and for one copy. Finding out by filling the disk would harm other work.
@@ -301,7 +317,11 @@ class Scanner:
             what = f"{self.root} is too large to copy into the space that is free in {self.contents.folder}"
             raise MurError("E-STO-004", what, "free some, or move large files into an ignored folder")
         with open_file(name, folder) as file:
-            return Entry(mode_of(found), self.contents.add(file), found.st_mtime_ns, found.st_size)
+            return Version(mode_of(found), self.contents.add(file), found.st_mtime_ns, found.st_size)
+
+    def unread(self, found: os.stat_result) -> Version | None:
+        """What is recorded for something that may not be read."""
+        return None
 
     def _scan_folder(self, folder: str) -> Generator[str, str | None, str | None]:
         """Yields each folder in it, to be sent that one's listing. Returns its own, or None if it is gone."""
@@ -315,6 +335,8 @@ class Scanner:
                     others[name] = entry
                 elif (listing := (yield path)) is not None:
                     others[name] = entry._replace(content=listing)
+                elif self.unreadable[-1:] == [path] and (entry_for := self.unread(found)):
+                    others[name] = entry_for
             seen, now = self._seen.pop(folder, None), names_and_marks(files, others)
             if not seen or seen[2:] != now:
                 with taking_turns(), folder_within(self.root, folder) as opened:
@@ -328,7 +350,7 @@ class Scanner:
         folder: str,
         opened: int,
         files: Stats,
-        others: dict[str, Entry],
+        others: dict[str, Version],
         seen: Seen | None,
         now: tuple[bytes, bytes],
     ) -> Seen:
@@ -343,9 +365,11 @@ class Scanner:
             if not (entry := unchanged.get(name)):
                 with self._unless_gone(path := joined(folder, name)):
                     entry = self.read(path, found, opened)
+                if self.unreadable[-1:] == [path]:
+                    entry = self.unread(found)
                 # It could be written again within the same tick of the file system's clock, unseen.
                 tick_ns = 20_000_000 if found.st_ctime_ns % 1_000_000_000 else 2_000_000_000
-                if not entry or found.st_ctime_ns > self._started - tick_ns:
+                if not entry or entry.kind == UNKEPT or found.st_ctime_ns > self._started - tick_ns:
                     marks[number] = 0
             if entry:
                 listing[name] = entry
@@ -374,7 +398,7 @@ def _is_small(folder: str) -> bool:
             with os.scandir(folders.pop()) as entries:
                 for entry in entries:
                     count, size = count + 1, size + entry.stat(follow_symlinks=False).st_size
-                    if count > _MOST_SMALL_ENTRIES or size > _MOST_SMALL_BYTES or entry.name == "pyvenv.cfg":
+                    if count > _MOST_SMALL_ENTRIES or size > MOST_SMALL_BYTES or entry.name == "pyvenv.cfg":
                         return False
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
@@ -385,29 +409,28 @@ def _is_small(folder: str) -> bool:
 class ProjectScanner(Scanner):
     """Scans a user's project. Git folders are left out, and large ignored folders are `UNKEPT`."""
 
-    def __init__(self, contents: Contents, home: Home, repository: Repository, tree: str) -> None:
-        super().__init__(contents, repository.top, tree)
-        # By path in the project; the project's own is "".
+    def __init__(self, contents: Contents, home: Home, project: Path, tree: str) -> None:
+        super().__init__(contents, project, tree)
+        # The folders in it that hold a `.git`, and those that git has been asked about. Its own is "".
+        self.repositories = [""]
         self.checkouts: dict[str, Checkout] = {}
+        # The outermost ignored paths, and the folders in which a new file would be ignored too.
         self.ignored: set[str] = set()
+        self.wholly_ignored: set[str] = set()
         self.large: dict[str, int] = {}
-        self._wholly_ignored: set[str] = set()
-        self._home = home
-        self._left_out = {str(home.root), str(repository.common_dir)}
+        self._home, self.left_out = home, {str(home.root)}
         # Where the repository is the home folder, its ignored files are the user's logins.
-        self._omits_ignored = Path.home().resolve().is_relative_to(repository.top)
-        self._add_checkout(repository, "")
+        self._omits_ignored = Path.home().resolve().is_relative_to(project)
 
     def listed(self, folder: str) -> tuple[Stats, Stats]:
         files, folders = super().listed(folder)
-        if folder and (".git" in files or ".git" in folders) and not is_among(folder, self.ignored):
-            with suppress(MurError):
-                if (nested := Repository.around(place := Path(self.root, folder))).top == place:
-                    self._add_checkout(nested, folder)
-        if not is_among(folder, self.ignored):
+        if (".git" in files or ".git" in folders) and not is_among(folder, self.ignored):
+            self.repositories += [folder] * bool(folder)
             files.pop(".git", None)
             folders.pop(".git", None)
-        for name in [name for name in folders if f"{self.root}/{joined(folder, name)}" in self._left_out]:
+        if self.must_ask_git(folder, files, folders):
+            self.ask_git()
+        for name in [name for name in folders if f"{self.root}/{joined(folder, name)}" in self.left_out]:
             del folders[name]
         if self._omits_ignored:
             for listing in (files, folders):
@@ -415,17 +438,28 @@ class ProjectScanner(Scanner):
                     del listing[name]
         return files, folders
 
-    def stand_in(self, path: str, found: os.stat_result) -> Entry:
+    def must_ask_git(self, folder: str, files: Stats, folders: Stats) -> bool:
+        return folder == self.repositories[-1]
+
+    def ask_git(self) -> None:
+        """Learns what is ignored in each repository that has been found since it was last asked."""
+        for path in [path for path in self.repositories if path not in self.checkouts]:
+            repository = Repository.for_copy(place := Path(self.root, path))
+            if path and not (repository.exists and repository.top == place):
+                self.repositories.remove(path)
+                continue
+            repository = repository if repository.top == place else Repository.absent(place)
+            self.left_out.add(str(repository.common_dir))
+            self.checkouts[path] = checkout = Checkout.of(repository)
+            ignored, wholly = checkout.ignored(self.contents.folder)
+            self.ignored |= {joined(path, each) for each in ignored}
+            self.wholly_ignored |= {joined(path, each) for each in wholly}
+
+    def stand_in(self, path: str, found: os.stat_result) -> Version:
         source = f"{self.root}/{path}"
-        if path in self._wholly_ignored or is_environment(source):
+        if path in self.wholly_ignored or is_environment(source):
             self.ignored.add(path)
             if path.isprintable() and not self._home.root.is_relative_to(source) and not _is_small(source):
                 self.large[path] = mode_of(found)
-                return Entry(UNKEPT)
-        return Entry(mode_of(found))
-
-    def _add_checkout(self, repository: Repository, path: str) -> None:
-        self.checkouts[path] = checkout = checkout_of(self._home, repository)
-        ignored, wholly = checkout.ignored(self.contents.folder)
-        self.ignored |= {joined(path, each) for each in ignored}
-        self._wholly_ignored |= {joined(path, each) for each in wholly}
+                return Version(UNKEPT)
+        return Version(mode_of(found))

@@ -257,6 +257,10 @@ class Contents:
         rows = self._pack.execute("SELECT * FROM seen WHERE tree = ?", (tree,))
         return {os.fsdecode(folder): Seen(*rest) for _, folder, *rest in rows}
 
+    def has_seen(self, tree: str, folder: str) -> bool:
+        query = "SELECT 1 FROM seen WHERE tree = ? AND folder = ?"
+        return bool(self._pack.execute(query, (tree, os.fsencode(folder))).fetchone())
+
     def note_seen(self, tree: str, folders: dict[str, Seen | None]) -> None:
         """After the contents, which these rows vouch for."""
         self.flush()

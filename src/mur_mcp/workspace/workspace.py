@@ -1,22 +1,23 @@
 """Where a job works, and the one owner of its files from before it starts until after it ends."""
 
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
-from mur_mcp.errors import MurError
+from mur_mcp.errors import MurError, warning
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.host import Host
 from mur_mcp.sandbox.policy import Bind, Closed, Mount, Overlay, ReadOnly, Writable
 from mur_mcp.workspace import isolated
+from mur_mcp.workspace.base import Wanted
 from mur_mcp.workspace.changes import Changes, Record, load_record
 from mur_mcp.workspace.git import Repository
-from mur_mcp.workspace.planted import watch_folder
+from mur_mcp.workspace.in_place import Span, project_of
 from mur_mcp.workspace.store import explained, in_own_thread
 
 
@@ -37,6 +38,10 @@ class InPlace:
     tmp: Path | None = None
     # Outside `cwd`, and needed for a commit there.
     git_folders: tuple[Path, ...] = ()
+    # Jobs of one group that overlap share a change set. Absent: the job has its own, as a service must.
+    group: str | None = None
+    # The folder of the fleet or the job that it is part of, whose change set it joins.
+    part_of: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Isolated:
     # The folders of the jobs whose changes it starts from.
     follows: tuple[Path, ...] = ()
     tmp: Path | None = None
+    # When the call was made, by `time.time_ns`. Later edits that get into the snapshot are named.
+    called_ns: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,12 +69,16 @@ class Shared:
 
 
 Place = Scratch | InPlace | Isolated | Shared
+# Takes the folder and the number of a record, and its project, before there is anything to lose.
+OnRecord = Callable[[Path, int, Path], Awaitable[None]]
 
 
 def place_within(place: Place, folder: Path, cwd: Path | None = None, tmp: Path | None = None) -> Place:
     """For the members of a fleet that works at `place`, or that a job there has launched."""
     cwd, tmp = cwd or place.cwd or JobFolder(folder).work, tmp or place.tmp
-    if isinstance(place, InPlace | Shared):
+    if isinstance(place, InPlace):
+        return replace(place, cwd=cwd, tmp=tmp, part_of=place.part_of or folder)
+    if isinstance(place, Shared):
         return replace(place, cwd=cwd, tmp=tmp)
     return Shared(cwd, folder, tmp)
 
@@ -131,49 +142,85 @@ class Workspace:
         self, machine: WorkspaceMachine, folder: Path, place: Place, warn: Callable[[str], None]
     ) -> None:
         self._machine, self._folder, self._place, self._warn = machine, folder, place, warn
-        self._watch, self._has_copy = AsyncExitStack(), False
+        self._span: Span | None = None
+        self._has_copy = False
 
-    async def open(self, on_record: Callable[[int, Path], Awaitable[None]]) -> Placement:
-        """`on_record` gets the record's number and project before there is anything to lose."""
+    async def open(self, on_record: OnRecord, deny: Sequence[str] = (), read_only: bool = False) -> Placement:
+        """In place, the record leaves out what `deny` closes, and a job that cannot write there has none."""
         place, folder = self._place, JobFolder(self._folder)
         tmp = place.tmp or folder.tmp_layer
         if isinstance(place, Scratch):
             return Placement(folder.work, tmp, (folder.work,))
         _require_unmoved(cwd := place.cwd)
         if isinstance(place, InPlace):
-            await self._watch.enter_async_context(watch_folder(self._machine.home, cwd, self._warn))
-            return Placement(cwd, tmp, (cwd,), None, git_folders=place.git_folders, project=_top_of(cwd))
+            mounts = () if read_only else await self._join(place, on_record, tuple(deny))
+            return Placement(cwd, tmp, (cwd,), None, mounts, place.git_folders, project_of(cwd))
         if isinstance(place, Isolated):
             return _in_copy(self._folder, await self._open_copy(place, on_record), cwd, tmp)
-        if record := await in_own_thread(load_record, place.owner):
+        if (record := await in_own_thread(load_record, place.owner)) and record.copy:
             return _in_copy(place.owner, record, cwd, tmp)
         return Placement(cwd, tmp, (cwd,))
 
     async def close(self) -> Changes | None:
         """For when the job's processes are gone, however far `open` came."""
-        await self._watch.aclose()
-        return await save(self._machine, self._folder) if self._has_copy else None
+        if not self._span:
+            return await save(self._machine, self._folder) if self._has_copy else None
+        try:
+            with explained("the job's changes are not recorded yet", "mend that, and run `mur-mcp gc`"):
+                return await self._span.leave()
+        except MurError as error:
+            # The work itself is in the user's folder, so the job has not failed.
+            self._warn(warning("W-GIT-001", error.what, error.remedy))
+            return None
+        finally:
+            self._span = None
 
-    async def _open_copy(self, place: Isolated, on_record: Callable[[int, Path], Awaitable[None]]) -> Record:
+    async def _join(self, place: InPlace, on_record: OnRecord, deny: tuple[str, ...]) -> tuple[Mount, ...]:
+        own = Span.of(self._machine.home, place.group, place.cwd, place.git_folders, deny)
+        span = Span.joined_by(place.part_of) or own
+        folder, record, _ = await span.join(self._folder, self._warn)
+        self._span = span
+        await on_record(folder, record.summary.number, record.project)
+        return ()
+
+    async def _open_copy(self, place: Isolated, on_record: OnRecord) -> Record:
         home, folder, follows = self._machine.home, self._folder, place.follows
         await save(self._machine, folder)
         with explained("the project cannot be copied", "mend that, then resume the job"):
-            remaps, branch = await self._machine.host.can_remap(), place.branch or ""
-            record = await in_own_thread(
-                isolated.begin, home, folder, place.cwd, place.key, branch, follows, remaps
-            )
+            wanted = await _wanted(self._machine, place, folder)
+            record = await in_own_thread(isolated.begin, home, place.cwd, wanted, place.branch or "", follows)
             self._has_copy = True
-            await on_record(record.summary.number, record.project)
+            await on_record(folder, record.summary.number, record.project)
             await in_own_thread(isolated.fill, home, folder, record, follows)
         return record
 
 
+async def _wanted(machine: WorkspaceMachine, place: Isolated, holder: Path) -> Wanted:
+    return Wanted(place.key, holder, bool(place.branch), await machine.host.can_remap(), place.called_ns)
+
+
+async def prepare(
+    machine: WorkspaceMachine, place: Place, run_folder: Path, deny: Sequence[str] = ()
+) -> list[str]:
+    """Takes the snapshot when the call is made, though its jobs may have to wait. Returns what to warn of."""
+    if isinstance(place, InPlace):
+        span = Span.of(machine.home, place.group, place.cwd, place.git_folders, tuple(deny))
+        return [problem] if (problem := await span.prepare(run_folder)) else []
+    if isinstance(place, Isolated):
+        # Whatever goes wrong here, each job meets again and reports.
+        with suppress(MurError), explained("", ""):
+            await in_own_thread(
+                isolated.base_for, machine.home, place.cwd, await _wanted(machine, place, run_folder)
+            )
+    return []
+
+
 async def save(machine: WorkspaceMachine, folder: Path) -> Changes | None:
+    """Saves the copy in `folder`, if there is one."""
     remedy = f"they are kept in {JobFolder(folder).work}; mend that, and `mur-mcp gc` saves them"
     with explained("the job's changes could not be saved", remedy):
-        record = await in_own_thread(
-            isolated.save, machine.home, folder, machine.settings.spare_copies_max_bytes
-        )
+        most_bytes = machine.settings.spare_copies_max_bytes
+        record = await in_own_thread(isolated.save, machine.home, folder, most_bytes)
     return record.summary if record else None
 
 
@@ -189,14 +236,9 @@ def _require_unmoved(cwd: Path) -> None:
         raise MurError("E-ARG-004", f"cwd {cwd} now leads elsewhere, through a symbolic link")
 
 
-def _top_of(cwd: Path) -> Path:
-    """A repository that is the home folder, or lies above it, is no project."""
-    top = next((folder for folder in (cwd, *cwd.parents) if os.path.lexists(folder / ".git")), cwd)
-    return cwd if top != cwd and Path.home().resolve().is_relative_to(top) else top
-
-
 def _in_copy(owner: Path, record: Record, cwd: Path, tmp: Path) -> Placement:
-    base, project, root = record.base, record.project, JobFolder(owner).work
+    assert record.copy
+    base, project, root = record.copy.base, record.project, JobFolder(owner).work
     seen_at = project if base.remapped else root
     placement = Placement(cwd, tmp, (root, owner / "layers"), base.size, project=project, copy=seen_at)
     placement = replace(placement, work=placement.counterpart(cwd))
@@ -208,7 +250,8 @@ def _in_copy(owner: Path, record: Record, cwd: Path, tmp: Path) -> Placement:
         overlays = [
             Overlay(project / path, source, isolated.layer_of(owner, project, path))
             for path, source in shared.items()
-            if _is_real_folder(root / path)
+            # A job before this one may have removed the folder, and made its own.
+            if _is_real_folder(root / path) and not any((root / path).iterdir())
         ]
         return replace(placement, mounts=(Bind(project, root), *overlays, *mounts))
     # Closing a repository that is the home folder would close the toolchains too.

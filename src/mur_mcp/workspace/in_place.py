@@ -1,0 +1,437 @@
+"""The record of jobs that work in the user's own folder: a snapshot before them, and one after.
+
+It says what changed while they ran, and cannot say who changed it. Git's hooks and config are guarded apart
+from that, since they must be put back whether or not the project is small enough to record.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import anyio
+
+from mur_mcp.config.capabilities import DenyList
+from mur_mcp.config.home import Home
+from mur_mcp.errors import MurError, warning
+from mur_mcp.files import locked, write_whole
+from mur_mcp.workspace.changes import (
+    Changes,
+    ChangeSet,
+    Record,
+    Watch,
+    cache_around,
+    described,
+    diff_file,
+    few,
+    guard_file,
+    hold,
+    later_warning,
+    load_kept,
+    load_record,
+    open_guards,
+    record_numbers,
+    store_kept,
+    write_diff,
+)
+from mur_mcp.workspace.git import (
+    WATCHED_REFS,
+    Git,
+    Guard,
+    Repository,
+    inodes,
+    moved_refs,
+)
+from mur_mcp.workspace.snapshot import (
+    MOST_SMALL_BYTES,
+    UNKEPT,
+    ProjectScanner,
+    Snapshot,
+    Stats,
+    Version,
+    attributes_of,
+    is_among,
+    is_file,
+    is_folder,
+    joined,
+)
+from mur_mcp.workspace.store import (
+    Contents,
+    explained,
+    in_own_thread,
+    project_contents,
+    store_folder,
+)
+
+MOST_FILES, MOST_BYTES = 200_000, 2 << 30
+_MOST_FINGERPRINTED = 2000
+
+
+class PastTheBound(Exception):
+    """The project is too large to record."""
+
+
+class _Scanner(ProjectScanner):
+    """Leaves out what is denied, and asks git what is ignored only when the answer may have changed.
+
+    Given the snapshot from `before` the jobs, it keeps all that this held, however it has grown.
+    """
+
+    def __init__(
+        self, contents: Contents, home: Home, project: Path, deny: Iterable[str], before: Snapshot | None
+    ) -> None:
+        super().__init__(contents, home, project, "in place")
+        self._denied, self._before = DenyList(deny, project), before
+        places = (*self._denied.paths, *self._denied.roots)
+        self._denies = any(
+            project.is_relative_to(each) or Path(each).is_relative_to(project) for each in places
+        )
+        self._files = self._bytes = self._read_bytes = 0
+        self._answers, self._marks = contents.folder / "ignored.json", set[str]()
+        self._known_marks: set[str] = set()
+        with suppress(OSError, ValueError):
+            self._known_marks, self.ignored, self.wholly_ignored = map(
+                set, json.loads(self._answers.read_bytes())
+            )
+
+    def take(self, start: str) -> Snapshot:
+        if start or not self._is_known(".git/index", ".git/info/exclude"):
+            self.ask_git()
+        # Finding out by reading would take long, and fill the store.
+        if not self._before and not self.contents.has_seen(self.tree, start):
+            self._measure(start)
+        snapshot = self.scan(start)
+        if self.checkouts and not start:
+            # Only git knows of a git folder that has another name, so that has it asked each time.
+            self._marks -= {f"{os.path.relpath(each, self.root)}/" for each in self.left_out}
+            answers = (self._marks, self.ignored, self.wholly_ignored)
+            write_whole(self._answers, json.dumps(list(map(list, answers))).encode())
+        return snapshot
+
+    def _measure(self, start: str) -> None:
+        pending = [start]
+        while pending:
+            with suppress(OSError):
+                for name, found in self.listed(folder := pending.pop())[1].items():
+                    pending += [joined(folder, name)] * is_folder(self.stand_in(joined(folder, name), found))
+        self._files = self._bytes = 0
+
+    def _is_known(self, *paths: str) -> bool:
+        """Whether these are as they were when git was last asked."""
+        marks = {"asked"}
+        for path in paths:
+            with suppress(OSError):
+                found = os.lstat(f"{self.root}/{path}")
+                marks.add(f"{path} {found.st_ino} {found.st_ctime_ns}")
+        self._marks |= marks
+        return marks <= self._known_marks
+
+    def ask_git(self) -> None:
+        if not self.checkouts:
+            self.ignored, self.wholly_ignored = set(), set()
+        super().ask_git()
+
+    def must_ask_git(self, folder: str, files: Stats, folders: Stats) -> bool:
+        large = [name for name, found in files.items() if found.st_size > MOST_SMALL_BYTES]
+        marks = {f"{joined(folder, name)}/" for name in (*folders, *large)}
+        self._marks |= marks
+        has_rules = ".gitignore" in files and not self._is_known(joined(folder, ".gitignore"))
+        return bool(self.checkouts) or has_rules or not marks <= self._known_marks
+
+    def listed(self, folder: str) -> tuple[Stats, Stats]:
+        files, folders = super().listed(folder)
+        for listing in (files, folders) if self._denies else ():
+            for name in list(listing):
+                if self._denied.closes(f"{self.root}/{joined(folder, name)}", listing is folders):
+                    del listing[name]
+        size = sum(found.st_size for found in files.values())
+        for name in (
+            [n for n in files if files[n].st_size > MOST_SMALL_BYTES] if size > MOST_SMALL_BYTES else ()
+        ):
+            if is_among(path := joined(folder, name), self.ignored) and not is_file(self._held(path)):
+                folders[name] = files.pop(name)
+                size -= folders[name].st_size
+        self._files, self._bytes = self._files + len(files) + 1, self._bytes + size
+        if not self._before and (self._files > MOST_FILES or self._bytes > MOST_BYTES):
+            raise PastTheBound
+        return files, folders
+
+    def stand_in(self, path: str, found: os.stat_result) -> Version:
+        source = f"{self.root}/{path}"
+        if not is_folder(Version(found.st_mode)):
+            self.large[path] = found.st_mode
+            return self.unread(found)
+        entry = super().stand_in(path, found)
+        if entry.kind == UNKEPT and not is_folder(self._held(path)):
+            return Version(UNKEPT, f"{_fingerprint(source)}/")
+        return Version(found.st_mode & ~0o7000, attributes=attributes_of(source, found))
+
+    def read(self, path: str, found: os.stat_result, folder: int) -> Version | None:
+        self._read_bytes += found.st_size
+        if self._before and self._read_bytes > MOST_BYTES:
+            self._read_bytes -= found.st_size
+            return self.unread(found)
+        entry = super().read(path, found, folder)
+        return entry and entry._replace(attributes=attributes_of(f"{self.root}/{path}", found))
+
+    def unread(self, found: os.stat_result) -> Version:
+        return Version(UNKEPT, f"{found.st_ino} {found.st_mtime_ns} {found.st_size}")
+
+    def _held(self, path: str) -> Version | None:
+        return self._before.at(path) if self._before else None
+
+
+def _fingerprint(folder: str) -> int:
+    """Changes when a large folder is replaced, or a package in it is. Caches in it do not count."""
+    marks = []
+    for place in (folder, *map(str, Path(folder).glob("lib/*/site-packages"))):
+        with suppress(OSError), os.scandir(place) as entries:
+            for entry in islice(entries, _MOST_FINGERPRINTED):
+                if not entry.name.startswith((".", "__pycache__")):
+                    found = entry.stat(follow_symlinks=False)
+                    is_folder_here = entry.is_dir(follow_symlinks=False)
+                    marks.append(
+                        (
+                            entry.name,
+                            found.st_ino,
+                            0 if is_folder_here and place != folder else found.st_mtime_ns,
+                        )
+                    )
+    return zlib.crc32(ascii(sorted(marks)).encode())
+
+
+@dataclass(frozen=True)
+class _Look:
+    """What a scan found. With no snapshot, `problem` says why there will be no undo."""
+
+    project: Path
+    snapshot: str | None
+    repositories: tuple[str, ...]
+    unkept: tuple[str, ...] = ()
+    problem: str | None = None
+
+
+def project_of(cwd: Path) -> Path:
+    """The nearest folder with a `.git`, unless that is the home folder or lies above it."""
+    top = next((folder for folder in (cwd, *cwd.parents) if os.path.lexists(folder / ".git")), cwd)
+    return cwd if top != cwd and Path.home().resolve().is_relative_to(top) else top
+
+
+def _scan(
+    contents: Contents, home: Home, project: Path, cwd: Path, deny: Iterable[str], before: str | None
+) -> _Look:
+    scanner = _Scanner(contents, home, project, deny, None if before is None else Snapshot(contents, before))
+    start = "" if cwd == project else str(cwd.relative_to(project))
+    try:
+        snapshot = scanner.take(start).id if before is None or cwd.is_dir() else ""
+    except PastTheBound:
+        contents.forget_seen(lambda tree: tree != scanner.tree)
+        what = f"there is no undo in {cwd}: it holds over {MOST_FILES:,} files or {MOST_BYTES >> 30} GiB"
+        problem = warning(
+            "W-GIT-001", f"{what} that git does not ignore", "pass a smaller cwd, or ignore more"
+        )
+        return _Look(project, None, tuple(set(scanner.repositories)), problem=problem)
+    unkept = tuple(path for path in sorted(scanner.large) if not cache_around(path))
+    return _Look(project, snapshot, tuple(set(scanner.repositories)), unkept)
+
+
+def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
+    project = cwd
+    try:
+        with explained(f"there is no undo for jobs in {cwd}", "mend that"):
+            project = cwd if project_of(cwd) == cwd else Repository.for_copy(cwd).top
+            with project_contents(home, project) as contents:
+                hold(contents.folder, folder)
+                return _scan(contents, home, project, cwd, deny, None)
+    except MurError as error:
+        what = error.what if error.code == "E-GIT-001" else f"there is no undo: {error.what}"
+        return _Look(project, None, ("",), problem=warning("W-GIT-001", what, error.remedy))
+
+
+def _begin(home: Home, folder: Path, span: "Span", look: _Look) -> tuple[Record, Guard]:
+    number, cwd = max(record_numbers(folder), default=0) + 1, span.cwd
+    tops = {str(project_of(cwd)), *(str(look.project / each) for each in look.repositories)}
+    guard = Guard(folder, (cwd, *span.git_folders), sorted(tops))
+    guard.files, git_dirs = guard.now()
+    # What a job that is still running has planted is not the user's.
+    for other in open_guards(home).values():
+        theirs = {path for path in guard.files if other.covers(path) and is_among(path, other.private)}
+        guard.files = {path: found for path, found in guard.files.items() if path not in theirs}
+        guard.files |= {
+            p: found for p, found in other.files.items() if guard.covers(p) and is_among(p, git_dirs)
+        }
+    for index, git_dir in enumerate(filter(guard.covers, git_dirs)):
+        guard.private[git_dir] = folder / f"git/{number}-{index}", inodes(git_dir)
+    for made in (folder / "git", home.private / "guards"):
+        made.mkdir(parents=True, exist_ok=True)
+    store_kept(guard_file(home, folder, number), guard)
+    refs = Git(cwd).refs(*WATCHED_REFS) if git_dirs and look.snapshot is not None else {}
+    repositories = tuple(each for each in look.repositories if os.path.lexists(look.project / each / ".git"))
+    changes = ChangeSet(look.snapshot or "", look.snapshot or "")
+    record = Record(look.project, cwd, Changes(number, diffstat=None), changes, unkept=look.unkept)
+    record.watch = Watch(span.deny, repositories, refs, look.snapshot is not None)
+    if look.snapshot is not None:
+        hold(store_folder(home, look.project), folder)
+    record.write(folder)
+    return record, guard
+
+
+def _guard(home: Home, folder: Path, record: Record, guard: Guard) -> None:
+    if guard.is_disturbed():
+        from mur_mcp.workspace.guard import take_back  # only a job that wrote there needs it
+
+        with locked(home.private / "guards"):
+            # An approval may have changed it since.
+            stored = open_guards(home).get(guard_file(home, folder, record.summary.number), guard)
+            record.held_back |= take_back(home, replace(stored, tops=guard.tops))
+
+
+def finish(home: Home, folder: Path, number: int, *, is_late: bool = False) -> tuple[Record, _Look | None]:
+    """Ends the record of jobs that are gone. Any server may do it, for one that died."""
+    with locked(folder):
+        record, look = load_record(folder, number), None
+        assert record
+        if not (watch := record.watch):
+            return record, None
+        file = guard_file(home, folder, number)
+        guard = load_kept(file, Guard) if file.exists() else Guard(folder, (), [])
+        # First, since the scan runs git.
+        _guard(home, folder, record, guard)
+        if record.held_back:
+            record.write(folder)
+        notes = []
+        if watch.has_snapshot:
+            with project_contents(home, record.project) as contents:
+                look = _scan(contents, home, record.project, record.cwd, watch.deny, record.changes.before)
+                if made := {str(record.project / each) for each in look.repositories} - set(guard.tops):
+                    _guard(home, folder, record, replace(guard, tops=[*guard.tops, *made]))
+                notes = _describe(folder, record, contents, look.snapshot or "")
+                contents.flush()
+            notes += _lost_repositories(record, watch) or moved_refs(record.cwd, watch.refs)
+        if is_late and record.summary.state:
+            notes.append("these changes were recorded after the job's end, so they may hold later edits too")
+        record.summary = replace(record.summary, notes=tuple(notes), warnings=_warnings(record))
+        record.watch = None
+        record.write(folder)
+        file.unlink(missing_ok=True)
+    return record, look
+
+
+def _describe(folder: Path, record: Record, contents: Contents, after: str) -> list[str]:
+    """Sets the record's changes. Returns the notes on what they lack."""
+    changes = ChangeSet(record.changes.before, after)
+    paths = changes.paths(contents)
+    record.changes = replace(changes, ignored=tuple(sorted(set(filter(None, map(cache_around, paths))))))
+    if paths := {path: change for path, change in paths.items() if not cache_around(path)}:
+        summary = described(record.summary, paths, record.project, "applied")
+        diffstat = write_diff(paths, contents, diff_file(folder, summary.number), binaries=False)
+        folders = f"{summary.count} folder{'s' * (summary.count > 1)} changed"
+        record.summary = replace(summary, diffstat=folders if diffstat == "no changes" else diffstat)
+    lacking: dict[str, list[str]] = {"removed": [], "changed or replaced": [], "made": []}
+    for path, (old, new, *_) in changes.unkept(contents).items():
+        if not cache_around(path):
+            name = path + "/" * any(side and side.content.endswith("/") for side in (old, new))
+            lacking["removed" if not new else "changed or replaced" if old else "made"].append(name)
+    return [
+        f"undo does not cover {few(names)}: {happened} while the job ran, and not kept (large or unreadable)"
+        for happened, names in lacking.items()
+        if names
+    ]
+
+
+def _lost_repositories(record: Record, watch: Watch) -> list[str]:
+    entries = (joined(each, ".git") for each in sorted(watch.repositories))
+    gone = [entry for entry in entries if not os.path.lexists(record.project / entry)]
+    return [f"undo does not cover {few(gone)}: removed while the job ran, and never kept"] if gone else []
+
+
+def _warnings(record: Record) -> tuple[str, ...]:
+    found = []
+    if later := record.summary.runs_later:
+        found.append(later_warning(later, f"changed in {record.project} while a job ran there"))
+    if record.held_back:
+        names = [path.removeprefix(f"{record.project}/") for path in sorted(record.held_back)]
+        what = f"changes to {few(names)} were held back, since git would run them unconfined"
+        found.append(
+            warning("W-RUN-001", what, f"if they are wanted, apply with paths {json.dumps(names[:6])}")
+        )
+    return tuple(found)
+
+
+# By group, and by the folder of each job or fleet that has joined one.
+_spans: "WeakValueDictionary[object, Span]" = WeakValueDictionary()
+
+
+class Span:
+    """The jobs of one group in one folder. Those that overlap share a record, which the last one out ends."""
+
+    def __init__(self, home: Home, cwd: Path, git_folders: tuple[Path, ...], deny: tuple[str, ...]) -> None:
+        self._home, self.cwd, self.git_folders, self.deny = home, cwd, git_folders, deny
+        self._turn, self._jobs, self._scans = anyio.Lock(), 0, 0
+        self._latest: _Look | None = None
+        self._open: tuple[Path, Record, Guard] | None = None
+
+    @classmethod
+    def of(
+        cls, home: Home, group: str | None, cwd: Path, git_folders: tuple[Path, ...], deny: tuple[str, ...]
+    ) -> "Span":
+        span = cls(home, cwd, git_folders, deny)
+        return _spans.setdefault((home, group, cwd, deny), span) if group else span
+
+    @staticmethod
+    def joined_by(folder: Path | None) -> "Span | None":
+        span = _spans.get(folder)
+        return span if span and span._open else None
+
+    async def prepare(self, folder: Path) -> str | None:
+        """Returns why there will be no undo, if so."""
+        arrived = self._scans
+        async with self._turn:
+            return (await self._look(folder, arrived)).problem
+
+    async def join(self, folder: Path, warn: Callable[[str], None]) -> tuple[Path, Record, Guard]:
+        """Returns the record that the job in `folder` is part of, and the folder in which that lies."""
+        arrived = self._scans
+        async with self._turn:
+            look = await self._look(folder, arrived)
+            if not self._open:
+                with explained("the job's record cannot be begun", "mend that, then resume the job"):
+                    self._open = folder, *await in_own_thread(_begin, self._home, folder, self, look)
+            self._jobs, _spans[folder] = self._jobs + 1, self
+        if look.problem:
+            warn(look.problem)
+        return self._open
+
+    async def leave(self) -> Changes | None:
+        """Git's files are put back for each job. Only the last one out gets the changes."""
+        self._jobs -= 1
+        async with self._turn:
+            if not self._open:
+                return None
+            folder, record, guard = self._open
+            if self._jobs:
+                await in_own_thread(self._guard_between, folder, record, guard)
+                return None
+            self._open = None
+            record, look = await in_own_thread(finish, self._home, folder, record.summary.number)
+            if look:
+                self._latest, self._scans = look, self._scans + 1
+        return record.summary
+
+    def _guard_between(self, folder: Path, record: Record, guard: Guard) -> None:
+        known = dict(record.held_back)
+        _guard(self._home, folder, record, guard)
+        if record.held_back != known:
+            record.write(folder)
+
+    async def _look(self, folder: Path, arrived: int) -> _Look:
+        """A scan that ended while the caller waited for its turn is as good as a new one."""
+        if not self._latest or (self._scans == arrived and not self._open):
+            self._latest = await in_own_thread(_look, self._home, folder, self.cwd, self.deny)
+            self._scans += 1
+        return self._latest
