@@ -87,7 +87,10 @@ class _Attempt:
         """Finds the job its files, confines it, and runs its capsule."""
         spec, machine, folder, sandbox = self.spec, self.machine, self.folder, None
         await self._await_approval()
-        placement = await self.workspace.open(self._put_on_record)
+        files = spec.capsule.manifest.capabilities.filesystem
+        placement = await self.workspace.open(
+            self._put_on_record, deny=files.deny + spec.secrets.files, read_only="." in files.read_only
+        )
         try:
             async with AsyncExitStack() as stack:
                 gauge, given = (
@@ -117,8 +120,8 @@ class _Attempt:
             wanted = ", ".join(f"{kind} {quoted(value)}" for kind, value in question.grants.pairs())
             raise Refusal(f"the grants were not approved: {wanted}", answer.text or "go on without them")
 
-    async def _put_on_record(self, number: int, project: Path) -> None:
-        self.host.emit(WorkspaceOpened(number, project))
+    async def _put_on_record(self, folder: Path, number: int, project: Path) -> None:
+        self.host.emit(WorkspaceOpened(folder, number, project))
         await self.host.recorded()
 
     def _verdict(self, interruption: Stop | Settlement | None) -> Settlement:

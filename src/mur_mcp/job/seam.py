@@ -199,6 +199,8 @@ class Warned:
 class WorkspaceOpened:
     """The job is about to get its files, and their record must be in the store first."""
 
+    # Where the record lies. Jobs that share a change set name the first one's folder.
+    folder: Path
     number: int
     project: Path
 
