@@ -28,6 +28,9 @@ class Person:
     def cancel(self, *arguments):
         return self._portal.call(self.supervisor.cancel, *arguments)
 
+    def do(self, verb, *arguments, **options):
+        return self._portal.call(partial(getattr(self.supervisor, verb), *arguments, **options))
+
     def why_no_resume(self, run_id, job=None, failed=False):
         def ask(store):
             run = store.run(run_id)

@@ -15,7 +15,7 @@ def test_two_calls_give_the_verdict_on_200_jobs_and_paging_loses_none(server):
     tasks = [f"seq 300; echo end of {n}; exit {int(n % 10 == 7)}" for n in range(200)]
     status = server.status(server.start(*tasks), wait_seconds=45)
     assert (status["state"], status["counts"]) == ("failed", {"done": 180, "failed": 20})
-    assert server.text.startswith(f"run {status['run_id']} — state: failed, liveness: n/a")
+    assert server.text.startswith(f"run {status['run_id']} — state: failed")
     assert [job["job"] for job in status["jobs"][:5]] == [7, 17, 27, 37, 47]
     assert status["jobs_left"] == 200 - len(status["jobs"])
     jobs = server.all_jobs(status["run_id"])
@@ -197,10 +197,10 @@ def test_files_that_later_run_unconfined_are_flagged(server, mur):
     mur.repository({"a": "1"})
     server.run("echo 2 > a; git -c user.name=a -c user.email=a@b commit -qam a", cwd=mur.project)
     assert "W-RUN-001" not in server.text
-    warning = server.run("echo x > .git/hooks/pre-push; echo {} > .mcp.json", cwd=mur.project)["warnings"][-1]
-    assert "W-RUN-001" in warning
-    assert ".git/hooks/pre-push" in warning
-    assert ".mcp.json" in warning
+    status = server.run("echo x > .git/hooks/pre-push; echo {} > .mcp.json", cwd=mur.project)
+    flagged = " ".join(text for text in status["warnings"] if "W-RUN-001" in text)
+    assert ".git/hooks/pre-push" in flagged
+    assert ".mcp.json" in flagged
 
 
 def test_one_jobs_failure_to_start_touches_no_other(server, mur):

@@ -25,8 +25,8 @@ def test_a_follower_tests_its_leaders_changes_and_they_are_applied(server, mur):
     assert mur.cli("apply", run_id, "--job", "0", "--json")["already_applied"] == 1
 
 
-def test_apply_refuses_work_that_is_unfinished_not_isolated_or_outside_the_roots(server, mur):
-    assert "not isolated" in server.error("mur_job_apply", run_id=server.job("true")["run_id"])
+def test_apply_refuses_work_that_is_unfinished_empty_or_outside_the_roots(server, mur):
+    assert "no changes on record" in server.error("mur_job_apply", run_id=server.job("true")["run_id"])
     run_id = server.start("touch new; echo up; sleep 600", cwd=mur.project, isolation="copy")
     server.output(run_id, offset=0, wait_seconds=45)
     assert "still at work" in server.error("mur_job_apply", run_id=run_id)
@@ -61,8 +61,10 @@ def test_gc_spares_work_that_cannot_be_saved_until_it_can(server, mur):
     assert f"kept run {job['run_id']}" in mur.cli("gc", "--keep", "0")
     assert server.output(job["run_id"], file="f") == "only copy\n"
     mur.git("branch", "-D", "mur-mcp")
-    until(lambda: mur.cli("gc", "--keep", "0", "--json") == {"removed": 1})
+    until(lambda: mur.cli("gc", "--keep", "0") and mur.git("branch", "--list", "mur-mcp/*"))
     assert mur.git("show", f"{mur.git('branch', '--list', 'mur-mcp/*')}:f") == "only copy"
+    server.call("mur_job_apply", run_id=job["run_id"])
+    assert mur.cli("gc", "--keep", "0", "--json")["removed"] == 1
 
 
 def test_a_runs_jobs_share_what_they_write_to_tmp(server):

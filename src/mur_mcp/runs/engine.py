@@ -2,8 +2,9 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,9 @@ from mur_mcp.runs.scheduling.batch import Batch, jobs_to_rerun
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.state_machine import Held
 from mur_mcp.runs.store import JobRecord, Owner, RunRecord, RunWriter, Store
+from mur_mcp.workspace.workspace import prepare
+
+_HANDLE_SECS = 0.7
 
 
 class Engine:
@@ -110,7 +114,7 @@ class Engine:
             writer = await roster.add(plan.run_id, folder, plan.request, graph.jobs, await self._owner(plan))
         return self._drive(plan, graph, writer, self.home.runs / folder, launcher) if writer else None
 
-    async def take_over(self, run: RunRecord, plan: Plan, again: Rerun) -> None:
+    async def take_over(self, run: RunRecord, plan: Plan, again: Rerun) -> Plan:
         graph = JobGraph([] if run.fleet else [job.request for job in self.store.jobs(run.key)])
         with anyio.CancelScope(shield=True):
             writer = await self.store.roster.claim(run, await self._owner(plan))
@@ -119,7 +123,36 @@ class Engine:
         writer.set_run(request=plan.request.model_dump_json())
         # What a dead owner left unfinished. Those that are to run again are queued next.
         writer.stop_jobs(stop_for("server_exit", plan.request.via, run.id), at=run.owner.beat_wall)
-        self._drive(plan, graph, writer, run.folder, None, run.cost_usd or 0, again)
+        driver = self._drive(plan, graph, writer, run.folder, None, run.cost_usd or 0, again)
+        # The others go on from the snapshot that they had.
+        new = [job.request for job in again.jobs if job.attempt == 1 and not job.started]
+        return plan if run.fleet else await self.prepare(driver, plan, new)
+
+    async def prepare(self, driver: RunDriver, plan: Plan, jobs: Sequence[JobRequest]) -> Plan:
+        """Takes the snapshots that the jobs start from, now and not when their turn comes.
+
+        Returns the plan with the warnings that this gave before the handle was due.
+        """
+        warnings, over, reporter = list[str](), anyio.Event(), driver.reporter
+        wanted = {job.cwd: [job.agent] for job in reversed(jobs) if job.cwd}
+        wanted = {plan.request.cwd: [*plan.capsules]} if plan.fleet and plan.request.cwd else wanted
+        if not wanted or plan.catalog.settings.executor.ray:
+            return plan
+
+        async def take_snapshots() -> None:
+            # What goes wrong here goes wrong again for the job, which reports it.
+            with driver.preparing, suppress(MurError, OSError):
+                for cwd, agents in reversed(wanted.items()):
+                    place = reporter.place(plan, cwd, None if plan.fleet else 0)
+                    for text in await prepare(self.machine, place, reporter.folder, plan.denied(*agents)):
+                        warnings.append(text)
+                        reporter.warn(text)
+            over.set()
+
+        self.tasks.start_soon(take_snapshots)
+        with anyio.move_on_after(_HANDLE_SECS - (time.time_ns() - plan.called_ns) / 1e9):
+            await over.wait()
+        return replace(plan, warnings=[*warnings, *plan.warnings])
 
     async def leave(self, grace: float) -> None:
         """Settles every run as `server_exit`, then gives their jobs `grace` seconds to end in order."""

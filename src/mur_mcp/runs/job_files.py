@@ -1,21 +1,29 @@
-"""The files that a job made: opening one, and applying an isolated job's changes to the user's folder."""
+"""The files that a job made: opening one, and applying, undoing or discarding its changes."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import anyio
+
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.cwd import checked_cwd
-from mur_mcp.errors import MurError
+from mur_mcp.errors import MurError, Refusal
 from mur_mcp.job.machine import Machine
 from mur_mcp.records.text import fitting_items, fitting_warnings, short_line
 from mur_mcp.runs.replies.types import AppliedChanges
+from mur_mcp.runs.request import Via
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
-from mur_mcp.runs.store.records import shared_tmp
+from mur_mcp.runs.store.records import UNKNOWN, ChangeRecord, shared_tmp
+from mur_mcp.runs.upkeep import save_set
 from mur_mcp.sandbox.policy import tmp_layer_files
+from mur_mcp.workspace.applying import Applied, apply, needs_approval, undo
+from mur_mcp.workspace.changes import few
 from mur_mcp.workspace.job_files import open_job_file
-from mur_mcp.workspace.kept import KeptChanges
+from mur_mcp.workspace.kept import collect_copies
 
 
 def open_file(store: Store, run: RunRecord, job: JobRecord, name: str) -> Callable[[], BinaryIO]:
@@ -25,47 +33,233 @@ def open_file(store: Store, run: RunRecord, job: JobRecord, name: str) -> Callab
     return cast(Callable[[], BinaryIO], partial(open_job_file, store.home, name, folder, tmp))
 
 
-async def apply_changes(
-    store: Store, machine: Machine, catalog: Catalog, run: RunRecord, chosen: int | str | None
-) -> AppliedChanges:
-    if store.request(run).isolation == "none":
-        what = f"run {run.id} was not isolated, so it has no changes to apply"
-        raise MurError("E-ARG-006", what, "its jobs wrote in their own cwd; pass isolation next time")
-    number = _job_to_apply(store, run, chosen)
-    kept, warnings = KeptChanges(machine, job_folder(run.folder, number).root), []
-    checked_cwd(str(kept.project), catalog.home, catalog.settings.roots)
-    if any(each.job == number for each in store.change_sets(run, only_open=True)):
-        try:
-            store.writer(run).changes_saved(number, await kept.save())
-        except MurError as error:
-            warnings.append(str(error))  # work whose branch cannot be made can still be applied
-    applied = await kept.apply()
-    reply: AppliedChanges = {
-        "run_id": run.id,
-        "cwd": short_line(str(kept.project), 1000) or "",
-        "files": fitting_items(applied.files, 3500),
-        "files_count": len(applied.files),
-        "already_applied": applied.unchanged,
-    }
-    warnings += applied.warnings
-    state = run.state if number is None else store.job(run, number).state
-    if state != "done":
-        how = "its server died" if state in UNFINISHED else f"it is {state}"
-        warnings.append(f"⚠ these are the changes of work that did not end as done: {how}")
-    if number is not None:
-        reply["job"] = number
-    if warnings:
-        reply["warnings"] = fitting_warnings(warnings, 2500)
-    return reply
+@contextmanager
+def _naming(alternatives: str | None) -> Iterator[None]:
+    """A conflict with another alternative is mended by undoing that one."""
+    try:
+        yield
+    except MurError as error:
+        if alternatives and error.code == "E-GIT-002":
+            raise MurError(error.code, error.what, f"nothing was changed; {alternatives}") from None
+        raise
 
 
-def _job_to_apply(store: Store, run: RunRecord, chosen: int | str | None) -> int | None:
-    """None for a fleet, whose members share one copy."""
-    total = sum(store.counts(run.key).values())
-    if not run.fleet and chosen is None and total > 1:
-        raise MurError("E-ARG-001", f"run {run.id} has {total} jobs, each with its own changes", "pass job")
-    job = None if run.fleet else store.job(run, chosen or 0)
-    if run.live and (job is None or job.state in UNFINISHED):
-        what = f"{job.label if job else 'the fleet'} is still at work"
-        raise MurError("E-ARG-006", what, "wait for it to end, or cancel it first")
-    return job.job if job else None
+class RunChanges:
+    """One caller's apply, undo or discard of a run's change sets.
+
+    It chooses the sets, has the workspace merge them, and keeps the store's word on each true.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        machine: Machine,
+        via: Via,
+        run: RunRecord,
+        job: int | str | None,
+        attempt: int | None,
+    ) -> None:
+        self._store, self._machine, self._via, self._run, self._attempt = store, machine, via, run, attempt
+        self._in_place = store.request(run).isolation == "none"
+        self._total = sum(store.counts(run.key).values())
+        job = 0 if job is None and self._total == 1 else job
+        self._job = None if job is None or run.fleet else store.job(run, job)
+        self._warnings: list[str] = []
+
+    async def needing_approval(self, catalog: Catalog, paths: Sequence[str] | None) -> tuple[str, ...]:
+        if self._via == "cli":
+            return ()
+        sets = await self._to_apply(catalog, paths)
+        with _naming(await self._mixed_with(sets[-1])):
+            return await needs_approval(self._machine, [each.kept(self._machine) for each in sets], paths)
+
+    async def apply(self, catalog: Catalog, paths: Sequence[str] | None, approved: bool) -> AppliedChanges:
+        if not approved and (files := await self.needing_approval(catalog, paths)):
+            chosen = "".join(f" --path={shlex.quote(path)}" for path in paths or ())
+            what = f"{few(files)} would later run unconfined, so a person must approve; nothing was changed"
+            raise Refusal(
+                what, f"they read the diff, and run: {self._call('apply', self._job, 'cli')}{chosen}"
+            )
+        sets = await self._to_apply(catalog, paths)
+        kept = [each.kept(self._machine) for each in sets]
+        with _naming(mixed := await self._mixed_with(sets[-1])):
+            applied = await self._merge(
+                sets, apply(self._machine, kept, paths, approved=approved or self._via == "cli")
+            )
+        if mixed and applied.files:
+            self._warnings.append(f"⚠ the folder now holds a mix that no job tested: {mixed}")
+        if not self._in_place and (state := self._ending(sets[0])) != "done":
+            how = "its server died" if state in UNFINISHED else f"it is {state}"
+            self._warnings.append(f"⚠ these are the changes of work that did not end as done: {how}")
+        return self._reply(sets, applied)
+
+    async def undo(self, catalog: Catalog, paths: Sequence[str] | None) -> AppliedChanges:
+        sets = await self._chosen("undo", catalog, paths)
+        if not self._in_place and not (
+            sets := [each for each in sets if each.state not in (None, "unapplied")]
+        ):
+            raise MurError("E-ARG-006", "those changes were never applied", "there is nothing to undo")
+        kept = [each.kept(self._machine) for each in sets]
+        return self._reply(sets, await self._merge(sets, undo(self._machine, kept, paths)))
+
+    async def discard(self) -> int:
+        """Returns the bytes that were kept for them."""
+        sets, size = await self._saved_sets("discard"), 0
+        if any(each.state == "half done" for each in sets):
+            what = "an apply or an undo of those changes was cut short"
+            raise MurError("E-ARG-006", what, f"finish or reverse it first: {self._call('undo', self._job)}")
+        if not (sets := [each for each in sets if each.state != "applied"]):
+            raise MurError(
+                "E-ARG-006", "those changes are in the project", f"undo them: {self._call('undo', self._job)}"
+            )
+        for each in sets:
+            size += await each.kept(self._machine).size()
+            await each.kept(self._machine).discard()
+            await self._store.roster.set_states({each.id: "discarded"})
+        await collect_copies(self._machine)
+        return size
+
+    async def _to_apply(self, catalog: Catalog, paths: Sequence[str] | None) -> list[ChangeRecord]:
+        if not (self._in_place or self._job or self._run.fleet):
+            what = f"run {self._run.id} has {self._total} jobs, each with its own changes"
+            raise MurError("E-ARG-001", what, "pass job")
+        sets = await self._chosen("apply", catalog, paths)
+        # A copy's latest attempt holds the earlier ones' changes.
+        return sets if self._in_place else sets[-1:]
+
+    async def _saved_sets(self, verb: str) -> list[ChangeRecord]:
+        """Oldest first."""
+        run, job = self._run, self._job
+        is_earlier = job and self._attempt and self._attempt < job.attempt
+        if (
+            run.live
+            and (job is None or job.state in UNFINISHED)
+            and not is_earlier
+            and not self._only_serves()
+        ):
+            what = f"{job.label if job else 'the fleet' if run.fleet else 'the run'} is still at work"
+            raise MurError("E-ARG-006", what, "wait for it to end, or cancel it first")
+        if self._attempt and not (job or run.fleet):
+            raise MurError("E-ARG-001", "`attempt` is of one job", "pass job")
+        for record in (each for each in self._sets() if each.open):
+            if run.live and record.in_place:
+                what = (
+                    f"{job.label if job else 'a job'} shares its change set with jobs that are still at work"
+                )
+                raise MurError("E-ARG-006", what, "wait for them to end, or cancel them first")
+            try:
+                await save_set(self._store, self._machine, run, record)
+            except MurError as error:
+                self._warnings.append(str(error))  # work whose branch cannot be made can still be applied
+        if sets := [each for each in self._sets() if each.state != "discarded"]:
+            return sets
+        whose = job.label if job else f"run {run.id}"
+        whose = f"attempt {self._attempt} of {whose}" if self._attempt else whose
+        if self._sets():
+            raise MurError(
+                "E-ARG-006", f"the changes of {whose} were discarded", "resume it to make them anew"
+            )
+        why = next((text for text in run.warnings if text.startswith("warning[W-GIT-001]")), None)
+        remedy = "it changed no file in a cwd" if self._in_place else "it never got its copy"
+        raise MurError("E-ARG-006", f"{whose} has no changes on record to {verb}", why or remedy)
+
+    def _only_serves(self) -> bool:
+        """Whether all but its services have ended, and the whole run is meant."""
+        unfinished = self._store.jobs_in(self._run.key, UNFINISHED)
+        return not (self._job or self._run.fleet) and self._in_place and all(job.ready for job in unfinished)
+
+    def _sets(self) -> list[ChangeRecord]:
+        store, key = self._store, self._run.key
+        sets = store.change_sets(key, self._job.job) if self._job else store.change_sets(key)
+        if self._in_place and not (self._job or self._run.fleet):
+            # A service's set holds all that anybody did while it ran.
+            jobs = store.jobs_numbered(key, [each.job for each in sets if each.job is not None])
+            services = {job.job for job in jobs if job.ready}
+            sets = [each for each in sets if each.job not in services]
+        return [each for each in sets if self._attempt in (None, each.attempt)]
+
+    async def _chosen(self, verb: str, catalog: Catalog, paths: Sequence[str] | None) -> list[ChangeRecord]:
+        if paths is not None and not paths:
+            raise MurError("E-ARG-001", "paths is empty", "name some, or leave it out for all")
+        sets = await self._saved_sets(verb)
+        for project in {each.project for each in sets}:
+            checked_cwd(str(project), catalog.home, catalog.settings.roots)
+        if self._in_place and self._job:
+            others = dict.fromkeys(
+                job for each in sets for job in self._store.makers(each) if job != self._job.job
+            )
+            if others:
+                shared = few([str(job) for job in others])
+                self._warnings.append(
+                    f"this covers the jobs that ran beside it too, since they share its set: {shared}"
+                )
+        return sets
+
+    async def _merge(self, sets: Sequence[ChangeRecord], merging: Coroutine[None, None, Applied]) -> Applied:
+        """The mark lands first, so that after a kill each set's own record is asked."""
+        roster = self._store.roster
+        with closing(merging):
+            await roster.set_states(dict.fromkeys((each.id for each in sets), UNKNOWN))
+            try:
+                return await merging
+            finally:
+                with anyio.CancelScope(shield=True), suppress(MurError):
+                    states = {each.id: each.kept(self._machine).summary().state for each in sets}
+                    await roster.set_states(
+                        {key: state for key, state in states.items() if state != "half done"}
+                    )
+
+    async def _mixed_with(self, record: ChangeRecord) -> str | None:
+        """Names the applied alternatives of the same run that touch the same files, and how to undo them."""
+        sets = [] if record.in_place else self._store.change_sets(self._run.key)
+        others = [
+            each for each in sets if each.job != record.job and each.state in ("applied", "partly applied")
+        ]
+        kept, files, jobs = record.kept(self._machine), set[str](), {}
+        touched = await kept.touched() if others else set()
+        for other in reversed(others):
+            both = touched & await (theirs := other.kept(self._machine)).touched()
+            if both and other.job is not None and not (kept.includes(theirs) or theirs.includes(kept)):
+                files |= both
+                jobs[other.job] = self._store.job(self._run, other.job)
+        named = list(jobs.values())[:3]
+        who, undoing = (
+            " and ".join(job.label for job in named),
+            "; ".join(self._call("undo", job) for job in named),
+        )
+        return (
+            f"{who}, already applied, changed {few(sorted(files))} too; undo that: {undoing}"
+            if jobs
+            else None
+        )
+
+    def _ending(self, record: ChangeRecord) -> str:
+        if not self._job:
+            return self._run.state
+        attempts = (*self._store.earlier_attempts(self._run.key, self._job.job), self._job)
+        return next((each.state for each in attempts if each.attempt == record.attempt), self._job.state)
+
+    def _call(self, verb: str, job: JobRecord | None, via: Via | None = None) -> str:
+        attempt = self._attempt if job is self._job else None
+        given = {"job": job and job.job, "attempt": attempt}.items()
+        if (via or self._via) == "cli":
+            return f"mur-mcp {verb} {self._run.id}" + "".join(
+                f" --{k} {v}" for k, v in given if v is not None
+            )
+        return f"mur_job_{verb} run_id={self._run.id}" + "".join(
+            f" {k}={v}" for k, v in given if v is not None
+        )
+
+    def _reply(self, sets: Sequence[ChangeRecord], applied: Applied) -> AppliedChanges:
+        reply: AppliedChanges = {
+            "run_id": self._run.id,
+            "cwd": short_line(", ".join(dict.fromkeys(str(each.project) for each in sets)), 1000) or "",
+            "files": fitting_items(applied.files, 3500),
+            "files_count": len(applied.files),
+            "already_applied": applied.unchanged,
+        }
+        if self._job:
+            reply["job"] = self._job.job
+        if warnings := [*dict.fromkeys((*applied.warnings, *self._warnings))]:
+            reply["warnings"] = fitting_warnings(warnings, 2500)
+        return reply

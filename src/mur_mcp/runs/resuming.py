@@ -146,7 +146,7 @@ class Resumption:
         plan = await self._plan(again)
         await sweep_dead_servers()
         await upkeep.save_left_work(engine.store, engine.machine, run)
-        await engine.take_over(run, plan, Rerun(again, self.message))
+        plan = await engine.take_over(run, plan, Rerun(again, self.message))
         await engine.store.catch_up()
         return self._handle(plan, again)
 

@@ -15,8 +15,9 @@ from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.job.machine import Clock, open_machine
 from mur_mcp.job.seam import Settlement
-from mur_mcp.runs import job_files, upkeep
+from mur_mcp.runs import upkeep
 from mur_mcp.runs.engine import Engine
+from mur_mcp.runs.job_files import RunChanges
 from mur_mcp.runs.ownership.owners import Answerer, Command, OnChange, answering
 from mur_mcp.runs.planning.planner import Plan
 from mur_mcp.runs.replies.status import StatusReader, dispatched, existing
@@ -45,6 +46,8 @@ _CANCEL_SECS = 15
 _MOST_OUTSIDE = 50
 # What a status spends on saving the changes that a dead server left.
 _SAVE_SECS = 10
+# And what a dispatch does.
+_LATE_SAVE_SECS = 0.5
 _EXIT_GRACE_SECS = 0.15
 
 
@@ -100,8 +103,12 @@ class Supervisor:
         if not self.store.find(run_id):
             graph, plan = JobGraph(jobs), await self.engine.plan(run_id, request, jobs)
             self._check_outside(plan, graph)
-            if await self.engine.start(plan, graph):
-                return dispatched(plan, jobs)
+            # Otherwise this run's changes would join the set that a dead server left open there.
+            for dead in self.store.dead_runs_in_place() if plan.cwds else ():
+                with anyio.move_on_after(_LATE_SAVE_SECS):
+                    await upkeep.save_left_work(self.store, self.machine, dead)
+            if driver := await self.engine.start(plan, graph):
+                return dispatched(await self.engine.prepare(driver, plan, jobs), jobs)
         return existing(self.store.run(run_id), request, jobs)
 
     async def status(
@@ -187,10 +194,43 @@ class Supervisor:
             return f"{error.what} — {error.remedy}"
         return None
 
-    async def apply(self, run_id: str, job: int | str | None = None) -> AppliedChanges:
-        """Merges an isolated job's changes, or a fleet's, into the folder that they were copied from."""
-        run = await self._run(run_id)
-        return await job_files.apply_changes(self.store, self.machine, self.catalog(), run, job)
+    async def apply(
+        self,
+        run_id: str,
+        job: int | str | None = None,
+        *,
+        attempt: int | None = None,
+        paths: Sequence[str] | None = None,
+        approved: bool = False,
+    ) -> AppliedChanges:
+        """Merges an isolated job's changes, or a fleet's, into the project. After an undo, it redoes."""
+        return await (await self._changes(run_id, job, attempt)).apply(self.catalog(), paths, approved)
+
+    async def needs_approval(
+        self,
+        run_id: str,
+        job: int | str | None = None,
+        *,
+        attempt: int | None = None,
+        paths: Sequence[str] | None = None,
+    ) -> tuple[str, ...]:
+        """The files that this caller may apply only with `approved`, which is the person's word."""
+        return await (await self._changes(run_id, job, attempt)).needing_approval(self.catalog(), paths)
+
+    async def undo(
+        self,
+        run_id: str,
+        job: int | str | None = None,
+        *,
+        attempt: int | None = None,
+        paths: Sequence[str] | None = None,
+    ) -> AppliedChanges:
+        """Takes back what changed while a job ran in place, or the apply of an isolated one."""
+        return await (await self._changes(run_id, job, attempt)).undo(self.catalog(), paths)
+
+    async def discard(self, run_id: str, job: int | str | None = None, *, attempt: int | None = None) -> int:
+        """Drops the record of those changes, and returns its size. The project stays as it is."""
+        return await (await self._changes(run_id, job, attempt)).discard()
 
     def questions(self, run_id: str, job: int | str | None = None) -> list[JobRecord]:
         run = self.store.run(run_id)
@@ -209,6 +249,12 @@ class Supervisor:
         """Answers the question that `asker` had when it was read, and no later one."""
         command = answering(self._caller, asker, approved, text, by)
         await self.engine.owners.send(self.store.run(run_id), command)
+
+    async def _changes(self, run_id: str, job: int | str | None, attempt: int | None) -> RunChanges:
+        run = await self._run(run_id)
+        if run.liveness() == "dead":
+            await sweep_dead_servers()
+        return RunChanges(self.store, self.machine, self.via, run, job, attempt)
 
     async def _run(self, run_id: str) -> RunRecord:
         await self.store.catch_up()

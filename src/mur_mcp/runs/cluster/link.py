@@ -30,6 +30,7 @@ from mur_mcp.job.seam import (
     Settlement,
     Steering,
     Stopped,
+    WorkspaceOpened,
 )
 from mur_mcp.job.watchdog import WATCH_AFTER_SECS
 from mur_mcp.models.providers import check_key
@@ -263,6 +264,8 @@ class RemoteJob:
             case Records(files):
                 await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
                 return
+            case WorkspaceOpened():
+                self._host.emit(replace(frame, folder=self._spec.folder))
             case HostCall():
                 self._requests[frame.number] = scope = anyio.CancelScope()
                 helpers.start_soon(self._answer, link, frame, scope)

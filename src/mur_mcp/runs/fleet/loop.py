@@ -11,7 +11,7 @@ from mur_mcp.config.limits import ITERATION_CEILING, Bound
 from mur_mcp.errors import MurError, first_error
 from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.machine import Machine
-from mur_mcp.job.seam import JobSpec, Settlement, Stop, Stopped
+from mur_mcp.job.seam import JobSpec, Settlement, Stop, Stopped, WorkspaceOpened
 from mur_mcp.runs.fleet import steps
 from mur_mcp.runs.fleet.steps import CHECK, BadAnswer, PlanStep, RoundJobs, brief, briefed
 from mur_mcp.runs.planning.planner import CHECK_CAPSULE, Plan
@@ -47,6 +47,7 @@ class FleetLoop:
             place = place_within(launcher.spec.place, launcher.spec.folder, Path(request.cwd))
         else:
             place = self._reporter.place(plan, request.cwd, None)
+        self._place = place
         self._workspace = Workspace(machine, folder, place, self._reporter.warn)
         self._members_place = place_within(place, folder, tmp=None if launcher else shared_tmp(folder))
         self._files: Path
@@ -121,16 +122,18 @@ class FleetLoop:
                 running.extend(deadline.value, Stop.at(deadline))
 
     async def _open_folder(self) -> None:
-        async def on_record(number: int, project: Path) -> None:
-            self._writer.changes_opened(None, self._writer.attempt + 1, number, project)
+        async def on_record(folder: Path, number: int, project: Path) -> None:
+            self._reporter.opened(
+                None, self._writer.attempt + 1, self._place, WorkspaceOpened(folder, number, project)
+            )
             await self._writer.flush()
 
         job_folder(self._reporter.folder, None).create()
-        self._files = (await self._workspace.open(on_record)).on_host
+        self._files = (await self._workspace.open(on_record, self._plan.denied(*self._plan.capsules))).on_host
 
     async def _close_folder(self) -> None:
         if changes := await self._workspace.close():
-            self._reporter.saved(None, changes)
+            self._reporter.saved(self._reporter.folder, changes)
 
     def _take_instruction(self, message: str) -> None:
         self._state.instructions.append(message)

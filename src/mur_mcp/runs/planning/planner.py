@@ -5,6 +5,7 @@ Whatever can be known to be wrong fails here. The result is a Plan, under which 
 
 import json
 import os
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -115,10 +116,16 @@ class Plan:
     warnings: Sequence[str] = ()
     # Stands for this server's environment.
     environ: Mapping[str, str] | None = None
+    called_ns: int = field(default_factory=time.time_ns)
 
     @property
     def billable(self) -> bool:
         return any(capsule.billable or capsule.may_run_fleets for capsule in self.capsules.values())
+
+    def denied(self, *agents: str) -> tuple[str, ...]:
+        """What is closed to any of them, and so stays out of a record."""
+        lists = (self.capsules[name].manifest.capabilities.filesystem.deny for name in agents)
+        return tuple(dict.fromkeys(path for each in (*lists, self.secrets.files) for path in each))
 
     def covers(self, job: JobRequest) -> bool:
         return job.agent in self.capsules and (job.cwd is None or job.cwd in self.cwds)

@@ -176,10 +176,18 @@ class RunReporter:
         if cwd is None:
             return Scratch(shared_tmp(self.folder))
         if plan.request.isolation == "none":
-            return InPlace(plan.cwds[cwd], shared_tmp(self.folder), plan.git_folders[plan.cwds[cwd]])
+            # A node's jobs do not see each other's records.
+            group = None if plan.catalog.settings.executor.ray else self.folder.name
+            return InPlace(plan.cwds[cwd], shared_tmp(self.folder), plan.git_folders[plan.cwds[cwd]], group)
         name = f"{self.run_id.replace('.', '-')}-{self.folder.name[-4:]}/{'fleet' if job is None else job}"
         branch = f"mur-mcp/{name}" if plan.request.isolation == "worktree" else None
-        return Isolated(plan.cwds[cwd], f"{self.folder.name}-{self.writer.attempt}", branch, tuple(follows))
+        return Isolated(
+            plan.cwds[cwd],
+            f"{self.folder.name}-{plan.called_ns}",
+            branch,
+            tuple(follows),
+            called_ns=plan.called_ns,
+        )
 
     def stop_for(self, reason: StopReason, job: int | None = None) -> Stop:
         return stop_for(reason, self.via, self.run_id, job)
@@ -194,8 +202,12 @@ class RunReporter:
             self.writer.set_run(warnings=json.dumps([*self._warnings, *self._planned]))
             self.notify()
 
-    def saved(self, job: int | None, changes: Changes) -> None:
-        self.writer.changes_saved(job, changes)
+    def opened(self, job: int | None, attempt: int, place: Place, record: seam.WorkspaceOpened) -> None:
+        folder, in_place = str(record.folder.relative_to(self.folder)), isinstance(place, InPlace)
+        self.writer.changes_opened(job, attempt, folder, record.number, record.project, in_place)
+
+    def saved(self, folder: Path, changes: Changes) -> None:
+        self.writer.changes_saved(str(folder.relative_to(self.folder)), changes)
         for text in changes.warnings:
             self.warn(text)
 
@@ -304,6 +316,8 @@ class RunningJob(Orders):
         self.question: OpenQuestion | None = None
         self.settlement: Settlement | None = None
         self.likeness: str | None = None
+        # Where its change set lies, which for a shared one is in another job's folder.
+        self._record_folder = spec.folder
         self._began = run.reporter.clock.now()
         self._question_changed = Signal()
         # How many lines were typed and answered, and the terminal's latest words. None of this is stored.
@@ -353,10 +367,11 @@ class RunningJob(Orders):
                 self.run.handle(Reported(self.number, Move.READY))
             case seam.Warned(text):
                 reporter.warn(text)
-            case seam.WorkspaceOpened(number, project):
-                reporter.writer.changes_opened(self.number, self.queued.attempt, number, project)
+            case seam.WorkspaceOpened():
+                self._record_folder = event.folder
+                reporter.opened(self.number, self.queued.attempt, self.spec.place, event)
             case seam.WorkspaceSaved(changes):
-                reporter.saved(self.number, changes)
+                reporter.saved(self._record_folder, changes)
                 self.facts |= {"ignored": changes.ignored} if changes.ignored else {}
             case _:
                 self._agent_event(event)

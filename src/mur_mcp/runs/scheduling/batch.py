@@ -18,7 +18,7 @@ from mur_mcp.runs.scheduling.endings import RESULTS_CHARS, Result
 from mur_mcp.runs.scheduling.outside import ENDED_AS, OtherRuns, OutsideLeaders, original_code_warning
 from mur_mcp.runs.scheduling.state_machine import State, Submission
 from mur_mcp.runs.store import UNFINISHED, JobRecord, job_folder
-from mur_mcp.workspace.workspace import Isolated
+from mur_mcp.workspace.workspace import InPlace, Isolated
 
 _MOST_RESULTS = 50
 
@@ -66,6 +66,9 @@ class Batch:
         folder = self._reporter.folder
         follows = self._folders_followed(job.number) if job.plan.request.isolation != "none" else []
         spec = job.spec(folder, self._reporter.place(job.plan, job.request.cwd, job.number, follows))
+        if job.request.ready and isinstance(spec.place, InPlace):
+            # In its run's set, a service would keep that open for as long as it runs.
+            spec = replace(spec, place=replace(spec.place, group=None))
         if job.plan.request.ports == "private":
             spec = replace(spec, loopback=f"{folder.name}-{self._graph.loopback_of(job.number)}")
         if self._outside:

@@ -70,7 +70,7 @@ class RunDriver:
         launcher: RunningJob | None,
     ) -> None:
         self.reporter, self.budget, self.launcher = reporter, budget, launcher
-        self.plan = plan
+        self.plan, self.preparing = plan, anyio.CancelScope()
         self.names: dict[int, str | None] = {}
         self.running: dict[int, RunningJob] = {}
         # Set when it takes no more jobs, and once its ending is in the store.
@@ -154,6 +154,7 @@ class RunDriver:
             self.closed = True
             ending = self._failure(error)
             self._writer.stop_jobs(self.reporter.stop_for("cancelled"))
+        self.preparing.cancel()
         self._writer.settle_run(ending)
         self._writer.after_commit(self.ended.set)
         self.reporter.notify()

@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 from anyio.abc import TaskGroup
@@ -15,16 +17,17 @@ from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.runs.request import RunRequest
 from mur_mcp.runs.store.database import Database
 from mur_mcp.runs.store.records import (
+    UNKNOWN,
     AttemptRecord,
     ChangeRecord,
     ChannelEvent,
     JobRecord,
     Owner,
     RunRecord,
-    job_folder,
     question_codec,
 )
 from mur_mcp.runs.store.writer import Roster, RunWriter
+from mur_mcp.workspace.kept import state_of
 
 # Status lists jobs in these states first, in this order.
 LISTED_FIRST = ("blocked", "failed", "stopped", "running")
@@ -38,6 +41,8 @@ _RUNS = (
 )
 _JOBS = f"SELECT {', '.join(_JOB_FIELDS)} FROM jobs WHERE run = ?"
 _AMONG = "IN (SELECT value FROM json_each(?))"
+_ONCE = "makers.rowid = (SELECT min(rowid) FROM makers WHERE change_set = sets.id)"
+_HAS_CHANGES = "(sets.state NOT NULL OR json_array_length(summary, '$.notes'))"
 
 
 class Store:
@@ -99,7 +104,13 @@ class Store:
         return self._runs("WHERE ended_at < ?1 OR (ended_at IS NULL AND beat_wall < ?1)", cutoff)
 
     def runs_with_unsaved_work(self) -> list[RunRecord]:
-        return self._runs("WHERE key IN (SELECT run FROM change_sets WHERE open)")
+        return self._runs("WHERE key IN (SELECT run FROM change_sets WHERE closed_at IS NULL)")
+
+    def dead_runs_in_place(self) -> list[RunRecord]:
+        """Those with a change set still open in a user's folder, and no server."""
+        runs = self._runs("WHERE key IN (SELECT run FROM change_sets WHERE closed_at IS NULL AND in_place)")
+        gone = {owner.id for owner in {run.owner for run in runs} if owner.liveness() == "dead"}
+        return [run for run in runs if run.owner.id in gone]
 
     def run_folders(self) -> set[str]:
         return {row[0] for row in self._db.rows("SELECT folder FROM runs")}
@@ -251,7 +262,10 @@ class Store:
         return [row[0] for row in self._db.rows(sql, key, job.state, job.job, as_of)]
 
     def jobs_with_changes(self, key: int, limit: int) -> list[JobRecord]:
-        saved = "SELECT job FROM change_sets WHERE run = ?1 AND NOT open"
+        saved = (
+            "SELECT job FROM makers JOIN change_sets ON id = change_set "
+            "WHERE makers.run = ?1 AND closed_at AND NOT in_place"
+        )
         return self._jobs(key, f"AND job IN ({saved}) ORDER BY job LIMIT ?2", limit)
 
     def flaky_jobs(self, key: int) -> list[int]:
@@ -261,13 +275,58 @@ class Store:
         )
         return [row[0] for row in self._db.rows(sql, key)]
 
-    def change_sets(self, run: RunRecord, *, only_open: bool = False) -> list[ChangeRecord]:
-        """Oldest first."""
-        sql = "SELECT job, attempt, holder, number, open FROM change_sets WHERE run = ? AND open >= ?"
-        return [
-            ChangeRecord(job, attempt, job_folder(run.folder, holder).root, *rest)
-            for job, attempt, holder, *rest in self._db.rows(f"{sql} ORDER BY id", run.key, only_open)
-        ]
+    def change_sets(self, key: int, job: int | EllipsisType | None = ...) -> list[ChangeRecord]:
+        """Oldest first: one job's, with None a fleet's, or each set of the run once."""
+        if job is ...:
+            return self._sets(f"{_ONCE} AND sets.run = ? ORDER BY sets.id", key)
+        return self._sets("makers.run = ? AND job IS ? ORDER BY sets.id", key, job)
+
+    def change_set(self, key: int, job: int | None, attempt: int | None = None) -> ChangeRecord | None:
+        """With no attempt, the latest that has one."""
+        return next(
+            (each for each in reversed(self.change_sets(key, job)) if attempt in (None, each.attempt)), None
+        )
+
+    def makers(self, record: ChangeRecord) -> list[int]:
+        """The jobs that share it."""
+        sql = "SELECT DISTINCT job FROM makers WHERE change_set = ? AND job NOT NULL ORDER BY job"
+        return [row[0] for row in self._db.rows(sql, record.id)]
+
+    def overlapping(self, record: ChangeRecord) -> list[tuple[str, int | None, str | None, bool]]:
+        """Up to 50 other jobs that worked there meanwhile: run, number, name, and if they share the set."""
+        nested = "(instr(project || '/', ?1 || '/') = 1 OR instr(?1 || '/', project || '/') = 1)"
+        during = (
+            f"SELECT id FROM change_sets WHERE closed_at {{}} AND opened_at < ?3 AND in_place AND {nested}"
+        )
+        sql = (
+            "SELECT DISTINCT runs.id, job, name, change_set = ?4 FROM makers JOIN runs ON key = run "
+            f"LEFT JOIN jobs USING (run, job) WHERE change_set IN ({during.format('>= ?2')} UNION "
+            f"{during.format('IS NULL')}) AND NOT (runs.id = ?5 AND coalesce(job = ?6, ?6 IS NULL)) "
+            "ORDER BY 4 DESC, run, job LIMIT 50"
+        )
+        span = (record.opened_at, record.closed_at or time.time())
+        rows = self._db.rows(sql, str(record.project), *span, record.id, record.run_id, record.job)
+        return [(run, job, name, bool(shares)) for run, job, name, shares in rows] if record.in_place else []
+
+    def project_changes(
+        self, project: Path | str, state: str = "", before: int | None = None, limit: int = 50
+    ) -> list[ChangeRecord]:
+        """Newest first."""
+        chosen = f"{_ONCE} AND project = ?1 AND {_HAS_CHANGES} AND ?2 IN ('', sets.state) AND sets.id < ?3"
+        return self._sets(
+            f"{chosen} ORDER BY sets.id DESC LIMIT ?4", str(project), state, before or 2**62, limit
+        )
+
+    def projects(self) -> list[tuple[Path, int, int]]:
+        """Each with its number of change sets, and of unapplied ones. The latest to change is first."""
+        sql = "SELECT project, count(*), total(state = 'unapplied') FROM change_sets AS sets"
+        rows = self._db.rows(f"{sql} WHERE {_HAS_CHANGES} GROUP BY project ORDER BY max(id) DESC")
+        return [(Path(project), sets, int(unapplied)) for project, sets, unapplied in rows]
+
+    def runs_with_changes_in(self, states: Sequence[str]) -> list[RunRecord]:
+        return self._runs(
+            f"WHERE key IN (SELECT run FROM change_sets WHERE state {_AMONG})", json.dumps(states)
+        )
 
     def channel(self, key: int, last: int = -1) -> list[ChannelEvent]:
         sql = "SELECT at, kind, sender, text FROM channel WHERE run = ? ORDER BY seq DESC LIMIT ?"
@@ -279,6 +338,31 @@ class Store:
             values = dict(zip(_RUN_FIELDS, row, strict=False))
             values.update(folder=self.home.runs / values["folder"], warnings=json.loads(values["warnings"]))
             records.append(RunRecord(**values, owner=Owner(*row[len(_RUN_FIELDS) :])))
+        return records
+
+    def _sets(self, clause: str, *parameters: object) -> list[ChangeRecord]:
+        sql = (
+            "SELECT runs.folder, sets.folder, number, project, sets.state, summary, in_place, opened_at, "
+            "closed_at, sets.id, runs.id, job, makers.attempt FROM change_sets AS sets "
+            f"JOIN makers ON change_set = sets.id JOIN runs ON key = sets.run WHERE {clause}"
+        )
+        records = []
+        for run, folder, number, project, state, summary, in_place, opened, closed, *whose in self._db.rows(
+            sql, *parameters
+        ):
+            folder = self.home.runs / run / folder
+            state = state_of(folder, number) if state == UNKNOWN else state
+            values: tuple[Any, ...] = (
+                *whose,
+                folder,
+                number,
+                Path(project),
+                bool(in_place),
+                opened,
+                closed,
+                state,
+            )
+            records.append(ChangeRecord(*values, **json.loads(summary)))
         return records
 
     def _jobs(self, key: int, clause: str, *parameters: object) -> list[JobRecord]:

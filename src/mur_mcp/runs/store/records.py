@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,12 +16,15 @@ from mur_mcp.process.kernel import process_identity
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.records.logs import dropped_count_file
 from mur_mcp.runs.request import JobRequest, Via
+from mur_mcp.workspace.changes import State
 from mur_mcp.workspace.kept import KeptChanges
 from mur_mcp.workspace.workspace import WorkspaceMachine
 
 Liveness = Literal["alive", "stalled", "dead", "n/a"]
 Standstill = Literal["blocked", "serving"]
 
+# As the state of a change set: ask its own record, since an apply or an undo may have been cut short.
+UNKNOWN = "unknown"
 UNFINISHED = ("queued", "running", "blocked")
 
 
@@ -225,14 +229,34 @@ class JobRecord(AttemptRecord):
 
 @dataclass(frozen=True)
 class ChangeRecord:
-    """The change set of one attempt. A fleet's has no job. Its files are the workspace's to keep."""
+    """The change set of one attempt, which jobs that ran side by side may share. A fleet's has no job.
 
+    Its files are the workspace's to keep. The last six fields are those of its `Changes`.
+    """
+
+    id: int
+    run_id: str
     job: int | None
     attempt: int
     folder: Path
     number: int
-    # Whether it has yet to be saved.
-    open: bool
+    project: Path
+    in_place: bool
+    opened_at: float
+    closed_at: float | None
+    # Absent while it is open, and if there is nothing to apply or undo.
+    state: State | Literal["discarded"] | None
+    branch: str | None = None
+    diffstat: str | None = None
+    count: int = 0
+    paths: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    runs_later: Sequence[str] = ()
+
+    @property
+    def open(self) -> bool:
+        """Whether it has yet to be saved."""
+        return self.closed_at is None
 
     def kept(self, machine: WorkspaceMachine) -> KeptChanges:
         return KeptChanges(machine, self.folder, self.number)

@@ -111,18 +111,32 @@ MIGRATIONS = (
         "ALTER TABLE jobs ADD COLUMN loopback TEXT",
         "ALTER TABLE jobs ADD COLUMN ports TEXT",
         "CREATE INDEX services_by_end ON jobs (ended_at) WHERE ready NOT NULL",
-        # `holder` is the job in whose folder the set lies, as the record `number`.
+        # A set is the record `number` in `folder`, which is relative to the run's. Jobs may share one.
         """CREATE TABLE change_sets (
             id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
-            job INTEGER, attempt INTEGER NOT NULL, holder INTEGER, number INTEGER NOT NULL,
-            project TEXT NOT NULL, open INTEGER NOT NULL
+            folder TEXT NOT NULL, number INTEGER NOT NULL, project TEXT NOT NULL, in_place INTEGER NOT NULL,
+            opened_at REAL NOT NULL, closed_at REAL, state TEXT, summary TEXT NOT NULL DEFAULT '{}',
+            UNIQUE (run, folder, number)
         )""",
-        "CREATE INDEX change_sets_by_job ON change_sets (run, job)",
-        "CREATE INDEX open_change_sets ON change_sets (run) WHERE open",
-        """INSERT INTO change_sets (run, job, attempt, holder, number, project, open)
-            SELECT run, job, coalesce(max(1, attempt - (NOT started)), 1), job, 1,
-                json_extract(record, '$.base.repository.top'), open
-            FROM all_workspaces LEFT JOIN jobs USING (run, job) ORDER BY run, job""",
+        "CREATE INDEX change_sets_by_project ON change_sets (project)",
+        "CREATE INDEX change_sets_by_close ON change_sets (closed_at)",
+        """CREATE TABLE makers (
+            change_set INTEGER NOT NULL REFERENCES change_sets ON DELETE CASCADE,
+            run INTEGER NOT NULL, job INTEGER, attempt INTEGER NOT NULL
+        )""",
+        "CREATE INDEX makers_by_job ON makers (run, job)",
+        "CREATE INDEX makers_by_set ON makers (change_set)",
+        """INSERT OR IGNORE INTO change_sets
+            (run, folder, number, project, in_place, opened_at, closed_at, state, summary)
+            SELECT run, coalesce(job, '.'), 1, coalesce(json_extract(record, '$.base.repository.top'), ''), 0,
+                coalesce(jobs.started_at, runs.started_at),
+                CASE WHEN NOT open THEN coalesce(jobs.ended_at, runs.ended_at, runs.started_at) END,
+                'unknown',
+                json_object('branch', coalesce(jobs.branch, runs.branch),
+                    'diffstat', coalesce(jobs.diffstat, runs.diffstat))
+            FROM all_workspaces JOIN runs ON key = run LEFT JOIN jobs USING (run, job) ORDER BY run, job""",
+        """INSERT INTO makers SELECT id, change_sets.run, job, coalesce(max(1, attempt - (NOT started)), 1)
+            FROM change_sets LEFT JOIN jobs ON jobs.run = change_sets.run AND CAST(job AS TEXT) = folder""",
         _migrate_files,
         "DROP VIEW all_workspaces",
         "DROP TABLE worktrees",

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
@@ -22,6 +22,8 @@ _OF_ONE_ATTEMPT = (
     "asked_by auto_approve started_at ready_at ended_at ends_monotonic exit_code stop_reason settlement "
     "resource_limit error error_code advice output_bytes facts likeness"
 )
+_OF_A_SUMMARY = ("branch", "diffstat", "count", "paths", "notes", "runs_later")
+_THE_SET = "run = ?1 AND folder = ?2 AND number = ?3"
 _CHANNEL_CHARS = 4000
 _SAVE_OWNER = "INSERT OR REPLACE INTO servers VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 # One statement: with one for each job, the writing thread would queue for the GIL 10,000 times.
@@ -34,7 +36,7 @@ _INSERT_JOBS = (
 
 @dataclass(frozen=True)
 class Roster:
-    """Which runs there are, and who owns each."""
+    """Which runs there are, who owns each, and what has become of their changes."""
 
     _db: Database
 
@@ -74,6 +76,11 @@ class Roster:
         """False if it has been resumed meanwhile."""
         sql = "DELETE FROM runs WHERE key = ? AND attempt = ?"
         return await self._db.write(lambda db: db.execute(sql, (run.key, run.attempt)).rowcount > 0)
+
+    async def set_states(self, states: Mapping[int, str | None]) -> None:
+        """Of change sets, by id. Any server may, whoever owns their run."""
+        rows = [(state, number) for number, state in states.items()]
+        await self._db.write(lambda db: db.executemany("UPDATE change_sets SET state = ? WHERE id = ?", rows))
 
     def beat(self, owner: Owner) -> None:
         self._db.post(lambda db: db.execute(_SAVE_OWNER, astuple(owner)))
@@ -212,17 +219,32 @@ class RunWriter:
         sql = "INSERT INTO channel (run, at, kind, sender, text) VALUES (?, ?, ?, ?, ?)"
         self._post(sql, self.key, time.time(), kind, sender, text)
 
-    def changes_opened(self, job: int | None, attempt: int, number: int, project: Path) -> None:
-        sql = "INSERT INTO change_sets (run, job, attempt, holder, number, project, open) VALUES"
-        self._post(f"{sql} (?1, ?2, ?3, ?2, ?4, ?5, 1)", self.key, job, attempt, number, str(project))
+    def changes_opened(
+        self, job: int | None, attempt: int, folder: str, number: int, project: Path, in_place: bool
+    ) -> None:
+        """`folder` is relative to the run's."""
+        key = (self.key, folder, number)
+        sql = "INSERT OR IGNORE INTO change_sets (run, folder, number, project, in_place, opened_at) VALUES"
+        self._post(f"{sql} (?, ?, ?, ?, ?, ?)", *key, str(project), in_place, time.time())
+        self._post(
+            f"INSERT INTO makers SELECT id, run, ?4, ?5 FROM change_sets WHERE {_THE_SET}", *key, job, attempt
+        )
 
-    def changes_saved(self, job: int | None, changes: Changes) -> None:
-        """With no job they are a fleet's, and so those of all its jobs."""
-        shown: dict[str, object] = {"branch": changes.branch, "diffstat": changes.diffstat}
-        self._set_jobs("1" if job is None else f"job = {job}", [], shown)
-        if job is None:
-            self.set_run(**shown)
-        self._post("UPDATE change_sets SET open = 0 WHERE run = ? AND holder IS ?", self.key, job)
+    def changes_saved(self, folder: str, changes: Changes) -> None:
+        key, shown = (self.key, folder, changes.number), (changes.branch, changes.diffstat)
+        summary = json.dumps({name: getattr(changes, name) for name in _OF_A_SUMMARY})
+        sql = f"UPDATE change_sets SET closed_at = ?4, state = ?5, summary = ?6 WHERE {_THE_SET}"
+        self._post(sql, *key, time.time(), changes.state, summary)
+        if folder == ".":
+            # A fleet's changes are those of all its jobs.
+            self.set_run(branch=changes.branch, diffstat=changes.diffstat)
+            self._set_jobs("1", [], {"branch": changes.branch, "diffstat": changes.diffstat})
+        makers = f"SELECT job FROM makers WHERE change_set = (SELECT id FROM change_sets WHERE {_THE_SET})"
+        self._post(
+            f"UPDATE jobs SET branch = ?4, diffstat = ?5 WHERE run = ?1 AND job IN ({makers})", *key, *shown
+        )
+        if not (changes.state or changes.diffstat or changes.notes or changes.warnings):
+            self._post(f"DELETE FROM change_sets WHERE {_THE_SET}", *key)
 
     def settle_run(self, ending: Settlement | None) -> None:
         """Without `ending`, the run ends as its jobs did."""
