@@ -1,5 +1,7 @@
 """The user's settings come along, and their secrets do not."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.needs("files")
@@ -19,6 +21,9 @@ SETTINGS = {
     '[url "https://SECRET@git.example/"]\ninsteadOf = ours:\n[http]\nextraHeader = Authorization: SECRET\n'
     "[commit]\ngpgSign\n[core]\nexcludesFile = ~/.ignored\n"
     '[includeIf "gitdir:project/"]\npath = .work\n',
+    ".config/git/config": "[alias]\nst = status\nup = \"!curl -H 'Authorization: token SECRET' x\"\n"
+    f'go = "!f() {{ GH=ghp_{"SECRET" * 6} gh; }}; f"\n',
+    ".pip/pip.conf": "[global]\nindex-url = https://dl.example/a1SECRETb7Zq93xWp/team/simple\n",
     ".work": "[user]\nemail = work@example.invalid\n[sendemail]\nsmtpPass = SECRET\n",
     ".ignored": "*.swp\n",
     ".cache/ms-playwright/chromium": "",
@@ -36,8 +41,7 @@ VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "1",
 }
 EVERYTHING = (
-    "env; cat $CARGO_HOME/config.toml; cd; find . -type f -exec cat {} +; "
-    f"cat {' '.join(f'$REAL/{name}' for name in SETTINGS)}; true"
+    f"env; cd; find . -type f -exec cat {{}} +; cat {' '.join(f'$REAL/{name}' for name in SETTINGS)}; true"
 )
 
 
@@ -45,16 +49,15 @@ def test_mirrors_and_proxies_come_along_without_their_logins(backend, mur, user)
     user.write(SETTINGS)
     server = mur.serve(env=VARIABLES)
     seen = server.output(server.job(f"REAL={user.home}; {EVERYTHING}")["run_id"], grep="example")
-    for host in ("npm", "yarn", "pip", "more", "uv", "cargo", "go", "maven", "git", "variable", "inner"):
+    for host in ("npm", "yarn", "pip", "more", "uv", "cargo", "go", "maven", "git", "inner"):
         assert f"{host}.example" in seen
-    assert "HTTPS_PROXY=http://proxy.example:8080" in seen
+    assert not re.search("(proxy|variable).example", seen), "a variable with a login is withheld whole"
     leaks = f"REAL={user.home}; ({EVERYTHING}) | grep -c SECRET"
     assert server.job(f"({leaks}) 2>&-")["output"] == "0\n"
-    tools = (
-        "echo $CC $CUDA_VISIBLE_DEVICES $MAVEN_OPTS; ls $PLAYWRIGHT_BROWSERS_PATH; grep -c NPM_TOKEN ~/.npmrc"
-    )
-    assert server.job(tools)["output"] == "clang 1 -Xmx1g\nchromium\n0\n"
-    assert server.job("echo ${HTTPS_PROXY:-none}", agent="offline")["output"] == "none\n"
+    tools = "echo $CC $CUDA_VISIBLE_DEVICES; ls $PLAYWRIGHT_BROWSERS_PATH; grep -c NPM_TOKEN ~/.npmrc"
+    assert server.job(tools)["output"] == "clang 1\nchromium\n0\n"
+    assert server.job("git config alias.st")["output"] == "status\n"
+    assert server.job("echo ${NO_PROXY:-none}", agent="offline")["output"] == "none\n"
 
     advice = server.job("echo npm error code E401; false")["advice"]
     assert "capabilities.filesystem.read: [~/.npmrc]" in advice
@@ -92,12 +95,6 @@ def test_a_planted_git_file_opens_no_other_repository(backend, server, mur):
     (cwd / ".git").write_text(f"gitdir: {mur.project}/.git\n")
     server.job(f"touch {mur.project}/.git/planted", cwd=cwd)
     assert not (mur.project / ".git/planted").exists()
-
-
-def test_caches_last_for_one_capsule(backend, server):
-    server.job("mkdir -p $npm_config_cache/kept")
-    assert server.job("ls $npm_config_cache")["output"] == "kept\n"
-    assert server.job("ls $npm_config_cache", agent="offline")["state"] == "failed"
 
 
 def test_tmpdir_is_short_and_the_bundled_capsules_have_many_files(backend, server, mur):

@@ -1,78 +1,19 @@
-"""A job's variables: an allowlist, which brings the user's toolchains, mirrors and proxies along."""
+"""A job's variables: the user's own, each passed whole or withheld whole, and the few that we must set."""
 
 import os
+import pwd
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
-from mur_mcp.files import replacing, write_whole
+from mur_mcp.process import kernel
 from mur_mcp.sandbox.backend import Confinement
-from mur_mcp.sandbox.defaults import CA_VARIABLES
-from mur_mcp.sandbox.network.variables import java_properties, proxy_variables
 from mur_mcp.sandbox.policy import Policy, SandboxSpec
-from mur_mcp.sandbox.secret_shapes import holds_secret
-from mur_mcp.sandbox.tool_settings import CARGO, SECRET_NAME, without_logins
-
-_PASSED = re.compile(
-    "|".join(
-        (
-            r"PATH SHELL USER LOGNAME LANG LANGUAGE LC_\w+ TZ (?i:(https?|all|ftp|no)_proxy) "
-            # Toolchains, and what compilers and loaders search.
-            r"JAVA_HOME GOROOT PYENV_VERSION "
-            r"RUSTUP_(TOOLCHAIN|DIST_SERVER|UPDATE_ROOT) SDKROOT DEVELOPER_DIR "
-            r"CC CXX FC AR LD (C|CXX|CPP|F|LD|RUST|RUSTDOC)FLAGS C(_INCLUDE_|PLUS_INCLUDE_)?PATH "
-            r"(DYLD_|LD_)?LIBRARY_PATH PKG_CONFIG_\w+ CMAKE_\w+ MACOSX_DEPLOYMENT_TARGET CGO_\w+ "
-            r"(CUDA|ROCM|HIP)_(HOME|PATH) (CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES CUDA_DEVICE_ORDER "
-            # Package managers, less what names a folder to write in or a file that we copy.
-            r"PIP_(\w*INDEX\w*|FIND_LINKS|TRUSTED_HOST|PROXY|\w*TIMEOUT|RETRIES|CONSTRAINT|DISABLE_\w+) "
-            r"UV_(\w*INDEX\w*|FIND_LINKS|INSECURE_HOST|NATIVE_TLS|HTTP_TIMEOUT|\w+_MIRROR) "
-            r"(?i:npm_config_(\w*registry|\w*proxy|cafile|strict_ssl)) (YARN|COREPACK)_\w*REGISTRY\w* "
-            r"GO(PROXY|PRIVATE|NOPROXY|SUMDB|NOSUMDB|INSECURE|FLAGS|TOOLCHAIN) "
-            r"CARGO_(REGISTRIES|REGISTRY|HTTP|NET)_\w+ MAVEN_(OPTS|ARGS) CONDA_CHANNEL\w+ HF_ENDPOINT "
-            r"PLAYWRIGHT_DOWNLOAD_HOST PUPPETEER_EXECUTABLE_PATH CHROME_BIN " + CA_VARIABLES
-        ).split()
-    )
-)
-# These default to a folder in $HOME or in its cache, and a job has its own of each.
-_TOOLCHAIN_HOMES = {
-    "PYENV_ROOT": ".pyenv",
-    "RBENV_ROOT": ".rbenv",
-    "NVM_DIR": ".nvm",
-    "VOLTA_HOME": ".volta",
-    "RUSTUP_HOME": ".rustup",
-    "ASDF_DATA_DIR": ".asdf",
-    "MISE_DATA_DIR": ".local/share/mise",
-    "SDKMAN_DIR": ".sdkman",
-    "PLAYWRIGHT_BROWSERS_PATH": ".cache/ms-playwright",
-    "PUPPETEER_CACHE_DIR": ".cache/puppeteer",
-    "CYPRESS_CACHE_FOLDER": ".cache/Cypress",
-}
-_CACHES = {
-    "XDG_CACHE_HOME": "xdg",
-    "PIP_CACHE_DIR": "pip",
-    "npm_config_cache": "npm",
-    "CARGO_HOME": "cargo",
-    "GOMODCACHE": "go",
-    "GRADLE_USER_HOME": "gradle",
-}
-_UNATTENDED = {
-    "TERM": "dumb",
-    "PAGER": "cat",
-    "GIT_PAGER": "cat",
-    "EDITOR": "false",
-    "VISUAL": "false",
-    "GIT_EDITOR": "false",
-    "GIT_TERMINAL_PROMPT": "0",
-    # A sandbox's mounts draw boundaries within a repository that the host does not have.
-    "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",
-    "PIP_NO_INPUT": "1",
-    "PYTHONUNBUFFERED": "1",
-    "DEBIAN_FRONTEND": "noninteractive",
-}
-_MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
-_PROXY_VARIABLES = re.compile(r"(?i)(?!go)(\w+_)?(no)?proxy")
+from mur_mcp.sandbox.secret_shapes import SECRET_NAME, holds_secret
+from mur_mcp.sandbox.tool_settings import JAVA_STAND_IN, NPM_GLOBALS, TOOLCHAIN_HOMES
 
 # A job has its own of these, whatever the server has.
 _REPLACED = re.compile(r"HOME|(OLD)?PWD|TMPDIR|TE?MP|SHLVL|_|EDITOR|VISUAL|COLUMNS|LINES|PS\d")
@@ -85,9 +26,12 @@ _NOT_THE_JOBS = re.compile(
     # Code that a shell or the loader would run first.
     r"(BASH_)?ENV|BASH_FUNC_.*|(SHELL|BASH)OPTS|PROMPT_COMMAND|ZDOTDIR|HISTFILE|LD_PRELOAD|"
     # Folders that tools write in, and settings files that we copy.
-    r"CARGO_(HOME|TARGET_DIR)|GO(PATH|BIN|ENV)|GRADLE_USER_HOME|(PIP|UV)_CONFIG_FILE|"
+    r"CARGO_(HOME|TARGET_DIR)|GO(PATH|BIN|ENV)|GRADLE_USER_HOME|(PIP|UV|MISE_GLOBAL)_CONFIG_FILE|"
+    r"CONDARC|"
     r"(?i:npm_config_(\w*prefix|userconfig|globalconfig))"
 )
+_MODEL_KEYS = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
+_PROXY_VARIABLES = re.compile(r"(?i)(?!go)(\w+_)?(no)?proxy")
 # Variables that tools read unasked, with the programs that do.
 _READERS = {
     r"(PIP|UV)_\w+": r"pip3?|uv|tox|nox",
@@ -102,6 +46,8 @@ _READERS = {
     r"(GH|GITHUB)_TOKEN": r"gh",
     r"AWS_\w+": r"aws",
 }
+# Where `pip install --user`, `npm -g`, `cargo install` and `go install` put programs.
+_INSTALLED = (".local/bin", ".cargo/bin", "go/bin")
 
 
 @lru_cache(maxsize=4096)
@@ -120,83 +66,122 @@ def steers(name: str, command: str) -> bool:
 
 
 class Environments:
-    """Makes each job's variables and package cache from the server's own set-up, less its secrets."""
+    """Makes each job's variables from the server's own, or from those that its spec brings."""
 
     def __init__(self) -> None:
-        homes = {
-            name: os.environ.get(name) or f"{Path.home()}/{path}" for name, path in _TOOLCHAIN_HOMES.items()
-        }
-        homes["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE", "")
-        found = {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
-        passed = {name: _clean(value) for name, value in found.items() if not SECRET_NAME.search(name)}
-        # Those that lost a login, or were dropped for being one.
-        self.redacted = tuple(name for name, value in found.items() if passed.get(name) != value)
-        self._values = {"PATH": os.defpath, "LANG": "C.UTF-8", "SHELL": "/bin/sh"} | _UNATTENDED | passed
-        self._values |= {name: folder for name, folder in homes.items() if os.path.isdir(folder)}
-        self._maven = f"{Path.home()}/.m2/repository"
-        self._cargo_settings: dict[Path, tuple[str | None, str | None]] = {}
-        if "PYENV_ROOT" in self._values:
-            # pyenv rewrites its shims after each `pip install`, and fails the install if it cannot.
-            self._values["BASH_FUNC_pyenv-rehash%%"] = "() { :; }"
-        if os.getuid() == 0:
-            # Root's tar gives files to their first owners, which a job has no capability for.
-            self._values["TAR_OPTIONS"] = "--no-same-owner"
+        self._own = _passed(os.environ)
 
     def prepare_cache(self, policy: Policy) -> None:
-        settings = policy.home_files.get(CARGO), policy.home_entries.get(CARGO)
-        if self._cargo_settings.get(policy.cache) != settings:
-            self._cargo_settings[policy.cache] = settings
-            _place_cargo_settings(policy.cache, *settings)
+        pass
+
+    redacted: tuple[str, ...] = ()
+
+    def withheld(self, spec: SandboxSpec) -> tuple[str, ...]:
+        """The variables that a grant would add."""
+        kept = {*_granted(spec), *spec.withheld, *_MODEL_KEYS, *spec.env}
+        return tuple(
+            name for name, value in _source(spec).items() if name not in kept and withholds(name, value)
+        )
 
     def variables(self, policy: Policy, confinement: Confinement, proxy_port: int | None) -> dict[str, str]:
-        spec, cwd, cache, home, tmp = policy.spec, policy.cwd, policy.cache, confinement.home, confinement.tmp
-        shell = spec.capabilities.shell
-        env = self._values | {name: f"{cache}/{folder}" for name, folder in _CACHES.items()}
-        # Java takes none of these from the environment.
-        java = {"java.io.tmpdir": tmp, "user.home": home}
-        java |= {"maven.repo.local": f"{cache}/maven", "maven.repo.local.tail": self._maven}
-        java |= java_properties(proxy_port, policy.network.allow) if proxy_port else {}
-        env["JAVA_TOOL_OPTIONS"] = " ".join(f'"-D{name}={value}"' for name, value in java.items())
-        baseline = (
-            name for pattern in shell.baseline_env for name in os.environ if fnmatchcase(name, pattern)
-        )
-        harmless = tuple(name for name in baseline if not SECRET_NAME.search(name))
-        env |= granted_variables(spec, harmless + spec.capabilities.env.allow)
+        spec, home, tmp = policy.spec, confinement.home, confinement.tmp
+        env = dict(self._own) if spec.environ is None else _passed(spec.environ)
+        if keys := [key for name in (*spec.withheld, *_MODEL_KEYS) if (key := os.environ.get(name))]:
+            env = {name: value for name, value in env.items() if value not in keys}
+        env |= granted_variables(spec, _granted(spec))
+        java: dict[str, str] = {}
         if proxy_port or not spec.capabilities.network.open:
             env = {name: value for name, value in env.items() if not _PROXY_VARIABLES.fullmatch(name)}
-            env |= proxy_variables(proxy_port, policy.network.allow) if proxy_port else {}
-        env |= {"HOME": home, "PWD": str(cwd), "TMPDIR": tmp, "TMUX_TMPDIR": tmp, **spec.env}
-        for pattern in shell.strip_env:
+        if proxy_port:
+            from mur_mcp.sandbox.network.variables import java_properties, proxy_variables
+
+            env |= proxy_variables(proxy_port, policy.network.allow)
+            java |= java_properties(proxy_port, policy.network.allow)
+        # Java takes its home from the account, and always uses /tmp.
+        if home != _accounts_home():
+            java |= {"user.home": home, "java.io.tmpdir": tmp}
+        env["PATH"] = _with_installed(env["PATH"], home, policy.home)
+        if java and f"{JAVA_STAND_IN}/java" in policy.defaults.settings.copies:
+            env |= _java_variables(env, java, f"{policy.home}/.m2/repository")
+            if spec.capabilities.filesystem.workdir_exec:
+                env["PATH"] = f"{home}/{JAVA_STAND_IN}:{env['PATH']}"
+        env |= {"npm_config_globalconfig": f"{home}/{NPM_GLOBALS}", "MUR_PATH": env["PATH"]}
+        env |= {"HOME": home, "PWD": str(policy.cwd), "TMPDIR": tmp, "TMUX_TMPDIR": tmp, **spec.env}
+        for pattern in spec.capabilities.shell.strip_env:
             env = {name: value for name, value in env.items() if not fnmatchcase(name, pattern)}
         return env
 
 
-def _clean(value: str) -> str:
-    """Also drops an option such as -Dhttps.proxyPassword=…"""
-    return re.sub(
-        r"-D([^\s=]+)=\S*",
-        lambda option: "" if SECRET_NAME.search(option[1]) else option[0],
-        without_logins(value),
-    )
-
-
 def granted_variables(spec: SandboxSpec, names: tuple[str, ...]) -> dict[str, str]:
-    """The server's variables that `env.allow` names."""
-    withheld = (*spec.withheld, *_MODEL_KEYS)
-    return {name: os.environ[name] for name in names if name in os.environ and name not in withheld}
+    """Those of these names that the server has, but never a model's key."""
+    source, never = _source(spec), (*spec.withheld, *_MODEL_KEYS)
+    return {name: source[name] for name in names if name in source and name not in never}
 
 
-def _place_cargo_settings(cache: Path, text: str | None, original: str | None) -> None:
-    """Cargo reads them in its cache. Jobs write there too, so no link is followed."""
-    with suppress(OSError):
-        if text or original:
-            (cache / "cargo").mkdir(exist_ok=True)
-        folder = os.open(cache / "cargo", os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            if original:
-                with replacing("config.toml", dir_fd=folder) as draft:
-                    os.symlink(original, draft, dir_fd=folder)
-            else:
-                write_whole("config.toml", os.fsencode(text or ""), dir_fd=folder)
-        finally:
-            os.close(folder)
+def _source(spec: SandboxSpec) -> Mapping[str, str]:
+    return os.environ if spec.environ is None else spec.environ
+
+
+def _granted(spec: SandboxSpec) -> tuple[str, ...]:
+    patterns = spec.capabilities.shell.baseline_env
+    baseline = (name for pattern in patterns for name in _source(spec) if fnmatchcase(name, pattern))
+    harmless = (name for name in baseline if not SECRET_NAME.search(name))
+    return (*harmless, *spec.capabilities.env.allow, *spec.grants.env)
+
+
+def _passed(source: Mapping[str, str]) -> dict[str, str]:
+    # These default to a folder in $HOME, and a job has a home of its own.
+    homes = {name: f"{Path.home()}/{path}" for name, path in TOOLCHAIN_HOMES.items()}
+    env = {name: folder for name, folder in homes.items() if os.path.isdir(folder)}
+    env |= {"PATH": os.defpath, "SHELL": "/bin/sh", **_system_locale()}
+    # Output comes as it is written, as at a terminal.
+    env["PYTHONUNBUFFERED"] = "1"
+    env |= {
+        name: value
+        for name, value in source.items()
+        if not (_REPLACED.fullmatch(name) or withholds(name, value))
+    }
+    # Nobody is there to close an editor, and our mounts draw boundaries that the host's repository lacks.
+    env |= {"EDITOR": "false", "VISUAL": "false", "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
+    if "PYENV_ROOT" in env:
+        # pyenv rewrites its shims after each `pip install`, and fails the install if it cannot.
+        env["BASH_FUNC_pyenv-rehash%%"] = "() { :; }"
+    if os.getuid() == 0:
+        # Root's tar gives files to their first owners, which a job has no capability for.
+        env.setdefault("TAR_OPTIONS", "--no-same-owner")
+    return env
+
+
+def _system_locale() -> dict[str, str]:
+    """What a terminal here would have. MCP clients start a server without it."""
+    for file in ("/etc/default/locale", "/etc/locale.conf"):
+        with suppress(OSError):
+            if found := re.search(r'(?m)^LANG="?([\w.@-]+)', Path(file).read_text(errors="replace")):
+                return {"LANG": found[1]}
+    return {} if kernel.LINUX else {"LANG": "en_US.UTF-8"}
+
+
+@cache
+def _accounts_home() -> str | None:
+    with suppress(KeyError):
+        return os.path.realpath(pwd.getpwuid(os.getuid()).pw_dir)
+    return None
+
+
+@lru_cache
+def _with_installed(path: str, home: str, users_home: str) -> str:
+    """The job's own installs come before the user's of the same kind, or else before the system's."""
+    folders = path.split(os.pathsep)
+    for name in _INSTALLED:
+        rivals = (f"{users_home}/{name}", "/usr/local/bin", "/usr/bin")
+        at = next((folders.index(rival) for rival in rivals if rival in folders), len(folders))
+        folders.insert(at, f"{home}/{name}")
+    return os.pathsep.join(dict.fromkeys(folders))
+
+
+def _java_variables(env: Mapping[str, str], properties: dict[str, str], downloads: str) -> dict[str, str]:
+    """Not JAVA_TOOL_OPTIONS, which makes every JVM print a line. The user's options come last, and win."""
+    options = " ".join(f"-D{name}={value}" for name, value in properties.items())
+    tail = f" -Dmaven.repo.local.tail={downloads}" * os.path.isdir(downloads)
+    ours = {"MUR_JAVA_OPTIONS": options, "MAVEN_OPTS": options + tail, "GRADLE_OPTS": options}
+    return {name: f"{value} {env.get(name, '')}".strip() for name, value in ours.items()}
