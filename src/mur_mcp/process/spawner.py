@@ -10,13 +10,16 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 
 from mur_mcp.errors import MurError
 from mur_mcp.event_loop import DescriptorWatch
 from mur_mcp.process import kernel, seccomp
+
+if TYPE_CHECKING:
+    from mur_mcp.process.traps import Handler
 
 _START_SECS = 30
 # Imported, since a script is compiled anew at every start.
@@ -47,6 +50,9 @@ class Launch(NamedTuple):
     namespaces: tuple[int, ...] = ()
     # Descriptors of Landlock rulesets, which the spawner closes.
     rulesets: tuple[int, ...] = ()
+    # A filter that hands some calls to the server, and what answers them there.
+    traps: bytes = b""
+    on_call: "Handler | None" = None
 
 
 @dataclass
@@ -62,6 +68,8 @@ class Child:
     cpu_seconds: float = 0
     descriptor: int | None = None
     error: str | None = None
+    # Takes over the descriptor on which its trapped calls arrive.
+    on_listener: Callable[[int], object] = os.close
 
 
 class Spawner:
@@ -110,7 +118,7 @@ class Spawner:
 
     def spawn(self, launch: Launch, streams: Sequence[int]) -> Child:
         """Takes ownership of `streams`: stdin, stdout and stderr."""
-        return self._request("spawn", launch._asdict(), [*streams, *launch.rulesets])
+        return self._request("spawn", launch._asdict() | {"on_call": None}, [*streams, *launch.rulesets])
 
     async def ask(self, verb: str, details: object = None) -> int | None:
         """Waits until it is done, for the descriptor that it may yield. Raises OSError if it fails."""
@@ -206,6 +214,9 @@ class Spawner:
                 child.pid = value
             elif verb == "error":
                 child.error = value
+            elif verb == "listener":
+                if self._lent:
+                    child.on_listener(self._lent.popleft())
             elif verb == "descriptor":
                 child.descriptor = self._lent.popleft() if self._lent else None
                 child.error = "too many files are open" if child.descriptor is None else None

@@ -20,8 +20,9 @@ from types import SimpleNamespace
 import _signal  # type: ignore[import-not-found]  # isort: skip
 import _socket  # isort: skip
 
-_PDEATHSIG, _SECCOMP, _CAPBSET_DROP, _SUBREAPER, _NO_NEW_PRIVS = 1, 22, 24, 36, 38
-_LANDLOCK_RESTRICT_SELF = 446
+_PDEATHSIG, _CAPBSET_DROP, _SUBREAPER, _NO_NEW_PRIVS = 1, 24, 36, 38
+_LANDLOCK_RESTRICT_SELF, _SECCOMP_CALL = 446, 277 if os.uname().machine == "aarch64" else 317
+_NEW_LISTENER, _WAIT_KILLABLE = 8, 32
 _MOST_DESCRIPTORS = 32
 _CLEAN_UP_SECS = 10
 
@@ -47,10 +48,17 @@ class Linux:
         for capability in range(64):
             self._prctl(_CAPBSET_DROP, capability, 0, 0, 0)
 
-    def filter_calls(self, program: bytes) -> None:
+    def filter_calls(self, program: bytes, flags: int = 0) -> int:
         code = ctypes.create_string_buffer(program)
         header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
-        _check(self._prctl(_SECCOMP, 2, ctypes.addressof(header), 0, 0))
+        return _check(self._syscall(_SECCOMP_CALL, 1, flags, ctypes.addressof(header), 0))
+
+    def trap_calls(self, program: bytes) -> int:
+        """Returns the listener. Since Linux 5.19, a signal cannot restart a call that is being answered."""
+        try:
+            return self.filter_calls(program, _NEW_LISTENER | _WAIT_KILLABLE)
+        except OSError:
+            return self.filter_calls(program, _NEW_LISTENER)
 
     def confine(self, rulesets: list[int], program: bytes) -> None:
         _check(self._capset(*self._no_capabilities))
@@ -61,9 +69,10 @@ class Linux:
             self.filter_calls(program)
 
 
-def _check(result: int) -> None:
+def _check(result: int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def _kill(pid: int, number: int = _signal.SIGKILL) -> None:
@@ -164,6 +173,8 @@ class ForkServer:
             self._cgroups = details
         elif self._keeper and verb == "keep":
             self._keeper.keep(*details)
+        elif self._keeper and verb == "refresh":
+            self._keeper.refresh(details)
         elif self._keeper and verb == "drop":
             self._keeper.drop(details)
         else:
@@ -245,6 +256,8 @@ class ForkServer:
             os.chdir(launch.folder)
             if self._linux:
                 self._linux.confine(descriptors[3:], launch.seccomp)
+                if launch.traps:
+                    self._reply(number, "listener", 0, self._linux.trap_calls(launch.traps))
             for kind, limit in launch.rlimits.items():
                 resource.setrlimit(kind, limit)
             os.execve(launch.program, launch.argv, launch.env)

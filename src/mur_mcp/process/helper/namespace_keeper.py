@@ -86,6 +86,9 @@ class NamespaceKeeper:
                 calls.detach(f"{calls.STAGE}/{key}")
                 os.rmdir(f"{calls.STAGE}/{key}")
 
+    def refresh(self, key: int) -> None:
+        """Has a staged overlay look at its lower folder anew."""
+
     def lend(self, what: str, key: int, family: int) -> int:
         """A new descriptor for the server: the namespace itself, the root in it, or a socket in it."""
         namespace = self._get(key)

@@ -1,4 +1,4 @@
-"""The back end for Linux without namespaces: Landlock for files and signals, seccomp for sockets.
+"""The back end for Linux without namespaces: Landlock for files and signals, seccomp for the rest.
 
 It uses whichever of the two the kernel has, so with neither it is also how a job runs unconfined.
 """
@@ -10,13 +10,18 @@ from mur_mcp.process import kernel, seccomp
 from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox import landlock_rules, mounts
 from mur_mcp.sandbox.backend import Backend, Confinement
+from mur_mcp.sandbox.backends.landlock_guard import Guard
 from mur_mcp.sandbox.landlock_rules import CONNECT, SCOPES_ABI, TRUNCATE_ABI, UNIX_ABI, abi, rights_for
 from mur_mcp.sandbox.own_folders import ShortTmp, furnish_home
-from mur_mcp.sandbox.policy import CHANGE, LIST, SERVICE_MANAGERS, SHORT_TMP, Policy
+from mur_mcp.sandbox.policy import CHANGE, LIST, SERVICE_MANAGERS, SHORT_TMP, Policy, access_at, inside
 
 WAY_OUT = (
     "a job with Unix sockets can ask the systemd user manager (systemd-run --user) to start a process "
-    f"outside its cgroup and confinement; closing that needs namespaces or Landlock ABI {UNIX_ABI}"
+    f"outside its cgroup and confinement; closing that needs namespaces, Landlock ABI {UNIX_ABI} "
+    "or pidfd_getfd"
+)
+_UNGUARDED = (
+    "seccomp cannot hand calls to the server here, so a job can chmod or touch any file of the user's"
 )
 ON_WINDOWS = "a Windows drive, where Landlock is reported to deny what it grants"
 OFF_WINDOWS = "keep the project and $MUR_HOME in WSL's own file system, such as ~"
@@ -48,28 +53,24 @@ class Landlock(Backend):
 
     def socket_gaps(self, network: Network) -> list[str]:
         has_sockets = network.unix_sockets or not seccomp.available()
-        return [WAY_OUT] if kernel.LINUX and has_sockets and abi() < UNIX_ABI else []
+        found = [WAY_OUT] if kernel.LINUX and has_sockets and not _tells_sockets_apart() else []
+        return found + [_UNGUARDED] * (bool(abi()) and not _guards())
 
     def confine(self, policy: Policy, outer: Confinement | None) -> Confinement:
         return LandlockConfinement(policy, outer)
 
 
-def _ruleset(policy: Policy, tmp: str) -> int:
-    """A new descriptor, for the caller to close."""
-    # Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
-    rules = policy.rules | {SHORT_TMP: LIST, tmp: policy.access(str(policy.spec.tmp))}
-    parts = [{path: rights_for(access) for path, access in rules.items()}]
-    # Each command is its own Landlock domain, and must reach the sockets that the job's others made.
-    parts.append(
-        {path: CONNECT for path, access in rules.items() if access & CHANGE and policy.is_private(path)}
-    )
-    connects = policy.network.unix_sockets is True
-    if connects and abi() >= UNIX_ABI:
-        parts.append({"/": CONNECT} | dict.fromkeys((*SERVICE_MANAGERS, *policy.denied, *policy.private), 0))
-    return landlock_rules.ruleset(parts, abstract_sockets=connects)
+def _guards() -> bool:
+    return bool(abi()) and seccomp.can_trap()
+
+
+def _tells_sockets_apart() -> bool:
+    return abi() >= UNIX_ABI or (_guards() and seccomp.can_trap_connections())
 
 
 class LandlockConfinement(Confinement):
+    """One policy as a Landlock ruleset, seccomp filters, and the guard that answers their traps."""
+
     def __init__(self, policy: Policy, outer: Confinement | None) -> None:
         self._policy = policy
         if outer:
@@ -77,15 +78,45 @@ class LandlockConfinement(Confinement):
         else:
             self.home, self._short = furnish_home(policy), ShortTmp(policy)
             self.tmp = self._short.path
+        # Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
+        self._rules = policy.rules | {SHORT_TMP: LIST, self.tmp: policy.access(str(policy.spec.tmp))}
+        # Each command is its own Landlock domain, and must reach the sockets that the job's others made.
+        self._own = [
+            path
+            for path, access in self._rules.items()
+            if access & CHANGE and (policy.is_private(path) or path == str(policy.cwd))
+        ]
+        self._hosts_sockets = policy.network.unix_sockets is True
+        self._closed = (*SERVICE_MANAGERS, *policy.denied, *policy.private)
 
     async def wrap(self, launch: Launch) -> Launch:
         network = self._policy.network
-        # Where Landlock cannot tell a job's own Unix sockets from the host's, it has all or none.
-        unix = bool(network.unix_sockets) or abi() >= UNIX_ABI
-        return launch._replace(
-            seccomp=seccomp.for_sockets("all" if network.open else "none", unix=unix),
-            rulesets=(_ruleset(self._policy, self.tmp),) if abi() else (),
-        )
+        # Where a job's own Unix sockets cannot be told from the host's, it has all or none.
+        unix = bool(network.unix_sockets) or _tells_sockets_apart()
+        if _guards():
+            guard = Guard(self._may_change, self._may_connect, self._hosts_sockets)
+            traps = seccomp.for_guard(connections=abi() < UNIX_ABI and seccomp.can_trap_connections())
+            launch = launch._replace(traps=traps, on_call=guard)
+        filtered = seccomp.for_sockets("all" if network.open else "none", unix=unix)
+        return launch._replace(seccomp=filtered, rulesets=(self._ruleset(),) if abi() else ())
+
+    def _ruleset(self) -> int:
+        """A new descriptor, for the caller to close."""
+        parts = [
+            {path: rights_for(access) for path, access in self._rules.items()},
+            dict.fromkeys(self._own, CONNECT),
+        ]
+        if self._hosts_sockets and abi() >= UNIX_ABI:
+            parts.append({"/": CONNECT} | dict.fromkeys(self._closed, 0))
+        return landlock_rules.ruleset(parts, abstract_sockets=self._hosts_sockets)
+
+    def _may_change(self, path: str) -> bool:
+        return bool(access_at(self._rules, path) & CHANGE)
+
+    def _may_connect(self, path: str) -> bool:
+        if self._may_change(path) and any(inside(path, folder) for folder in self._own):
+            return True
+        return self._hosts_sockets and not any(inside(path, folder) for folder in self._closed)
 
     async def close(self, *, emptied: bool) -> None:
         if self._short:
