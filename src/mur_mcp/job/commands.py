@@ -1,12 +1,13 @@
 """Command lines: a command capsule's task, and an agent's shell tools."""
 
+import re
 import shlex
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Capsule
@@ -15,13 +16,21 @@ from mur_mcp.event_loop import watched_after
 from mur_mcp.job.seam import Settlement
 from mur_mcp.job.service import ServiceWatch
 from mur_mcp.job.session import Session, Totals, refuse_if_denied
-from mur_mcp.process.process import Exit, Process
+from mur_mcp.process.process import Exit
 from mur_mcp.records.folder import Trace, elapsed_ms
 from mur_mcp.records.logs import OutputLog
 from mur_mcp.sandbox.sandbox import Sandbox
 
+if TYPE_CHECKING:
+    from mur_mcp.job.terminal import Terminal
+
 _TRACED_CHARS = 4096
 _EVIDENCE_BYTES = 4096
+_SANITIZER_FAILED = re.compile(r"ReserveShadowMemoryRange failed|Sanitizer failed to allocate 0x\w{9}")
+_SANITIZER_HINT = (
+    "hint: a sanitizer reserves terabytes of addresses, which an rlimit on memory refuses. Set "
+    "`memory_bytes: 128TiB` in the capsule's capabilities.resources; only a cgroup then bounds its memory."
+)
 
 
 def split_words(line: str) -> list[str]:
@@ -54,6 +63,15 @@ def task_argv(capsule: Capsule, line: str) -> list[str]:
     return argv
 
 
+def _truthful(argv: Sequence[str]) -> Sequence[str]:
+    """So that `pytest | tail` fails when pytest does."""
+    if len(argv) != 3 or list(argv[:2]) != ["bash", "-c"] or "|" not in argv[2]:
+        return argv
+    from mur_mcp.job.pipelines import with_true_status  # loads a parser
+
+    return [*argv[:2], with_true_status(argv[2])]
+
+
 class Commands(NamedTuple):
     """Runs command lines in a sandbox, and tells the trace and the capsule's hooks of each."""
 
@@ -68,21 +86,22 @@ class Commands(NamedTuple):
         line: str,
         stdout: OutputLog,
         stderr: OutputLog | None = None,
-        typed_line: Callable[[], Awaitable[str]] | None = None,
+        *,
+        terminal: "Terminal | None" = None,
+        service: ServiceWatch | None = None,
     ) -> Exit:
-        """Without `stderr`, both streams go to `stdout` in order. With `typed_line`, it has a terminal."""
+        """Without `stderr`, both streams go to `stdout` in order."""
         started = time.monotonic()
         self.totals.shell_calls += 1
-        if list(argv[:2]) == ["bash", "-c"] and "|" in line:
-            from mur_mcp.job.pipelines import with_true_status  # loads a parser
-
-            argv = [*argv[:2], with_true_status(argv[2])]
-        process = await self.sandbox.spawn(argv, split_stderr=bool(stderr), terminal=bool(typed_line))
-        if typed_line:
-            async with watched_after(0, partial(_type_into, process, typed_line)):
-                ended = await process.pump(stdout.write)
-        else:
-            ended = await process.pump(stdout.write, stderr.write if stderr else None)
+        # A service's input stays open, since watchers such as esbuild's exit when it closes.
+        process = await self.sandbox.spawn(
+            _truthful(argv), split_stderr=bool(stderr), interactive=bool(service), terminal=bool(terminal)
+        )
+        async with watched_after(0, partial(service.watch, process)) if service else nullcontext():
+            if terminal:
+                ended = await terminal.attend(process, stdout)
+            else:
+                ended = await process.pump(stdout.write, stderr.write if stderr else None)
         facts = {
             "turn": max(self.totals.turns - 1, 0),
             "binary": argv[0],
@@ -98,37 +117,39 @@ class Commands(NamedTuple):
         return ended
 
 
-async def _type_into(process: Process, typed_line: Callable[[], Awaitable[str]]) -> None:
-    # The process may end at any moment; its exit is then what counts.
-    with suppress(OSError):
-        while True:
-            # A keyboard's Enter is a carriage return, which programs in raw mode wait for.
-            await process.send(f"{(await typed_line()).removesuffix(chr(10))}\r".encode())
-
-
-def advice_on(sandbox: Sandbox | Session, ended: Exit, errors: OutputLog) -> str | None:
+def advice_on(sandbox: Sandbox | Session, ended: Exit, errors: OutputLog, line: str = "") -> str | None:
     """Our own lines about a limit or a denial that the process met."""
     sandbox = sandbox.sandbox if isinstance(sandbox, Session) else sandbox
-    denial = sandbox.denial_hint(errors.tail(_EVIDENCE_BYTES)) if ended.code else None
-    return "\n".join(filter(None, (ended.limit_line, denial))) or None
+    output = errors.tail(_EVIDENCE_BYTES)
+    denial = sandbox.denial_hint(output, command=line, failed=bool(ended.code))
+    sanitizer = _SANITIZER_HINT if _SANITIZER_FAILED.search(output) else None
+    return "\n".join(filter(None, (ended.limit_line, sanitizer, denial))) or None
 
 
 async def run_command(session: Session, line: str, message: str | None = None) -> Settlement:
     """The runner of a command capsule."""
-    argv, sandbox, output = task_argv(session.capsule, line), session.sandbox, session.output
-    await session.approvals.authorize(argv[0], {"command": line})
-    typed_line = session.typed_line if session.spec.terminal and not session.nested else None
+    spec, capsule, sandbox, output = session.spec, session.capsule, session.sandbox, session.output
+
+    async def allowed(line: str) -> list[str]:
+        argv = task_argv(capsule, line)
+        await session.approvals.authorize(argv[0], {"command": line})
+        return argv
+
+    argv, terminal, service = await allowed(line), None, None
+    if spec.terminal and not session.nested:
+        from mur_mcp.job.terminal import Terminal  # loads an emulator
+
+        terminal = Terminal(session.typed_line, session.host.emit)
+    if spec.ready and not session.nested:
+        check = _truthful(await allowed(spec.ready.command)) if spec.ready.command else ()
+        service = ServiceWatch(spec.ready, check, dict(spec.published), sandbox, output, session.host.emit)
     commands = Commands(sandbox, session.trace, session.totals, session.fire)
-    run = partial(commands.run, argv, line, output, None, typed_line)
-    if not session.nested and (readiness := session.spec.ready):
-        service = ServiceWatch(readiness, sandbox, output, session.host)
-        ended = await service.during(run)
-        failure: str | None = service.card_for_exit(ended.code)
-    else:
-        ended = await run()
-        failure = f"✗ failed with exit code {ended.code}" if ended.code else None
+    ended = await commands.run(argv, line, output, terminal=terminal, service=service)
+    failure = f"✗ failed with exit code {ended.code}" if ended.code else None
+    if service:
+        failure = service.card_for_exit(ended.code)
     if ended.code and ended.resource_limit:
         failure = f"{failure} · raise capabilities.resources.{ended.resource_limit}"
     ending = Settlement("failed", failure) if failure else Settlement.done()
-    advice = advice_on(sandbox, ended, output)
+    advice = advice_on(sandbox, ended, output, line)
     return replace(ending, exit_code=ended.code, resource_limit=ended.resource_limit, advice=advice)

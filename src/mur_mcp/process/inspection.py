@@ -1,58 +1,114 @@
-"""Looking at processes from outside: their TCP ports and, where no cgroup says so, which are a job's."""
+"""Looking at processes from outside: their sockets, their pipes, and whether they are at work."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from mur_mcp.process import kernel
 
-_LISTEN = "0A"
+_LISTEN, _YET_TO_EXEC = "0A", 0x40
 
 
-def listens_on(pids: Collection[int], port: int) -> bool:
-    return _holds(pids, port, listening=True) if kernel.LINUX else _by_psutil(pids, port)
-
-
-def connects_from(pids: Collection[int], port: int) -> bool:
-    return _holds(pids, port, listening=False)
-
-
-def _holds(pids: Collection[int], port: int, *, listening: bool) -> bool:
-    sockets: dict[str, set[str]] = {}
-    for pid in pids:
-        with suppress(OSError):
-            network = os.readlink(f"/proc/{pid}/ns/net")
-            if network not in sockets:
-                sockets[network] = _sockets(pid, port, listening)
-            for descriptor in os.listdir(f"/proc/{pid}/fd") if sockets[network] else ():
-                with suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/fd/{descriptor}") in sockets[network]:
-                        return True
-    return False
-
-
-def _sockets(pid: int, port: int, listening: bool) -> set[str]:
-    """psutil would read the server's own network, which may not be the job's."""
-    tables = [path for name in ("tcp", "tcp6") if (path := Path(f"/proc/{pid}/net/{name}")).exists()]
-    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
-    rows = [row for row in rows if row[1].endswith(f":{port:04X}") and (row[3] == _LISTEN) == listening]
-    # Two connections from one port number, on two loopback addresses, cannot be told apart: neither counts.
-    if not listening and len({row[1] for row in rows if row[9] != "0"}) > 1:
-        return set()
-    return {f"socket:[{row[9]}]" for row in rows}
-
-
-def _by_psutil(pids: Collection[int], port: int) -> bool:
+def listening_ports(pids: Collection[int]) -> set[int]:
+    """In whichever network they have."""
+    if kernel.LINUX:
+        held = _open_files(pids)
+        return {_port(row) for row in _tcp_rows(pids) if row[3] == _LISTEN and f"socket:[{row[9]}]" in held}
     import psutil
 
+    ports = set()
     for pid in pids:
         with suppress(psutil.Error):
             connections = psutil.Process(pid).net_connections("tcp")
-            if any(each.status == psutil.CONN_LISTEN and each.laddr[1:] == (port,) for each in connections):
+            ports |= {each.laddr.port for each in connections if each.laddr and each.status == "LISTEN"}
+    return ports
+
+
+def listens_on(pids: Collection[int], port: int) -> bool:
+    return port in listening_ports(pids)
+
+
+def connects_from(pids: Collection[int], port: int) -> bool:
+    rows = [row for row in _tcp_rows(pids) if _port(row) == port and row[3] != _LISTEN and row[9] != "0"]
+    # Two connections from one port number, on two loopback addresses, cannot be told apart: neither counts.
+    if len({row[1] for row in rows}) != 1:
+        return False
+    return not _open_files(pids).isdisjoint(f"socket:[{row[9]}]" for row in rows)
+
+
+def holds_abstract(pids: Collection[int], name: bytes) -> bool:
+    """Whether one of them has bound this abstract Unix socket, and no other process has."""
+    rows = (line.split(maxsplit=7) for line in Path("/proc/self/net/unix").read_bytes().split(b"\n"))
+    shown = [name.replace(b"\0", b"@")]
+    listening = {
+        f"socket:[{row[6].decode(errors='replace')}]"
+        for row in rows
+        if row[7:] == shown and row[3] == b"00010000"
+    }
+    return bool(listening) and listening <= _open_files(pids)
+
+
+def draining(pids: Collection[int], our_pipes: Collection[int]) -> set[int]:
+    """Those whose input is a pipe that nobody writes to any more, and forks that may be about to read one."""
+    written = set()
+    for link, target in _descriptors(pids):
+        with suppress(OSError):
+            if target.startswith("pipe:") and os.lstat(link).st_mode & 0o200:
+                written.add(target)
+    found = set()
+    for pid in pids:
+        with suppress(OSError):
+            fields = _stat(f"/proc/{pid}")
+            if fields[0] in "RD" and int(fields[6]) & _YET_TO_EXEC:
+                found.add(pid)
+            source = os.readlink(f"/proc/{pid}/fd/0")
+            if source.startswith("pipe:") and source not in written and int(source[6:-1]) not in our_pipes:
+                found.add(pid)
+    return found
+
+
+def at_work(pids: Collection[int], *, sleeping_counts: bool) -> bool:
+    """Whether one of them is computing, or waiting for the disk or, if that counts, for a timer."""
+    for pid in pids if kernel.LINUX else ():
+        with suppress(OSError):
+            if any(_stat(f"/proc/{pid}/task/{task}")[0] in "RD" for task in os.listdir(f"/proc/{pid}/task")):
+                return True
+            if sleeping_counts and "nanosleep" in kernel.read(f"/proc/{pid}/wchan"):
                 return True
     return False
+
+
+def _stat(folder: str) -> list[str]:
+    return kernel.read(f"{folder}/stat").rpartition(") ")[2].split()
+
+
+def _descriptors(pids: Collection[int]) -> Iterator[tuple[str, str]]:
+    for pid in pids:
+        with suppress(OSError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    yield (link := f"/proc/{pid}/fd/{number}"), os.readlink(link)
+
+
+def _open_files(pids: Collection[int]) -> set[str]:
+    return {target for _, target in _descriptors(pids)}
+
+
+def _tcp_rows(pids: Collection[int]) -> list[list[str]]:
+    """psutil would read the server's own network, which may not be the job's."""
+    networks: dict[str, list[str]] = {}
+    for pid in pids:
+        with suppress(OSError):
+            if (network := os.readlink(f"/proc/{pid}/ns/net")) not in networks:
+                tables = filter(os.path.exists, (f"/proc/{pid}/net/tcp", f"/proc/{pid}/net/tcp6"))
+                networks[network] = [line for table in tables for line in kernel.read(table).splitlines()[1:]]
+    return [line.split() for lines in networks.values() for line in lines]
+
+
+def _port(row: list[str]) -> int:
+    return int(row[1].rpartition(":")[2], 16)
 
 
 def strays(leaders: Collection[int], mark: str | None) -> list[int]:

@@ -4,11 +4,12 @@ import errno
 import os
 import tempfile
 import termios
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from signal import SIGKILL
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import anyio
 
@@ -21,7 +22,7 @@ Sink = Callable[[bytes], object]
 _CHUNK = 1 << 16
 # More than a pipe or a terminal can hold, so that a drain ends though a background process goes on writing.
 _MOST_WAITING = 1 << 20
-_ROWS, _COLUMNS = 40, 120
+ROWS, COLUMNS = 40, 120
 
 
 class OutputEnd:
@@ -95,6 +96,20 @@ class InputEnd:
             except (anyio.ClosedResourceError, OSError):
                 raise BrokenPipeError(errno.EPIPE, "the process reads no more input") from None
 
+    def send_now(self, data: bytes) -> None:
+        """What does not fit is dropped."""
+        with suppress(OSError):
+            if not self.closed:
+                os.write(self._descriptor, data)
+
+    @property
+    def hides_typing(self) -> bool:
+        """At a password prompt. A line editor turns the echo off too, but also takes single keys."""
+        with suppress(termios.error):
+            modes = termios.ECHO | termios.ICANON
+            return not self.closed and termios.tcgetattr(self._descriptor)[3] & modes == termios.ICANON
+        return False
+
     def close(self) -> None:
         if not self.closed:
             self.closed = True
@@ -121,7 +136,7 @@ class Streams:
         self.input: InputEnd | None = None
         ours, stdout = terminal or os.pipe()
         if terminal:
-            termios.tcsetwinsize(ours, (_ROWS, _COLUMNS))
+            termios.tcsetwinsize(ours, (ROWS, COLUMNS))
             stdin, self.input = os.dup(stdout), InputEnd(os.dup(ours))
         elif wiring.interactive:
             stdin, writing = os.pipe()
@@ -136,6 +151,7 @@ class Streams:
         errors, stderr = os.pipe() if wiring.split_stderr else (None, os.dup(stdout))
         self.outputs = [OutputEnd(descriptor) for descriptor in (ours, errors) if descriptor is not None]
         self.theirs = (stdin, stdout, stderr)
+        self.input_inode = os.fstat(stdin).st_ino
 
     def close(self) -> None:
         for end in filter(None, (self.input, *self.outputs)):
@@ -152,23 +168,28 @@ class Exit:
     limit_line: str | None = None
 
 
+class Keeping(Protocol):
+    """What takes the whole job to know of one of its processes. The job's process tree is this."""
+
+    async def find_members(self) -> list[int]: ...
+
+    async def conclude(self, process: "Process") -> Exit:
+        """Called once it has exited, before the last of its output is read."""
+
+    async def stop(self, process: "Process") -> None: ...
+
+
 class Process:
-    """A command of a job: its input, its output and its exit.
+    """A command of a job: its input, its output and its exit."""
 
-    The job's process tree makes it, and lends it the two things that take the whole job to know: how to
-    judge its exit status, and how to stop it.
-    """
+    def __init__(self, spawner: Spawner, child: Child, streams: Streams, tree: Keeping) -> None:
+        self._spawner, self.child, self.streams, self._tree = spawner, child, streams, tree
+        # Set for a service. Any command that starts beside it is a check on it, and not the job's work.
+        self.is_whole_job = False
 
-    def __init__(
-        self,
-        spawner: Spawner,
-        child: Child,
-        streams: Streams,
-        judge: Callable[[int], Exit],
-        stop: Callable[["Process"], Awaitable[None]],
-    ) -> None:
-        self._spawner, self.child, self.streams = spawner, child, streams
-        self._judge, self._stop = judge, stop
+    async def members(self) -> list[int]:
+        """The pids of all the job's processes."""
+        return await self._tree.find_members()
 
     @property
     def running(self) -> bool:
@@ -196,9 +217,10 @@ class Process:
             output.pour(sink, partial(self.signal, SIGKILL))
         try:
             await self.child.ended.wait()
+            ended = await self._tree.conclude(self)
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await self._stop(self)
+                await self._tree.stop(self)
             raise
         finally:
             for output in outputs:
@@ -210,4 +232,4 @@ class Process:
                 raise output.failure
         if self.child.error:
             raise MurError("E-RUN-014", f"the process could not be started, or was lost: {self.child.error}")
-        return self._judge(self.child.status)
+        return ended

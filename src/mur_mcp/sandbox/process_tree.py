@@ -6,7 +6,7 @@ import shutil
 import signal
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -39,12 +39,14 @@ class _Evidence:
     """What is known of one command, for naming the limit that it met."""
 
     is_shell: bool
+    substitutes: bool
     resources: Resources
     before: Counts
     # Counters belong to the scope, so they say nothing about one of several commands.
     alone: bool
     # The limit for which we killed it, where the kernel keeps none, and what we saw.
     breach: tuple[str, str] | None = None
+    concluded: bool = False
 
 
 class ProcessTree:
@@ -61,7 +63,8 @@ class ProcessTree:
         self.peak_memory_bytes: int | None = None
         self._closed = self._lost_one = False
         self._latest_kill = math.inf
-        self._processes: list[Process] = []
+        self._processes: dict[Process, _Evidence] = {}
+        self._given_up_on: set[int] = set()
         self._started = 0
         self._latest: _Evidence | None = None
         # These tell the job's processes from others where there is no scope.
@@ -91,24 +94,55 @@ class ProcessTree:
             )
         if self._closed:
             raise MurError("E-RUN-013", "the job's folders are too large, so it may start no more processes")
-        env = env | {"TERM": "xterm-256color"} if wiring.terminal else env
+        if wiring.terminal:  # there, someone can close an editor
+            env = {name: value for name, value in env.items() if name not in ("EDITOR", "VISUAL")}
+            env["TERM"] = "xterm-256color"
         launch = Launch(
             os.path.abspath(program), list(argv), env, str(folder), joins, limits, wiring.terminal
         )
         terminal = await confinement.open_terminal() if wiring.terminal else None
         launch, streams = await confinement.wrap(launch), Streams(wiring, terminal)
-        judge = partial(self._judge, self._new_evidence(argv[0], resources))
-        process = Process(
-            self._spawner, self._spawner.spawn(launch, streams.theirs), streams, judge, self._stop
-        )
-        self._processes.append(process)
-        self._started += 1
+        evidence = self._new_evidence(argv, resources)
+        process = Process(self._spawner, self._spawner.spawn(launch, streams.theirs), streams, self)
+        if handler := launch.on_call:
+            from mur_mcp.process.traps import supervise
+
+            process.child.on_listener = partial(supervise, handler=handler, members=self.members)
+        self._processes[process] = evidence
         return process
+
+    async def find_members(self) -> list[int]:
+        return await self._find(self.members)
+
+    async def conclude(self, process: Process) -> Exit:
+        """Writers that the command started, as in `tee >(gzip >log.gz)`, get the grace to finish."""
+        evidence = self._processes[process]
+        ended = self._judge(evidence, process.child.status)
+        deadline, pause = anyio.current_time() + self._grace, 0.001
+        while writers := await self._writers(evidence):
+            if anyio.current_time() >= min(deadline, self._latest_kill):
+                self._given_up_on |= writers
+                line = (
+                    f"A process was still at work on the command's output {self._grace:g}s after its end, so "
+                    "what it writes may be incomplete. Raise runs.stop_grace to give it longer."
+                )
+                ended = replace(ended, limit_line=ended.limit_line or line)
+                break
+            await anyio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
+        evidence.concluded = True
+        return ended
+
+    async def _writers(self, evidence: _Evidence) -> set[int]:
+        if not (pids := set(await self.find_members()) - self._given_up_on):
+            return pids
+        if not kernel.LINUX:  # it cannot be told who reads which pipe
+            return pids if evidence.substitutes else set()
+        return inspection.draining(pids, {process.streams.input_inode for process in self._processes})
 
     def members(self) -> list[int]:
         if self.scope:
             return self.scope.members()
-        self._leaders.update(process.child.pid for process in self._processes if process.child.pid)
+        self._leaders.update(process.child.pid for process in list(self._processes) if process.child.pid)
         return inspection.strays(set(self._leaders), self._mark) if self._started else []
 
     def close_to_processes(self) -> None:
@@ -125,7 +159,7 @@ class ProcessTree:
         most_pids, most_memory = resources.cgroup_pids_max, resources.cgroup_memory_bytes
         while True:
             await anyio.sleep(_WATCH_SECS)
-            pids = await self._find(self.members)
+            pids = await self.find_members()
             memory = inspection.memory_of(pids)
             self.peak_memory_bytes = max(memory, self.peak_memory_bytes or 0)
             if self._latest and (memory > most_memory or len(pids) > most_pids):
@@ -140,11 +174,11 @@ class ProcessTree:
         """Stops whatever is left. True if its pid namespace is fit for another job."""
         with anyio.CancelScope(shield=True):
             unfinished = [process for process in self._processes if process.running]
-            left = await self._find(self.members)
+            left = await self.find_members()
             if left or unfinished:
                 self.killed_leftovers += max(0, len(left) - len(unfinished))
                 await self._end(self.members, unfinished)
-        for process in list(self._processes):
+        for process in self._processes:
             self._retire(process)
         if not self.scope:
             self._spawner.tell("forget", list(self._leaders))
@@ -154,9 +188,11 @@ class ProcessTree:
             self.cpu_seconds = self.cpu_seconds if cpu is None else cpu
         return await self.scope.remove() and not self._lost_one
 
-    async def _stop(self, process: Process) -> None:
+    async def stop(self, process: Process) -> None:
         """A job's only command takes the whole tree along; one of several, its session and descendants."""
-        await self._end(lambda: self.members() if self._started == 1 else self._family(process), [process])
+        is_only = self._started == 1 and self._processes[process] is self._latest
+        await self._end(self.members if is_only else partial(self._family, process), [process])
+        self._processes[process].concluded = True
 
     def _family(self, process: Process) -> list[int]:
         # In a scope the fork server signals its group, and the rest goes with the job.
@@ -193,22 +229,25 @@ class ProcessTree:
         return members() if self.scope or not self._started else await anyio.to_thread.run_sync(members)
 
     def _retire(self, process: Process) -> None:
-        self._processes.remove(process)
         process.streams.close()
         self.cpu_seconds = (self.cpu_seconds or 0) + process.child.cpu_seconds
         self._lost_one |= bool(process.child.error)
         self._leaders.update(filter(None, [process.child.pid]))
 
-    def _new_evidence(self, program: str, resources: Resources) -> _Evidence:
-        for process in list(self._processes):
-            if not process.running and all(output.closed for output in process.streams.outputs):
+    def _new_evidence(self, argv: Sequence[str], resources: Resources) -> _Evidence:
+        for process, known in list(self._processes.items()):
+            if known.concluded and all(output.closed for output in process.streams.outputs):
+                del self._processes[process]
                 self._retire(process)
-        alone = not any(process.running for process in self._processes)
+        running = [process for process in self._processes if process.running]
         before = self.scope.counts() if self.scope and self._latest else Counts()
-        if self._latest and not alone:
-            self._latest.alone = False
-        self._latest = _Evidence(program in SHELLS, resources, before, alone)
-        return self._latest
+        evidence = _Evidence(argv[0] in SHELLS, ">(" in argv[-1], resources, before, alone=not running)
+        if not any(process.is_whole_job for process in running):
+            if self._latest and running:
+                self._latest.alone = False
+            self._latest = evidence
+            self._started += 1
+        return evidence
 
     def _judge(self, evidence: _Evidence, status: int) -> Exit:
         """Names a limit only where the kernel, or our own measurement, says that it was met."""

@@ -30,7 +30,7 @@ class Counts(NamedTuple):
 
 
 @dataclass
-class Scope:
+class JobCgroup:
     """One job's cgroup."""
 
     tree: "Tree"
@@ -76,6 +76,9 @@ class Scope:
         return not busy
 
 
+Scope = JobCgroup
+
+
 async def destroy(folders: list[str]) -> None:
     with anyio.move_on_after(_EMPTYING_SECS, shield=True):
         pause = 0.001
@@ -111,10 +114,10 @@ class Tree(ABC):
         self._prepare()
         self._limit_memory(memory, self.ceiling)
 
-    def scope(self, resources: Resources, work: Path) -> Scope:
+    def scope(self, resources: Resources, work: Path) -> JobCgroup:
         name, percent = f"job-{next(self._numbers)}", resources.cgroup_cpu_percent
         folders = {kind: f"{top}/{name}" for kind, top in self.folders.items() if kind != "cpu" or percent}
-        scope = Scope(self, resources, folders)
+        scope = JobCgroup(self, resources, folders)
         try:
             for folder in set(folders.values()):
                 os.mkdir(folder)
@@ -169,11 +172,11 @@ class Tree(ABC):
             kernel.write(f"{folder}/{self.swap_file}", size if self.version == 1 else 0)
 
     @abstractmethod
-    def reached_own_memory_limit(self, scope: Scope) -> bool:
+    def reached_own_memory_limit(self, scope: JobCgroup) -> bool:
         """An OOM kill is counted in the victim's scope even when the limit was one further up."""
 
     @abstractmethod
-    def cpu_seconds(self, scope: Scope) -> float: ...
+    def cpu_seconds(self, scope: JobCgroup) -> float: ...
 
     @abstractmethod
     def _prepare(self) -> None: ...
@@ -196,10 +199,10 @@ class TreeV2(Tree):
     version, join_file, oom_file = 2, "cgroup.procs", "memory.events"
     memory_file, swap_file = "memory.max", "memory.swap.max"
 
-    def reached_own_memory_limit(self, scope: Scope) -> bool:
+    def reached_own_memory_limit(self, scope: JobCgroup) -> bool:
         return kernel.counters(f"{scope.folders['memory']}/memory.events")["oom"] > 0
 
-    def cpu_seconds(self, scope: Scope) -> float:
+    def cpu_seconds(self, scope: JobCgroup) -> float:
         return kernel.counters(f"{scope.folders['memory']}/cpu.stat")["usage_usec"] / 1e6
 
     def _prepare(self) -> None:
@@ -220,12 +223,12 @@ class TreeV1(Tree):
     version, join_file, oom_file = 1, "tasks", "memory.oom_control"
     memory_file, swap_file = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"
 
-    def reached_own_memory_limit(self, scope: Scope) -> bool:
+    def reached_own_memory_limit(self, scope: JobCgroup) -> bool:
         peak = int(kernel.read(f"{scope.folders['memory']}/memory.max_usage_in_bytes"))
         # A charge that fails can be as large as a huge page.
         return peak >= scope.resources.cgroup_memory_bytes - (2 << 20)
 
-    def cpu_seconds(self, scope: Scope) -> float:
+    def cpu_seconds(self, scope: JobCgroup) -> float:
         return int(kernel.read(f"{scope.folders['cpuacct']}/cpuacct.usage")) / 1e9
 
     def _prepare(self) -> None:

@@ -1,0 +1,44 @@
+"""What a command leaves at work when it exits, and limits that it cannot live with."""
+
+import gzip
+import re
+import sys
+
+import pytest
+
+from tests.support.mur import REPOSITORY
+
+
+def test_writers_finish_and_servers_are_not_waited_for(mur):
+    mur.configure(runs={"stop_grace": 600})
+    server = mur.serve()
+    status = server.run(
+        "seq 50000 | tee >(sleep 0.3; sort | gzip > a.gz) >(gzip > b.gz) > /dev/null",
+        "exec > >(sleep 0.3; cat); echo late",
+        "sleep 600 | cat & sleep 600 &",
+        cwd=mur.project,
+    )
+    assert status["counts"] == {"done": 3}
+    for name in ("a.gz", "b.gz"):
+        assert len(gzip.decompress((mur.project / name).read_bytes()).split()) == 50000
+    assert status["jobs"][1]["output"] == "late\n"
+    assert [job.get("killed_leftovers") for job in status["jobs"]] == [None, None, 3]
+
+
+def test_a_writer_that_outlasts_the_grace_is_named(mur):
+    mur.configure(runs={"stop_grace": 0.1})
+    job = mur.serve().job("echo x > >(sleep 600; cat > f)")
+    assert job["killed_leftovers"]
+    assert "may be incomplete. Raise runs.stop_grace" in job["advice"]
+
+
+@pytest.mark.interop
+def test_address_sanitizer_under_rlimits_names_a_setting_that_works(mur):
+    mur.configure(host={"allow_no_cgroup": True})
+    program = [sys.executable, str(REPOSITORY / "tests/support/lesser_host.py"), "no-cgroup"]
+    server = mur.serve_process(program=program)
+    line = "echo 'int main() {}' | gcc -fsanitize=address -xc - && ./a.out"
+    job = server.job(line)
+    assert job["state"] == "failed"
+    field, value = re.search(r"`(\w+): (\w+)`", job["advice"]).groups()
+    assert server.job(line, agent=mur.shell(resources={field: value}))["state"] == "done"
