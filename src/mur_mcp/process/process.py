@@ -217,8 +217,11 @@ class Process:
             output.pour(sink, partial(self.signal, SIGKILL))
         try:
             await self.child.ended.wait()
+            if self.child.error:
+                what = f"the process could not be started, or was lost: {self.child.error}"
+                raise MurError("E-RUN-014", what)
             ended = await self._tree.conclude(self)
-        except BaseException:
+        except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True):
                 await self._tree.stop(self)
             raise
@@ -230,6 +233,4 @@ class Process:
         for output in outputs:
             if output.failure:
                 raise output.failure
-        if self.child.error:
-            raise MurError("E-RUN-014", f"the process could not be started, or was lost: {self.child.error}")
         return ended

@@ -97,6 +97,8 @@ class Environments:
 
             env |= proxy_variables(proxy_port, policy.network.allow)
             java |= java_properties(proxy_port, policy.network.allow)
+            # Seatbelt does not know the proxy's address in its IPv6 form.
+            java |= {} if kernel.LINUX else {"java.net.preferIPv4Stack": "true"}
         # Java takes its home from the account, and always uses /tmp.
         if home != _accounts_home():
             java |= {"user.home": home, "java.io.tmpdir": tmp}

@@ -23,7 +23,7 @@ _SETTING = re.compile(
         \s*\\?["']?(?!(?:on|off|true|false|yes|no|\d{1,3})\b)[^\s"'$\\]""",
     re.IGNORECASE | re.VERBOSE,
 )
-_URL_PATH = re.compile(r"://[^/\s]*(/[^\s\"',<>]*)")
+_URL_PATH = re.compile(r"://[^/\s]*(/[^\s\"',<>?]*)")
 _MARKED_SEGMENT = re.compile(r"(?i)/t/[\w-]{8}|token(?!iz)|secret|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # The names of files often hold hashes.
 _FILE_PATH = re.compile(r"(?<![\w/:+])(-[A-Za-z]|file://)?(~|\.{0,2})/[\w.-]+/[^\s,;]*")

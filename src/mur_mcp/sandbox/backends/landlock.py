@@ -4,6 +4,7 @@ It uses whichever of the two the kernel has, so with neither it is also how a jo
 """
 
 import os
+import socket
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process import kernel, seccomp
@@ -99,6 +100,9 @@ class LandlockConfinement(Confinement):
             launch = launch._replace(traps=traps, on_call=guard)
         filtered = seccomp.for_sockets("all" if network.open else "none", unix=unix)
         return launch._replace(seccomp=filtered, rulesets=(self._ruleset(),) if abi() else ())
+
+    async def listener(self) -> socket.socket | None:
+        return socket.create_server(("127.0.0.1", 0)) if self._policy.network.open else None
 
     def _ruleset(self) -> int:
         """A new descriptor, for the caller to close."""
