@@ -112,7 +112,7 @@ def _port(row: list[str]) -> int:
 
 
 def strays(leaders: Collection[int], mark: str | None) -> list[int]:
-    """Those in these sessions or with this mark (a $HOME or a pid namespace), and their descendants."""
+    """Those in these sessions or with this mark (a $TMPDIR or a pid namespace), and their descendants."""
     import psutil
 
     found = set()
@@ -121,7 +121,7 @@ def strays(leaders: Collection[int], mark: str | None) -> list[int]:
             if mark and mark.startswith("pid:"):
                 belongs = os.readlink(f"/proc/{process.pid}/ns/pid") == mark and not _is_first(process.pid)
             else:
-                belongs = os.getsid(process.pid) in leaders or process.environ().get("HOME", "") == mark
+                belongs = os.getsid(process.pid) in leaders or mark in process.environ().values()
             if belongs:
                 found |= {process.pid, *(child.pid for child in process.children(recursive=True))}
     return list(filter(kernel.process_identity, found))

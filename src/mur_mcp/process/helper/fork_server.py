@@ -82,7 +82,7 @@ def _kill(pid: int, number: int = _signal.SIGKILL) -> None:
         pass
 
 
-def pids_in(path: str) -> list[int]:
+def _pids_in(path: str) -> list[int]:
     try:
         with open(path, "rb") as file:
             return [int(pid) for pid in file.read().split()]
@@ -100,7 +100,7 @@ def kill_cgroup(folder: str) -> None:
             continue
         if name == "cgroup.kill":
             return
-    for pid in pids_in(f"{folder}/cgroup.procs"):
+    for pid in _pids_in(f"{folder}/cgroup.procs"):
         if pid:
             _kill(pid)
 
@@ -278,7 +278,7 @@ class ForkServer:
     def _kill_adopted(self) -> bool:
         if self._keeper:  # each orphan has its own namespace's first process for a parent
             return False
-        adopted = pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
+        adopted = _pids_in(f"/proc/self/task/{os.getpid()}/children") if self._linux else []
         for pid in adopted:
             _kill(pid)
         return bool(adopted)

@@ -14,7 +14,7 @@ import anyio
 from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.process import kernel
-from mur_mcp.process.helper.fork_server import pids_in, remove_cgroups
+from mur_mcp.process.helper.fork_server import remove_cgroups
 from mur_mcp.sandbox import mounts
 
 _CPU_PERIOD = 100_000
@@ -51,7 +51,10 @@ class JobCgroup:
         )
 
     def members(self) -> list[int]:
-        return pids_in(f"{self.folders['pids']}/cgroup.procs")
+        try:
+            return [int(pid) for pid in kernel.read(f"{self.folders['pids']}/cgroup.procs").split()]
+        except OSError:
+            return []
 
     def usage(self) -> tuple[float | None, int | None]:
         """CPU seconds and peak memory, where the kernel counts them."""
