@@ -26,13 +26,13 @@ main()
 
 
 def test_a_dirty_folder_is_merged_and_its_index_and_head_are_left_alone(server, mur):
-    project = repository(mur.project, {"f": LINES, "g": "", ".gitignore": "junk\n"})
-    job = done(server, "sed -i s/1/job/ f; chmod +x f; rm g; touch junk; git add -A", project)
+    project = repository(mur.project, {"f": LINES, "g": "", ".gitignore": "*cache\n"})
+    job = done(server, "sed -i s/1/job/ f; chmod +x f; rm g; touch .cache; git add -A", project)
     write(project, {"f": LINES.replace("9", "user")})
     before = tree(project / ".git")
     applied = apply(server, job)
     assert applied["files"] == ["f", "g"]
-    assert "junk" in " ".join(applied["warnings"])
+    assert ".cache" in " ".join(applied["warnings"])
     assert (project / "f").read_text() == LINES.replace("9", "user").replace("1", "job")
     assert os.access(project / "f", os.X_OK)
     assert set(tree(project)) == {"f", ".gitignore"}

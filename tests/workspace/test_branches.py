@@ -47,9 +47,9 @@ def test_the_users_filter_runs_and_the_jobs_version_of_it_does_not(server, mur):
 def test_the_users_filter_outlives_a_jobs_tampering(server, mur, plant):
     project, proof = filtered_repository(mur.project), mur.folder / "ran"
     done(server, plant.replace("PROOF", str(proof)), project, "none")
+    assert "held back" in server.text
     git(project, "config", "user.name", "A later write of the user's")
     job = done(server, "echo more > secret", write(project, {"secret2": "dirty\n"}))
-    assert "W-GIT-001" in server.text
     assert not proof.exists()
     assert git(project, "cat-file", "blob", f"{job['branch']}:secret") == "zber"
 

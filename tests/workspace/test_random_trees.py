@@ -98,6 +98,8 @@ def test_applying_gives_the_tree_that_running_in_place_gives(mur, setting, seed)
     for attempt in range(2):
         in_place = shutil.copytree(project, mur.folder / f"in-place-{attempt}", symlinks=True)
         script, before = edit_randomly(rng, in_place, 12), tree(project)
+        if SETTINGS[setting]:
+            git(project, "add", "-A")
         job = done(server, script, project, "worktree" if SETTINGS[setting] else "copy")
         assert tree(project) == before
         apply(server, job)
