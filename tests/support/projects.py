@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 BACK_ENDS = ("namespaces", "landlock")
+AS_JOB = "export GIT_{AUTHOR,COMMITTER}_NAME=Job GIT_{AUTHOR,COMMITTER}_EMAIL=job@example.invalid; set -e"
 _GIT_OPTIONS = (
     "user.name=Test",
     "user.email=test@example.invalid",
@@ -67,14 +68,31 @@ def done(server, task, cwd, isolation="worktree", **options):
     return job
 
 
-def apply(server, job):
-    return server.call("mur_job_apply", run_id=job["run_id"], job=job["job"])
+def apply(server, job, **options):
+    return server.call("mur_job_apply", run_id=job["run_id"], job=job["job"], **options)
 
 
-def refused_apply(server, job):
-    return server.error("mur_job_apply", run_id=job["run_id"], job=job["job"])
+def refused_apply(server, job, **options):
+    return server.error("mur_job_apply", run_id=job["run_id"], job=job["job"], **options)
 
 
 def serve_on(mur, back_end, **host):
     mur.configure(host=mur._settings.get("host", {}) | {"sandbox": back_end} | host)
     return mur.serve()
+
+
+def undo(server, job, **options):
+    return server.call("mur_job_undo", run_id=job["run_id"], job=job["job"], **options)
+
+
+def refused_undo(server, job, **options):
+    return server.error("mur_job_undo", run_id=job["run_id"], job=job["job"], **options)
+
+
+def state_of(server, job):
+    return server.all_jobs(job["run_id"])[job["job"]].get("changes")
+
+
+def contents(folder):
+    """Each file's content and each link's target, by path."""
+    return {path: content for path, (_, content) in tree(folder).items() if content is not False}

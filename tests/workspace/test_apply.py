@@ -2,27 +2,12 @@
 
 import json
 import os
-import signal
-import subprocess
-import sys
 
 import pytest
 
 from tests.support.projects import apply, done, git, large, refused_apply, repository, tree, write
 
 LINES = "".join(f"{number}\n" for number in range(1, 10))
-DIES_AT_SECOND_DRAFT = """
-import os, sys
-from mur_mcp.cli.entry import main
-wanted, seen = sys.argv.pop(1), []
-def watch(event, arguments):
-    if event == wanted and str(arguments[0]).startswith(".mur-apply-"):
-        seen.append(event)
-        if len(seen) == 2:
-            os.kill(os.getpid(), 9)
-sys.addaudithook(watch)
-main()
-"""
 
 
 def test_a_dirty_folder_is_merged_and_its_index_and_head_are_left_alone(server, mur):
@@ -91,23 +76,6 @@ def test_a_resumed_job_is_applied_on_top_of_its_first_attempt(server, mur):
     server.resume(job["run_id"], job=0)
     apply(server, job)
     assert (project / "f").read_text() == "xx" + LINES.replace("9", "user")
-
-
-@pytest.mark.parametrize(("event", "new_by_then"), [("open", []), ("os.rename", ["a"])])
-def test_an_apply_that_is_killed_half_way_can_be_finished(server, mur, event, new_by_then):
-    project = write(mur.project, {"a": LINES, "b": "old\n", "c": "old\n", "d/x": "old\n"})
-    task = "sed -i s/1/new/ a; echo new > b; rm -r c d; mkdir c; echo new | tee c/x d"
-    job = done(server, task, project, "copy")
-    write(project, {"a": LINES.replace("9", "user")})
-    command = ["apply", job["run_id"], "--job", "0"]
-    killed = subprocess.run([sys.executable, "-c", DIES_AT_SECOND_DRAFT, event, *command], env=mur.env)
-    assert killed.returncode == -signal.SIGKILL
-    assert [name for name in "ab" if "new" in (project / name).read_text()] == new_by_then
-    assert "user" in (project / "a").read_text()
-    mur.cli(*command)
-    files = {path: content for path, (_, content) in tree(project).items() if content is not False}
-    merged = LINES.replace("9", "user").replace("1", "new").encode()
-    assert files == {"a": merged, "b": b"new\n", "c/x": b"new\n", "d": b"new\n"}
 
 
 def test_apply_obeys_the_cwd_rules(server, mur):

@@ -1,14 +1,27 @@
-"""Over random trees, edits and git settings: applying an isolated job equals running it in place."""
+"""Over random trees, edits and git settings: apply and undo are exact, and nothing is lost."""
 
 import os
 import random
+import re
 import shlex
 import shutil
 import subprocess
 
 import pytest
 
-from tests.support.projects import BACK_ENDS, apply, commit_all, done, git, serve_on, tree, write
+from tests.support.projects import (
+    AS_JOB,
+    BACK_ENDS,
+    apply,
+    commit_all,
+    contents,
+    done,
+    git,
+    serve_on,
+    tree,
+    undo,
+    write,
+)
 
 SEEDS = range(int(os.environ.get("MUR_TEST_SEEDS", "1")))
 NAMES = ["a", "b.txt", "c d", "é", ":x", "-n", 'q"\\', "line\nbreak", "*", "s.secret", "B.TXT"]
@@ -98,11 +111,14 @@ def test_applying_gives_the_tree_that_running_in_place_gives(mur, setting, seed)
     for attempt in range(2):
         in_place = shutil.copytree(project, mur.folder / f"in-place-{attempt}", symlinks=True)
         script, before = edit_randomly(rng, in_place, 12), tree(project)
-        if SETTINGS[setting]:
-            git(project, "add", "-A")
         job = done(server, script, project, "worktree" if SETTINGS[setting] else "copy")
         assert tree(project) == before
-        apply(server, job)
+        if "changes" in job:
+            apply(server, job, paths=["."])
+            assert tree(project) == tree(in_place)
+            undo(server, job)
+            assert tree(project) == before
+            apply(server, job, paths=["."])
         assert tree(project) == tree(in_place)
         if "branch" in job:
             git(in_place, "add", "-A")
@@ -110,3 +126,70 @@ def test_applying_gives_the_tree_that_running_in_place_gives(mur, setting, seed)
             assert git(project, "ls-tree", "-r", job["branch"]) == expected
         else:
             assert not SETTINGS[setting] or git(in_place, "status", "-s") == git(project, "status", "-s")
+
+
+GIT_COMMANDS = [
+    "git add -A; git commit -qm job",
+    "git stash -q",
+    "git stash -qu",
+    "git checkout -q -- .",
+    "git clean -qfd",
+    "git reset -q --hard",
+    "git checkout -qb side; git add -A; git commit -qm side; git checkout -q -",
+]
+
+
+def users_edit(rng, folder, count):
+    """Each content that the user writes is new, so that its loss would show."""
+    edit_randomly(rng, folder, count)
+    files = [
+        path for path in paths_in(folder) if (folder / path).is_file() and not (folder / path).is_symlink()
+    ]
+    for path in rng.sample(files, min(len(files), count)):
+        (folder / path).write_bytes(b"user %d\n" % rng.getrandbits(60) + (folder / path).read_bytes())
+
+
+def marks(folder):
+    texts = (content for content in contents(folder).values() if isinstance(content, bytes))
+    return {mark for text in texts for mark in re.findall(rb"user \d+\n", text)}
+
+
+def attempt(server, tool, job, project, **options):
+    """Returns whether it went ahead. If it did not, it named a conflict and changed nothing."""
+    before = tree(project)
+    reply = server.raw(tool, {"run_id": job["run_id"], "job": 0, **options})
+    if reply.is_error:
+        assert "conflict in" in reply.content[0].text
+        assert tree(project) == before
+    return not reply.is_error
+
+
+@pytest.mark.parametrize(
+    "first_seed",
+    [0, *(pytest.param(seed, marks=pytest.mark.large) for seed in range(4, 4 + 60 * len(SEEDS), 4))],
+)
+def test_with_edits_on_both_sides_undo_is_exact_and_nothing_is_lost(mur, first_seed):
+    server = serve_on(mur, BACK_ENDS[first_seed // 4 % 2])
+    for seed in range(first_seed, first_seed + 4):
+        rng, isolation = random.Random(seed), ("none", "copy", "none", "worktree")[seed % 4]
+        project = random_project(
+            rng, mur.folder / f"random-{seed}", rng.choice(["plain", "autocrlf", "no modes"])
+        )
+        users_edit(rng, project, 2)
+        trial, before = shutil.copytree(project, mur.folder / f"trial-{seed}", symlinks=True), tree(project)
+        script = [f"{AS_JOB}; set +e", edit_randomly(rng, trial, 6), rng.choice([*GIT_COMMANDS, ""])]
+        job = done(server, "\n".join([*script, "mkdir last; echo job > last/f"]), project, isolation)
+        if isolation == "none":
+            after = tree(project)
+            undo(server, job)
+            assert tree(project) == before, seed
+            apply(server, job)
+            assert tree(project) == after, seed
+        earlier = marks(project)
+        users_edit(rng, project, rng.randrange(4))
+        edited, new = tree(project), marks(project) - earlier
+        there, back = ("mur_job_undo", "mur_job_apply")[:: 1 if isolation == "none" else -1]
+        if attempt(server, there, job, project, paths=["."]):
+            assert new <= marks(project), seed
+            assert attempt(server, back, job, project, paths=["."]), seed
+            assert tree(project) == edited, seed

@@ -1,0 +1,97 @@
+"""A job in place cannot plant what git later runs as the user, and everyday git works as ever."""
+
+import os
+
+import pytest
+
+from tests.support.mur import until
+from tests.support.projects import AS_JOB, commit_all, done, git, refused_apply, repository, write
+
+HOOK = "printf '#!/bin/sh\\ntouch PROOF\\n' > {0}; chmod +x {0}"
+PLANTS = {
+    "hook": HOOK.format(".git/hooks/post-commit"),
+    "fsmonitor": "git config core.fsmonitor 'touch PROOF; false'",
+    "hooks path": f"mkdir h; {HOOK.format('h/post-commit')}; git config core.hooksPath h",
+    "commondir": "cp -rL .git e; git config -f e/config core.fsmonitor 'touch PROOF; false'; echo ../e > .git/commondir",
+    "worktree config": "git config extensions.worktreeConfig true; git config --worktree core.fsmonitor 'touch PROOF; false'",
+    "included file": "git config -f shared.cfg core.fsmonitor 'touch PROOF; false'",
+    "submodule": "git -C vendor config core.fsmonitor 'touch PROOF; false'",
+    "new repository": "git init -q n; git -C n commit -q --allow-empty -m x; git add n; git -C n config core.fsmonitor 'touch PROOF; false'",
+}
+
+
+def project_with_a_submodule(mur):
+    library, project = (
+        repository(mur.folder / "library", {"lib": ""}),
+        repository(mur.project, {"shared.cfg": ""}),
+    )
+    git(project, "submodule", "add", "-q", library, "vendor")
+    git(project, "config", "include.path", "../shared.cfg")
+    return commit_all(project)
+
+
+def use_git(project):
+    git(project, "status")
+    git(project, "commit", "-q", "--allow-empty", "-m", "The user's")
+
+
+def test_nothing_that_a_job_plants_runs_as_the_user(either_server, mur):
+    project, proof = project_with_a_submodule(mur), mur.folder / "ran"
+    for name, plant in PLANTS.items():
+        done(either_server, f"{AS_JOB}; " + plant.replace("PROOF", str(proof)), project, "none")
+        assert "held back" in either_server.text, name
+        proof.unlink(missing_ok=True)
+        use_git(project)
+        assert not proof.exists(), name
+
+
+@pytest.mark.parametrize(
+    ("plant", "path"), [("hook", ".git/hooks/post-commit"), ("fsmonitor", ".git/config")]
+)
+def test_what_was_held_back_runs_once_a_person_applies_it(either_server, mur, plant, path):
+    project, proof = repository(mur.project, {"f": ""}), mur.folder / "ran"
+    job = done(either_server, PLANTS[plant].replace("PROOF", str(proof)), project, "none")
+    assert "approv" in refused_apply(either_server, job, paths=[path])
+    use_git(project)
+    assert not proof.exists()
+    mur.cli("apply", job["run_id"], "--job", "0", "--path", path)
+    use_git(project)
+    assert proof.exists()
+
+
+def test_everyday_git_works_and_its_settings_stay(either_server, mur):
+    origin = repository(mur.folder / "origin", {"f": ""})
+    git(origin, "branch", "feature")
+    git(mur.project, "clone", "-q", origin, ".")
+    git(mur.project, "clone", "-q", "--bare", origin, ".git/stand-in")
+    hook = write(mur.project, {".git/hooks/pre-push": "#!/bin/sh\necho scanned\n"}) / ".git/hooks/pre-push"
+    hook.chmod(0o755)
+    steps = (
+        "git checkout -q feature; echo 1 > f; git stash -q; git stash pop -q; git commit -qam x",
+        "git branch -m feature renamed; git remote add up https://example.invalid/up.git; git checkout -qb new",
+        "git -c url../.git/stand-in.pushInsteadOf=https://example.invalid/up.git push -qu up new",
+        "git gc -q; git worktree add -q linked main",
+    )
+    job = done(either_server, "; ".join((AS_JOB, *steps)), mur.project, "none")
+    assert job["output"] == "scanned\n"
+    assert "W-RUN-001" not in either_server.text
+    settings = git(mur.project, "config", "--local", "--list").splitlines()
+    assert {"branch.renamed.merge=refs/heads/feature", "branch.new.remote=up"} <= set(settings)
+    assert "remote.up.url=https://example.invalid/up.git" in settings
+    assert git(mur.project / "linked", "branch", "--show-current") == "main"
+    assert os.access(hook, os.X_OK)
+
+
+def test_what_a_running_job_planted_is_neither_run_nor_taken_for_the_users(either_server, mur):
+    project, proof = repository(mur.project, {"f": "", ".gitattributes": "* filter=x\n"}), mur.folder / "ran"
+    plant = f"git config filter.x.clean 'touch {proof}; cat'; echo planted; sleep 600"
+    planter = either_server.start(plant, cwd=project)
+    until(lambda: either_server.status(planter)["jobs"][0]["output"])
+    assert "branch" in done(either_server, "echo 1 > f", project)
+    later = either_server.start("echo up; sleep 600", cwd=project)
+    until(lambda: either_server.status(later)["jobs"][0]["output"])
+    for run_id in (planter, later):
+        either_server.call("mur_job_cancel", run_id=run_id)
+        either_server.wait(run_id)
+    assert "filter.x" not in git(project, "config", "--list")
+    assert not proof.exists()
