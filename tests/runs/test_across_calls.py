@@ -1,5 +1,7 @@
 """Following another run's jobs and services, restarting a service, and typing from another process."""
 
+import re
+import socket
 from functools import partial
 
 import pytest
@@ -8,7 +10,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.errors import MurError
 from mur_mcp.runs.supervisor import open_supervisor
-from tests.runs.test_workflows import connects, job, listener
+from tests.runs.test_workflows import PYTHON, connects, job, listener
 from tests.support.model import BILLED
 from tests.support.mur import Gate, free_port, until
 
@@ -87,6 +89,25 @@ def test_another_servers_follower_keeps_a_service_until_it_has_ended(server, mur
     assert server.job(job("late", "true", f"{first}/db"))["stop_reason"] == "skipped"
 
 
+def test_a_private_service_is_reached_from_any_server_and_restarts_at_its_url(server, mur, person):
+    port = free_port()
+    jobs = [job("web", f"echo >> starts; {listener(port)}", ready=f"port:{port}")]
+    try:
+        first = server.start(*jobs, cwd=mur.project, ports="private")
+    except AssertionError:
+        pytest.skip("this host has no private ports")
+    url = server.status(first, wait_seconds=45)["jobs"][0]["url"]
+    assert server.job(connects(port))["state"] == "failed"
+    for caller in (server, mur.serve()):
+        status = caller.run(job("a", connects(port), f"{first}/web"), job("b", connects(port), "a"))
+        assert status["counts"] == {"done": 2}
+    person.resume(first, "web", restart=True)
+    (again,) = server.status(first, wait_seconds=45)["jobs"]
+    assert (again["attempts"], again["ready"], again["url"]) == (2, True, url)
+    assert (mur.project / "starts").read_text() == "\n\n"
+    socket.create_connection(("127.0.0.1", int(re.findall(r"\d+", url)[-1]))).close()
+
+
 def test_a_restart_spares_running_followers_and_is_only_for_services(server, mur, person):
     gate = Gate(mur.project)
     jobs = [job("db", "echo >> starts; echo up; sleep 600", ready="output:up"), job("t", gate.command, "db")]
@@ -116,6 +137,23 @@ def test_an_isolated_job_is_told_of_a_service_that_runs_the_original(server, mur
     assert not warned(isolation="copy")
 
 
+def test_a_wait_ends_when_a_service_listens_on_another_port(server):
+    real, expected = free_port(), free_port()
+    run_id = server.start(job("web", listener(real), ready=f"port:{expected}"))
+    assert str(real) in server.status(run_id, wait_seconds=45)["jobs"][0]["wrong_port"]
+
+
+def test_a_line_from_another_process_is_answered_and_never_stored(server, mur, person):
+    program = "import getpass; print(len(getpass.getpass())); print(input().upper()); input()"
+    run_id = server.start({"description": f"{PYTHON} -c '{program}'", "terminal": True})
+    server.output(run_id, grep="Password", wait_seconds=45)
+    assert "14" in person.resume(run_id, message="hunter2-canary", wait=45)["answer"]
+    assert "ECHOED-CANARY" in person.resume(run_id, message="echoed-canary", wait=45)["answer"]
+    stored = b"".join(file.read_bytes() for file in mur.home.glob("mcp/store.*"))
+    assert run_id.encode() in stored
+    assert b"canary" not in stored.lower()
+
+
 def test_an_action_on_an_attempt_that_is_no_longer_the_latest_is_refused(server, mur, person):
     task = {"description": "echo >> ran; test -e first || exec touch first; read line", "terminal": True}
     run_id = server.run(task, cwd=mur.project)["run_id"]
@@ -129,6 +167,20 @@ def test_an_action_on_an_attempt_that_is_no_longer_the_latest_is_refused(server,
     with pytest.raises(MurError, match="is at attempt 2, not 1"):
         person.resume(run_id, 0, attempt=1)
     assert (mur.project / "ran").read_text() == "\n\n"
+
+
+def test_a_rerun_has_the_runs_own_environment_and_fresh_secrets(mur, monkeypatch):
+    capsule = mur.shell(env={"allow": ["ACME_TOKEN"]})
+    first = mur.serve_process(env={"CFLAGS": "-O1", "ACME_TOKEN": "old-canary"})
+    run_id = first.job("echo $CFLAGS ${LDFLAGS-none} ${#ACME_TOKEN}", agent=capsule)["run_id"]
+    assert b"old-canary" not in b"".join(file.read_bytes() for file in mur.home.glob("mcp/store.*"))
+    server, person = mur.serve(env={"CFLAGS": "-O2", "LDFLAGS": "-s"}), Person(mur)
+    with pytest.raises(MurError, match="had ACME_TOKEN, which is not set here"):
+        person.resume(run_id, 0, own_environment=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("ACME_TOKEN", "new")
+        person.resume(run_id, 0, own_environment=True)
+        assert server.wait(run_id)["jobs"][0]["output"] == "-O1 none 3\n"
 
 
 def test_it_is_known_beforehand_whether_a_resume_can_work(server, mur, person):
