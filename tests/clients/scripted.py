@@ -7,6 +7,7 @@ from base64 import urlsafe_b64encode
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 TOKENS_IN, TOKENS_OUT = 900, 100
 
@@ -92,18 +93,24 @@ class Responses:
         return names, [item["output"] for item in body["input"] if "output" in item]
 
     def events(self, request, reply):
-        response = {"id": f"resp_{reply.id}", "model": request.body["model"]}
+        response = {"id": f"resp_{reply.id}", "model": request.body["model"], "created_at": 1}
         yield {"type": "response.created", "response": response}
         if reply.text:
             item = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant"}
-            yield {"type": "response.output_item.added", "item": item | {"content": []}}
+            yield {"type": "response.output_item.added", "output_index": 0, "item": item | {"content": []}}
             yield {"type": "response.output_text.delta", "item_id": item["id"], "delta": reply.text}
             if reply.ending == "cut":
                 return
             content = [{"type": "output_text", "text": reply.text}]
-            yield {"type": "response.output_item.done", "item": item | {"content": content}}
+            yield {
+                "type": "response.output_item.done",
+                "output_index": 0,
+                "item": item | {"content": content},
+            }
         if reply.call:
-            yield {"type": "response.output_item.done", "item": self._call(reply)}
+            item = self._call(reply) | {"status": "completed"}
+            yield {"type": "response.output_item.added", "output_index": 1, "item": item}
+            yield {"type": "response.output_item.done", "output_index": 1, "item": item}
         usage = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
         response |= {"usage": usage | {"total_tokens": TOKENS_IN + TOKENS_OUT}}
         if reply.ending == "max_tokens":
@@ -164,6 +171,11 @@ class Gemini:
         yield self.whole(request, reply)
 
 
+class CodeAssist(Gemini):
+    def whole(self, request, reply):
+        return {"response": super().whole(request, reply)}
+
+
 _APIS = {"/messages": Messages(), "/responses": Responses(), "/completions": Chat(), "Content": Gemini()}
 
 
@@ -171,14 +183,45 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def do_CONNECT(self):
+        """It plays the user's proxy too, and then answers for whichever host was asked for."""
+        self.send_response(200)
+        self.end_headers()
+        with suppress(OSError), self.server.tls.wrap_socket(self.connection, server_side=True) as secured:
+            _Handler(secured, self.client_address, self.server)
+
+    def do_GET(self):
+        self.server.seen.append((self.headers["host"], self.path, str(self.headers)))
+        if self.path == "/api.json":
+            return self._json(self.server.catalog)
+        if self.path.endswith("/accounts/check"):
+            routing = {
+                "workspace_backend_origin": "NO_CONSTRAINT",
+                "account_routing_override": "NO_CONSTRAINT",
+            }
+            return self._json({"accounts": [{"id": "a", **routing}]})
+        return self.send_error(426 if self.headers["upgrade"] else 404)
+
     def do_POST(self):
-        path, data = self.path.partition("?")[0], self.rfile.read(int(self.headers["content-length"]))
-        if path == "/token":
-            return self._renew(json.loads(data))
+        path, data = self.path.partition("?")[0], self._body()
+        self.server.seen.append((self.headers["host"], self.path, str(self.headers)))
+        if path.endswith("/token"):
+            return self._renew(json.loads(data) if data.startswith(b"{") else dict(parse_qsl(data.decode())))
+        if path.endswith((":loadCodeAssist", "/tokeninfo")):
+            return self._json(
+                {
+                    "currentTier": {"id": "standard-tier"},
+                    "cloudaicompanionProject": "p",
+                    "scope": "",
+                    "expires_in": 3600,
+                }
+            )
         api = next((api for end, api in _APIS.items() if path.endswith(end)), None)
         if not api:
             return self.send_error(404)
         body = json.loads(data)
+        if path.startswith("/v1internal"):
+            api, body = CodeAssist(), body["request"]
         tools, results = api.read(body)
         results = [each if isinstance(each, str) else json.dumps(each) for each in results]
         request = Request(body, {name.lower(): value for name, value in self.headers.items()}, tools, results)
@@ -187,11 +230,24 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(api, request, reply, streamed=body.get("stream") or "stream" in path)
         return None
 
+    def _body(self):
+        if self.headers["content-length"]:
+            return self.rfile.read(int(self.headers["content-length"]))
+        body = b""
+        while self.headers["transfer-encoding"] and (size := int(self.rfile.readline() or b"0", 16)):
+            body += self.rfile.read(size + 2)[:-2]
+        return body
+
     def _renew(self, asked):
         self.server.refresh_tokens.append(asked["refresh_token"])
+        self._json(tokens("renewed", 2**32) | {"expires_in": 3600, "scope": "user:inference user:profile"})
+
+    def _json(self, value):
         self.send_response(200)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", len(data := json.dumps(value).encode()))
         self.end_headers()
-        self.wfile.write(json.dumps(tokens("renewed", 2**32)).encode())
+        self.wfile.write(data)
 
     def _send(self, api, request, reply, streamed):
         if reply.status != 200:
@@ -210,10 +266,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
 
-def tokens(name, expiry):
-    """A made-up ChatGPT login."""
-    claims = urlsafe_b64encode(json.dumps({"sub": name, "exp": expiry}).encode()).decode().rstrip("=")
-    return {"id_token": f"e30.{claims}.sig", "access_token": f"e30.{claims}.sig", "refresh_token": name}
+def tokens(name, expiry, issuer=""):
+    """A made-up login."""
+    about = {"sub": name, "exp": expiry, "iss": issuer, "client_id": "c"}
+    claims = urlsafe_b64encode(json.dumps(about).encode()).decode().rstrip("=")
+    return {
+        "id_token": f"e30.{claims}.{name}-id",
+        "access_token": f"e30.{claims}.sig",
+        "refresh_token": f"{name}-refresh",
+    }
 
 
 def _event(data):
@@ -227,6 +288,8 @@ class Model(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.script, self.requests, self.refresh_tokens = None, [], []
+        # Each request's host, path and headers; what it shows as a proxy; opencode's list of models.
+        self.seen, self.tls, self.catalog = [], None, {}
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def answer(self, request):

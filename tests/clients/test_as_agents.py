@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.clients.programs import KEY, PROGRAMS, write
-from tests.clients.scripted import TOKENS_IN, Reply, tokens
+from tests.clients.scripted import TOKENS_IN, Reply
 from tests.support.mur import new_marker, processes_with, trace, until
 
 pytestmark = pytest.mark.clients
@@ -74,7 +74,7 @@ def test_it_edits_an_isolated_copy_runs_a_command_is_cancelled_and_is_resumed(mu
     assert len(trace(job, "tool_call")) == 3
     assert trace(job, "session_end")[-1]["total_input_tokens"] == TOKENS_IN
     assert status["cost_usd"] > 0
-    assert ("own word" in job.get("note", "")) == (cli.name in ("gemini", "opencode"))
+    assert "note" not in job
 
 
 def test_a_429_is_retried_and_endless_ones_fail_the_job(server, cli, model):
@@ -88,13 +88,21 @@ def test_a_429_is_retried_and_endless_ones_fail_the_job(server, cli, model):
 def test_endless_cuts_never_pass_for_a_whole_reply(server, cli, model):
     model.replies(Reply("Half of", ending="cut"))
     job = server.job("go", agent=cli.name)
-    if cli.name == "gemini":
-        assert (job["state"], job["output"]) == ("done", "Half of")
-        assert "own word" in job["note"]
-    else:
-        assert job.get("stop_reason") == "stream_interrupted", job
-        # Codex prints no message until it is whole.
-        assert job["output"].startswith("[output truncated" if cli.name == "codex" else "Half of\n[output")
+    assert job.get("stop_reason") == "stream_interrupted", job
+    # Codex prints no message until it is whole.
+    assert job["output"].startswith("[output truncated" if cli.name == "codex" else "Half of\n[output")
+
+
+@only("gemini", "opencode")
+def test_the_gateway_knows_what_an_acp_agent_does_not_say(server, cli, model):
+    model.replies(Reply("One, ", ending="max_tokens"))
+    assert server.job("go", agent=cli.name).get("stop_reason") == "max_tokens"
+    model.replies(cli.runs("true", "So far."), Reply(status=400))
+    assert "400" in server.job("go", agent=cli.name)["error"]
+    model.script, model.requests[:] = lambda request: cli.runs(f"echo {len(request.results)}"), []
+    status = server.run("go", agent=cli.name, cost_usd=0.001)
+    assert (status.get("stop_reason"), len(model.requests)) == ("cost_usd", 1), status
+    assert "not enforced" not in str(status.get("warnings"))
 
 
 @only("claude")
@@ -116,7 +124,7 @@ def test_a_cost_cap_and_max_turns_bind_it(mur, server, cli, model):
     model.script = lambda request: cli.runs(f"sleep 0.2; echo {len(request.results)}")
     status = server.run("go", agent=cli.name, cost_usd=0.001)
     assert status.get("stop_reason") == "cost_usd", status
-    assert len(model.requests) <= 2
+    assert len(model.requests) == 1
     assert status["cost_usd"] > 0.001
     assert trace(status["jobs"][0], "session_end")[0]["total_input_tokens"] >= TOKENS_IN
 
@@ -171,20 +179,6 @@ def test_claude_finds_its_login_or_the_fix_is_named(mur, user, model, where):
     else:
         assert KEY in str(model.requests[0].headers)
         assert ("cost_usd" in status) == (where != ".credentials.json")
-
-
-@only("codex")
-def test_a_login_that_codex_refreshes_reaches_the_user_and_the_next_job(mur, cli, user, model):
-    login = {"tokens": tokens("expired", 1) | {"account_id": "a"}, "last_refresh": "2020-01-01T00:00:00Z"}
-    write(file := user / ".codex/auth.json", login)
-    env = {"CODEX_REFRESH_TOKEN_URL_OVERRIDE": f"{model.url}/token"}
-    mur.configure(capsules={"codex": {"capabilities": {"env": {"allow": list(env)}}}})
-    model.replies("Hello.")
-    status = mur.serve(env=env).run("one", "two", agent="codex")
-    assert status["counts"] == {"done": 2}, status
-    assert model.refresh_tokens == ["expired"]
-    assert json.loads(file.read_text())["tokens"] == tokens("renewed", 2**32) | {"account_id": "a"}
-    assert "cost_usd" not in status
 
 
 @only("codex", "gemini")

@@ -7,9 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mur_mcp.agent_clis.keys import Keys
 from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Capsule
+from mur_mcp.errors import MurError
 from mur_mcp.files import replacing, write_whole
 
 # The user's files, by where the CLI looks for each in its state folder.
@@ -26,8 +28,10 @@ class StateFolder:
 
     def __init__(self, granted: Path, name: str) -> None:
         self._granted, self.path = granted, granted / name
+        self._written: set[str] = set()
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes, *, lasting: bool = False) -> None:
+        self._written |= set() if lasting else {name}
         with self._parent(name) as folder:
             write_whole(Path(name).name, content, dir_fd=folder)
 
@@ -51,13 +55,24 @@ class StateFolder:
                 os.close(descriptor)
         return b""
 
-    def remove(self, name: str) -> None:
-        with suppress(OSError), self._parent(name) as folder:
-            os.unlink(Path(name).name, dir_fd=folder)
+    def furnish(self, shared: Files, files: Mapping[str, Path | bytes]) -> None:
+        """Links to what is `shared`, and writes `files`."""
+        try:
+            with self._parent("any"):
+                for name, path in shared.items():
+                    self.link(name, path.resolve())
+                for name, source in files.items():
+                    self.write(name, source if isinstance(source, bytes) else source.read_bytes())
+        except (NotADirectoryError, IsADirectoryError, PermissionError) as error:
+            what = f"{self.path} cannot be furnished: {error.strerror}: {error.filename}"
+            raise MurError("E-RUN-007", what, "correct that file, or start a new job") from None
 
-    def create(self) -> None:
-        with self._parent("any"):
-            pass
+    def clear(self) -> None:
+        """Removes what we wrote. It may hold an access token, so it stays only while the CLI runs."""
+        for name in self._written:
+            with suppress(OSError), self._parent(name) as folder:
+                os.unlink(Path(name).name, dir_fd=folder)
+        self._written.clear()
 
     @contextmanager
     def _parent(self, name: str) -> Iterator[int]:
@@ -119,17 +134,16 @@ class AgentCli:
     """
 
     # What to do when it is not logged in.
-    sign_in = "list its key in capabilities.env.allow, or its login's folder in capabilities.filesystem.read"
+    sign_in = (
+        "give it its key by capabilities.secrets or capabilities.env.allow, "
+        "or list its login's folder in capabilities.filesystem.read"
+    )
 
     def shared(self) -> Files:
         """What it may read where it lies, such as skills."""
         return {}
 
-    def logins(self) -> Files:
-        """The JSON files whose tokens it refreshes."""
-        return {}
-
-    def setup(self, launch: CliLaunch) -> Setup:
+    async def setup(self, launch: CliLaunch, keys: Keys) -> Setup:
         return Setup()
 
 

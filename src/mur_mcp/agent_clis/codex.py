@@ -2,8 +2,14 @@
 
 import json
 import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
 
-from mur_mcp.agent_clis.base import AgentCli, CliLaunch, Files, Setup, found
+import tomli_w
+
+from mur_mcp.agent_clis.base import AgentCli, CliLaunch, Files, Setup, StateFolder, found
+from mur_mcp.agent_clis.keys import Keys, Service, claims_of, dotenv_file, settings_in, text_values
 from mur_mcp.agent_clis.reports import CliEnding, Json, JsonLines, Reporter, Transcript, Verdict
 from mur_mcp.config.agent_clis import CODEX, read_settings
 from mur_mcp.models.prices import Usage
@@ -13,6 +19,8 @@ _VERDICTS: dict[str, Verdict] = {
     "stream disconnected before completion: (?!error sending)": "interrupted",
     "401 Unauthorized|(sign|log) in again": "no_login",
 }
+_OPENAI = "https://api.openai.com/v1"
+_KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY")
 _COUNTS = ("input_tokens", "output_tokens", "cached_input_tokens")
 
 
@@ -27,14 +35,12 @@ class Codex(AgentCli):
     def shared(self) -> Files:
         return found(CODEX.path(), "*.md agents prompts rules skills")
 
-    def logins(self) -> Files:
-        return found(CODEX.path(), "auth.json")
-
     def users_session(self, session: str) -> Files:
         return found(CODEX.path(), _session_file(session))
 
-    def setup(self, launch: CliLaunch) -> Setup:
-        env, files = {"CODEX_HOME": str(launch.state.path)}, found(CODEX.path(), "*.toml .env")
+    async def setup(self, launch: CliLaunch, keys: Keys) -> Setup:
+        files, env = await _settings(launch.state, keys)
+        env["CODEX_HOME"] = str(launch.state.path)
         # Its own sandbox cannot start inside ours, so it is on only where ours is not.
         if launch.model.transport == "acp":
             return Setup(env, files=files, mode="agent-full-access" if launch.confined else None)
@@ -42,7 +48,7 @@ class Codex(AgentCli):
         args += ["-s", "danger-full-access" if launch.confined else "workspace-write"]
         # A login shell would take its PATH from /etc/profile. Plugins bring MCP servers of their own.
         settings = ["allow_login_shell=false", 'approval_policy="never"', "features.plugins=false"]
-        args += [word for setting in (*settings, _without_mcp_servers()) for word in ("-c", setting)]
+        args += [word for setting in settings for word in ("-c", setting)]
         args += ["-m", launch.model.model] if launch.model.model else []
         args += ["resume", launch.resume] if launch.resume else []
         return Setup(env, [*args, "-"], files, stdin=launch.first_words)
@@ -55,11 +61,74 @@ def _session_file(session: str) -> str:
     return f"sessions/*/*/*/rollout-*-{session}.jsonl"
 
 
-def _without_mcp_servers() -> str:
-    """Settings are merged, so each of the user's servers must be turned off by name."""
-    names = (read_settings(CODEX.path() / "config.toml") or {}).get("mcp_servers", ())
-    entries = (f"{json.dumps(name, ensure_ascii=False)}={{enabled=false}}" for name in names)
-    return f"mcp_servers={{{','.join(entries)}}}"
+async def _settings(state: StateFolder, keys: Keys) -> tuple[dict[str, bytes], dict[str, str]]:
+    """Its files and variables, with a gateway for each provider that has a key."""
+    configs = {name: settings_in(file) for name, file in found(CODEX.path(), "*.toml").items()}
+    own, auth = (
+        text_values(settings_in(CODEX.path() / ".env")),
+        read_settings(CODEX.path() / "auth.json") or {},
+    )
+    env, given, files = keys.variables | own, dict[str, str](), dict[str, bytes]()
+    stored = auth.get("OPENAI_API_KEY") if auth.get("auth_mode") != "chatgpt" else None
+    main = configs.setdefault("config.toml", {})
+    # Those that its own key, the one from `codex login`, is meant for.
+    signed_in: list[Service] = []
+    for provider in (
+        each for config in configs.values() for each in config.get("model_providers", {}).values()
+    ):
+        if provider.get("base_url") and (
+            stored or env.get("CODEX_API_KEY") or not provider.get("requires_openai_auth")
+        ):
+            service = await keys.open(provider["base_url"], Service(), env)
+            provider["base_url"] = service.url
+            given |= _hide_providers_keys(keys, service, provider, env)
+            signed_in += [service] if provider.get("requires_openai_auth") else []
+    unclaimed = {name: env[name] for name in _KEYS if env.get(name) and name not in given}
+    if stored or "CODEX_API_KEY" in unclaimed or not auth.get("tokens"):
+        for config in (each for each in configs.values() if each is main or "openai_base_url" in each):
+            signed_in.append(await keys.open(config.get("openai_base_url", _OPENAI), Service(), env))
+            config["openai_base_url"] = signed_in[-1].url
+    for service in signed_in:
+        given |= {name: keys.hide(service, key) for name, key in unclaimed.items()}
+        if stored:
+            files["auth.json"] = json.dumps({"OPENAI_API_KEY": keys.hide(service, stored)}).encode()
+    renew = keys.outside("codex", "debug", "models")
+    if not signed_in and (login := keys.login(CODEX.path() / "auth.json", _access_token, renew)):
+        await keys.hold(login, lambda: state.write("auth.json", _without_refresh(login.file)))
+    for name in (*given, *_KEYS):
+        keys.variables.pop(name, None)
+        own.pop(name, None)
+    files |= {name: tomli_w.dumps(keys.harmless(config)).encode() for name, config in configs.items()}
+    return files | {".env": dotenv_file(keys.harmless_variables(own))}, given
+
+
+def _hide_providers_keys(
+    keys: Keys, service: Service, provider: Json, env: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the variables that now hold stand-ins."""
+    if token := provider.get("experimental_bearer_token"):
+        provider["experimental_bearer_token"] = keys.hide(service, token)
+    from_variables = text_values(provider.pop("env_http_headers", None)).items()
+    headers = text_values(provider.get("http_headers")) | {
+        header: env[name] for header, name in from_variables if env.get(name)
+    }
+    provider["http_headers"] = keys.hide_headers(service, headers)
+    name = provider.get("env_key", "")
+    return {name: keys.hide(service, env[name])} if env.get(name) else {}
+
+
+def _access_token(auth: Json) -> tuple[str, float]:
+    token = auth["tokens"]["access_token"]
+    return token, claims_of(token)["exp"]
+
+
+def _without_refresh(file: Path) -> bytes:
+    """A ChatGPT login that ends with its access token. A signed id token could buy an API key."""
+    auth = read_settings(file) or {}
+    tokens = text_values(auth.get("tokens"))
+    kept: Json = {name: tokens[name] for name in ("access_token", "account_id") if name in tokens}
+    kept |= {"id_token": f"{tokens.get('id_token', '').rpartition('.')[0]}.unsigned", "refresh_token": ""}
+    return json.dumps({"tokens": kept, "last_refresh": datetime.now(UTC).isoformat()}).encode()
 
 
 class _CodexTranscript(Transcript):

@@ -48,6 +48,7 @@ CLAUDE_ACCOUNT = UserFolder("CLAUDE_CONFIG_DIR", "")
 CODEX = UserFolder("CODEX_HOME", ".codex")
 GEMINI = UserFolder("GEMINI_CLI_HOME", "", ".gemini")
 OPENCODE_CONFIG = UserFolder("XDG_CONFIG_HOME", ".config", "opencode")
+OPENCODE_CACHE = UserFolder("XDG_CACHE_HOME", ".cache", "opencode")
 OPENCODE_DATA = UserFolder("XDG_DATA_HOME", ".local/share", "opencode")
 
 NAMES = ("claude", "codex", "gemini", "opencode")

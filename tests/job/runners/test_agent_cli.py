@@ -5,9 +5,12 @@ import os
 
 import pytest
 
+from mur_mcp.agent_clis import keys
 from mur_mcp.config.agent_clis import cli_model
 from mur_mcp.config.manifest import Inference
+from tests.clients.scripted import Model, tokens
 from tests.support.mur import Gate, until
+from tests.support.network import Site
 
 ONE = [{"description": "go"}]
 SAID = {
@@ -24,11 +27,12 @@ CODEX_SAID = [
 ]
 
 
-def stand_in(mur, name, events, then="", variables=None, **capabilities):
+def stand_in(mur, name, events, then="", variables=None, outside="", **capabilities):
     (folder := mur.folder / "bin").mkdir(exist_ok=True)
     lines = "\n".join(map(json.dumps, events))
     (folder / name).write_text(
-        f"#!/bin/sh\necho \"$@\" > argv; cat > stdin\ncat <<'END'\n{lines}\nEND\n{then}\n"
+        f"#!/bin/sh\ncase $1 in auth|debug) {outside}\nexit; esac\n"
+        f"echo \"$@\" > argv; task=$(tee stdin)\ncat <<'END'\n{lines}\nEND\n{then}\n"
     )
     (folder / name).chmod(0o755)
     mur.agent(inference={"transport": "process", "command": name}, capabilities=capabilities)
@@ -42,6 +46,23 @@ def users_file(mur, name, content):
     (path := mur.folder / "user" / name).parent.mkdir(parents=True, exist_ok=True)
     path.write_text(content if isinstance(content, str) else json.dumps(content))
     return path
+
+
+def claude_at(mur, provider, **env):
+    users_file(
+        mur,
+        ".claude/settings.json",
+        {"env": {"ANTHROPIC_BASE_URL": f"http://127.0.0.1:{provider.port}", **env}},
+    )
+
+
+def asking(path, *options):
+    login = '-H "Authorization: $ANTHROPIC_API_KEY$CLAUDE_CODE_OAUTH_TOKEN"'
+    return f"curl -s --path-as-is {login} {' '.join(options)} $ANTHROPIC_BASE_URL{path} >> replies"
+
+
+def tokens_sent(provider):
+    return [request["headers"]["Authorization"] for request in provider.requests]
 
 
 @pytest.mark.parametrize(
@@ -125,13 +146,21 @@ def test_an_unknown_command_is_not_taken_for_claude_in_silence(mur):
         assert said in server.error("parallel_jobs", jobs=ONE, agent=mur.agent(inference=inference))
 
 
-@pytest.mark.parametrize(("listed", "seen"), [([], ""), (["ANTHROPIC_API_KEY"], "made-up")])
-def test_it_gets_the_key_that_its_capsule_lists_and_is_then_billable(mur, listed, seen):
-    shows, env = 'printf %s "$ANTHROPIC_API_KEY" > key', {"ANTHROPIC_API_KEY": "made-up"}
+@pytest.mark.parametrize(("listed", "sent"), [([], "the-access-token"), (["ANTHROPIC_API_KEY"], "made-up")])
+def test_it_uses_the_key_that_its_capsule_lists_and_is_then_billable(mur, listed, sent):
+    provider = Site(mur.stack)
     users_file(mur, ".claude/.credentials.json", SUBSCRIBED)
-    server = stand_in(mur, "claude", [SAID, DONE], shows, env, env={"allow": listed})
+    claude_at(mur, provider, GITHUB_TOKEN="another-secret", COLOUR="blue")
+    script = f"{asking('/v1/models')}; env > seen; cat $CLAUDE_CONFIG_DIR/.* $CLAUDE_CONFIG_DIR/* >> seen"
+    server = stand_in(
+        mur, "claude", [SAID, DONE], script, {"ANTHROPIC_API_KEY": "made-up"}, env={"allow": listed}
+    )
     server.job("go", agent="agent", cwd=mur.project)
-    assert (mur.project / "key").read_text() == seen
+    assert tokens_sent(provider) == [sent]
+    seen = (mur.project / "seen").read_text()
+    assert [word for word in ("blue", "made-up", "the-access-token", "another-secret") if word in seen] == [
+        "blue"
+    ]
     assert ("billable" in str(server.handle["warnings"])) == bool(listed)
 
 
@@ -170,7 +199,11 @@ def test_an_expired_mcp_login_does_not_make_jobs_start_one_at_a_time(mur):
 @pytest.mark.parametrize("sandbox", ["auto", "landlock"])
 def test_it_reads_the_users_settings_and_cannot_change_them(mur, sandbox):
     mur.configure(host={"sandbox": sandbox})
-    kept = {".claude/CLAUDE.md": "notes", ".claude/settings.json": "{}", ".claude/skills/a/SKILL.md": "skill"}
+    kept = {
+        ".claude/CLAUDE.md": "notes",
+        ".claude/settings.json": '{"a": 1}',
+        ".claude/skills/a/SKILL.md": "skill",
+    }
     files = [users_file(mur, name, text) for name, text in kept.items()]
     users_file(mur, ".claude/projects/other/chat.jsonl", "private")
     script = f"""cd $CLAUDE_CONFIG_DIR; copies="CLAUDE.md settings.json skills/a/SKILL.md"
@@ -178,41 +211,74 @@ def test_it_reads_the_users_settings_and_cannot_change_them(mur, sandbox):
         for file in $copies {" ".join(map(str, files))}; do echo x >> $file; done
         echo x > session && touch $OLDPWD/wrote"""
     stand_in(mur, "claude", [SAID, DONE], script).job("go", agent="agent", cwd=mur.project)
-    assert (mur.project / "read").read_text() == "notes{}skill"
+    assert (mur.project / "read").read_text() == 'notes{"a": 1}skill'
     assert (mur.project / "wrote").exists()
     assert [file.read_text() for file in files] == list(kept.values())
 
 
-def test_refreshed_tokens_pass_both_ways_and_nothing_else_comes_back(mur):
-    def login(token, **more):
-        return {"claudeAiOauth": {"accessToken": token, "scopes": ["a"]} | more}
+def test_a_login_is_renewed_once_outside_the_jobs_and_followed_while_they_run(mur):
+    def login(token, expiry):
+        return {"claudeAiOauth": {"accessToken": token, "refreshToken": "refresh", "expiresAt": expiry}}
 
-    file, gate = users_file(mur, ".claude/.credentials.json", login("first")), Gate(mur.project)
-    script = f"""copy=$CLAUDE_CONFIG_DIR/.credentials.json
-        echo '{json.dumps(login("the job", scopes=["b"], helper="planted"))}' > $copy.new; mv $copy.new $copy
-        until grep -q 'the user' $copy; do sleep 0.05; done
-        read x < {gate.path.name}; echo '{json.dumps(login(""))}' > $copy"""
-    server = stand_in(mur, "claude", [SAID, DONE], script)
+    provider, gate = Site(mur.stack), Gate(mur.project)
+    claude_at(mur, provider)
+    file = users_file(mur, ".claude/.credentials.json", login("expired", 1))
+    renews = (
+        f"echo >> {mur.folder}/renewals; sleep 0.2; echo '{json.dumps(login('renewed', 2**42))}' > {file}"
+    )
+    again = f"[ $task = again ] && {gate.command} && {asking('/v1/models')}"
+    beyond = f"{asking('/api/oauth/key')}; {asking('/v1/models/../../api')}"
+    server = stand_in(mur, "claude", [DONE], f"{asking('/v1/models')}; {beyond}; {again}", outside=renews)
+    run_id = server.start("a", "b", "again", agent="agent", cwd=mur.project)
+    with gate.reached():
+        until(lambda: server.status(run_id)["counts"].get("done") == 2)
+        file.write_text(json.dumps(login("the user's", 2**42)))
+    assert server.wait(run_id)["counts"] == {"done": 3}
+    assert tokens_sent(provider) == ["renewed"] * 3 + ["the user's"]
+    assert (mur.folder / "renewals").read_text() == "\n"
+    assert (mur.project / "replies").read_text().count("for the model's requests alone") == 6
+
+
+def test_a_cli_that_holds_its_login_gets_each_access_token_and_no_refresh_token(mur, monkeypatch):
+    def login(name):
+        return {"tokens": tokens(name, 2**32), "last_refresh": "2020-01-01T00:00:00Z"}
+
+    monkeypatch.setattr(keys, "LOOK_SECS", 0.05)
+    file, second = users_file(mur, ".codex/auth.json", login("first")), login("second")
+    script = f"""cd $CODEX_HOME; cat auth.json > $OLDPWD/seen
+        until grep -q {second["tokens"]["access_token"]} auth.json; do sleep 0.02; done
+        cat auth.json >> $OLDPWD/seen; echo planted > auth.json"""
+    server = stand_in(mur, "codex", [*CODEX_SAID, {"type": "turn.completed"}], script)
     run_id = server.start("go", agent="agent", cwd=mur.project)
-    until(lambda: "the job" in file.read_text())
-    assert json.loads(file.read_text()) == login("the job")
-    file.write_text(json.dumps(login("the user")))
-    gate.open()
+    until(lambda: (seen := mur.project / "seen").exists() and seen.read_text())
+    file.write_text(json.dumps(second))
     assert server.wait(run_id)["state"] == "done"
-    assert json.loads(file.read_text()) == login("the user")
-    assert not list(mur.home.rglob(".credentials.json"))
+    seen = (mur.project / "seen").read_text()
+    assert (seen.count('"refresh_token": ""'), "first-id" in seen, "second-id" in seen) == (2, False, False)
+    assert json.loads(file.read_text()) == second
+    assert not list(mur.home.rglob("auth.json"))
 
 
-def test_jobs_that_find_the_login_expired_refresh_it_once(mur):
-    file = users_file(mur, ".claude/.credentials.json", {"login": {"refreshToken": "old", "expiresAt": 1}})
-    fresh = {"login": {"refreshToken": "new", "expiresAt": 2**42}}
-    script = f"""copy=$CLAUDE_CONFIG_DIR/.credentials.json
-        if grep -q old $copy; then echo refresh >> refreshes
-        sleep 0.2; echo '{json.dumps(fresh)}' > $copy; fi"""
-    status = stand_in(mur, "claude", [DONE], script).run("a", "b", "c", agent="agent", cwd=mur.project)
-    assert status["counts"] == {"done": 3}
-    assert (mur.project / "refreshes").read_text() == "refresh\n"
-    assert json.loads(file.read_text()) == fresh
+def test_a_cost_cap_binds_whatever_in_the_job_uses_the_stand_in(mur):
+    mur.stack.callback((provider := Model()).close)
+    provider.replies("Hello.")
+    users_file(
+        mur,
+        ".claude/settings.json",
+        {"env": {"ANTHROPIC_BASE_URL": provider.url, "ANTHROPIC_API_KEY": "k" * 20}},
+    )
+    body = json.dumps(
+        {"model": "claude-sonnet-4-5", "messages": [], "tools": [{"name": "a"}], "stream": True}
+    )
+    asks = asking("/v1/messages", "-d", f"'{body}'")
+    server = stand_in(mur, "claude", [SAID], f"for n in 1 2 3 4; do {asks}; done; sleep 600")
+    status = server.run("go", agent="agent", cwd=mur.project, cost_usd=0.005)
+    assert (status["stop_reason"], len(provider.requests), status["cost_usd"]) == ("cost_usd", 2, 0.0084)
+
+
+def test_settings_that_cannot_be_read_are_named_and_not_passed_on(mur):
+    file = users_file(mur, ".claude/settings.json", '{"env": {"ANTHROPIC_API_KEY": "k"')
+    assert f"{file} cannot be read" in stand_in(mur, "claude", [DONE]).job("go", agent="agent")["error"]
 
 
 def test_a_link_left_in_its_folder_does_not_redirect_the_next_start(mur):

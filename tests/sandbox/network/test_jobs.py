@@ -231,4 +231,4 @@ async def test_a_narrowed_sandbox_has_the_hosts_that_both_lists_grant(mur, site,
         inner = outer.narrowed(Capabilities.model_validate(grants("a.one.test", "two.test")))
         assert await answers(outer) == "200\n200\n403\n"
         assert await answers(inner) == "403\n200\n403\n"
-        assert outer.denied_hosts == (f"two.test:{site.port}", f"one.test:{site.port}")
+    assert outer.aftermath.denied_hosts == (f"two.test:{site.port}", f"one.test:{site.port}")

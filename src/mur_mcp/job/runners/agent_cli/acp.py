@@ -17,7 +17,6 @@ from mur_mcp.agent_clis.base import CliLaunch, Setup, governing_tool
 from mur_mcp.agent_clis.reports import CliEnding, Json, JsonLines, Reporter, Verdict
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.job.runners.agent_cli.progress import Progress
-from mur_mcp.job.seam import Noted
 from mur_mcp.models.prices import Usage
 from mur_mcp.process.process import Exit, Process
 from mur_mcp.records.logs import OutputLog
@@ -28,10 +27,6 @@ _GREETING_SECS = 120
 # Short, since a server that is leaving has 400 ms in all.
 _CANCEL_SECS = 0.2
 _EXIT_SECS = 3
-_OWN_WORD = (
-    "the ending is the agent's own word: ACP agents also say end_turn after a cut reply or an HTTP error. "
-    "To be sure, follow it with a job that runs the tests"
-)
 _VERDICTS: dict[str, Verdict] = {
     "end_turn": "done",
     "max_tokens": "max_tokens",
@@ -173,7 +168,7 @@ class _Pipes:
         self._arrived.close()
 
 
-class Conversation:
+class AcpClient:
     """Our side of the protocol, with one agent's process."""
 
     def __init__(self, process: Process, launch: CliLaunch, setup: Setup, progress: Progress) -> None:
@@ -270,18 +265,13 @@ class Conversation:
     async def _prompt(self) -> CliEnding:
         launch, progress = self._launch, self._progress
         assert self._id
-        if launch.budget_usd is not None:
-            what = "may report its spend only at the end of its task"
-            progress.warn(f"{what}, so cost_usd is not enforced within one job; set a deadline too")
         spent = float(self._spent_file.read_text()) if launch.resume and self._spent_file.exists() else 0
         self._updates = updates = Updates(progress, spent)
         try:
             with self._prompting:
                 block = schema.TextContentBlock(type="text", text=launch.first_words)
                 response = await self._agent.prompt(self._id, [block])
-                ended = updates.ending(response, self._pipes.result.get("usage"))
-                self._approvals.host.emit(Noted(note=_OWN_WORD if ended.verdict == "done" else ""))
-                return ended
+                return updates.ending(response, self._pipes.result.get("usage"))
             await self._agent.cancel(self._id)
             return CliEnding("interrupted")
         finally:

@@ -3,13 +3,14 @@
 import json
 import math
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 
 import anyio
 
 from mur_mcp.agent_clis.reports import Json, Reporter
 from mur_mcp.config.agent_clis import CliModel
+from mur_mcp.config.models import Model
 from mur_mcp.errors import first_error
 from mur_mcp.job.agent.toolbox import signature
 from mur_mcp.job.seam import Acted, Iterated, Noted, Spent, Stop, Stopped, Warned
@@ -34,26 +35,41 @@ class Progress(Reporter):
         saved = self._session_file.read_text() if self._session_file.exists() else ""
         self.saved_session = saved if _SESSION_ID.fullmatch(saved) else None
         self.steps, self._retrying = 0, False
-        # Since the CLI last named its own cost: what we have reckoned, and the tokens that we could not.
-        self._reckoned, self._unpriced = 0.0, 0
+        # Dollars: by our prices, by the CLI's figures, at an assumed rate since its last, and told so far.
+        self._reckoned = self._its_own = self._assumed = self._told = 0.0
+        # Tokens of an unknown price, which the CLI is still to name.
+        self._unpriced = 0
+        # Set once the gateway has seen a request. The CLI's own token counts then add no cost.
+        self.metered = False
+        self.figures_given = 0
+        self._halted: Stop | None = None
+        self._permitting = anyio.Lock()
         self._went_on = anyio.Event()
 
     @asynccontextmanager
-    async def bounded(self, max_turns: int | None, out_of_turns: Stop) -> AsyncIterator[None]:
-        """Raises Stopped when the CLI begins a reply with its turns, money or time used up."""
+    async def bounded(
+        self, max_turns: int | None, out_of_turns: Stop, beside: Callable[[], Coroutine[None, None, None]]
+    ) -> AsyncIterator[None]:
+        """Raises Stopped when the CLI begins a reply with its turns, money or time used up.
+
+        `beside` runs for as long.
+        """
 
         async def enforce() -> None:
             while True:
                 await self._went_on.wait()
                 self._went_on = anyio.Event()
-                if self.steps > (max_turns or math.inf):
-                    raise Stopped(out_of_turns)
-                await self._host.permit_model_call()
+                if self._halted or self.steps > (max_turns or math.inf):
+                    raise Stopped(self._halted or out_of_turns)
+                # A reply that the gateway let through is paid for, and may be the last.
+                if not (self.metered and self._billed):
+                    await self._permit()
 
         try:
             with first_error():
                 async with anyio.create_task_group() as watching:
                     watching.start_soon(enforce)
+                    watching.start_soon(beside)
                     yield
                     watching.cancel_scope.cancel()
         finally:
@@ -110,18 +126,47 @@ class Progress(Reporter):
         self._totals.output_tokens += usage.output
         tokens = {"input_tokens": usage.input, "output_tokens": usage.output}
         self._trace.write("inference", turn=max(self._totals.turns - 1, 0), **tokens, model=priced.model)
-        if not self._billed or paid:
-            return
-        if charged_later and not prices.is_priced(priced):
-            self._unpriced += usage.input + usage.output
-        else:
-            self._reckoned += (usd := prices.cost(priced, usage))
-            self._host.emit(Spent(usd))
+        if not (paid or self.metered):
+            self.spend(priced, usage, charged_later=charged_later)
 
     def charged(self, usd: float) -> None:
         if self._billed and 0 <= usd < math.inf:
-            self._host.emit(Spent(usd - self._reckoned))
-            self._reckoned, self._unpriced = 0, 0
+            self._its_own += usd
+            self.figures_given += 1
+            # The gateway also sees what the CLI leaves out, such as the requests of the job's own commands.
+            self._reckoned = self._reckoned if self.metered else self._its_own
+            self._assumed = self._unpriced = 0
+            self._tell()
+
+    def spend(self, model: Model, usage: prices.Usage, *, charged_later: bool = False) -> None:
+        if not self._billed:
+            return
+        if prices.is_priced(model):
+            self._reckoned += prices.cost(model, usage)
+        elif charged_later:
+            self._unpriced += usage.input + usage.output
+        else:
+            self._assumed += prices.cost(model, usage)
+        self._tell()
+
+    async def may_ask(self) -> bool:
+        """Whether another request may go to the model. If not, the work is being stopped."""
+        try:
+            if self._billed and not self._halted:
+                await self._permit()
+        except Stopped as stopped:
+            self._halted = stopped.stop
+            self._went_on.set()
+        return not self._halted
+
+    async def _permit(self) -> None:
+        async with self._permitting:
+            await self._host.permit_model_call()
+
+    def _tell(self) -> None:
+        if (total := max(self._reckoned, self._its_own) + self._assumed) != self._told:
+            self._host.emit(Spent(total - self._told))
+            self._told = total
 
     def _resume_activity(self) -> None:
         if self._retrying:

@@ -6,15 +6,17 @@ from functools import partial
 
 from mur_mcp.agent_clis import CLIS, NATIVE
 from mur_mcp.agent_clis.base import CliLaunch, Setup, StateFolder, restricted_kinds
-from mur_mcp.agent_clis.login import furnished
+from mur_mcp.agent_clis.keys import Keys
 from mur_mcp.agent_clis.reports import CliEnding, JsonLines
 from mur_mcp.config.agent_clis import CliModel
+from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.job.agent.prompt import capsule_prompt
 from mur_mcp.job.agent.stops import AgentStops
 from mur_mcp.job.commands import advice_on
 from mur_mcp.job.runners.agent_cli.progress import Progress
-from mur_mcp.job.seam import Settlement, Stop, Stopped
+from mur_mcp.job.runners.agent_cli.traffic import ModelTraffic
+from mur_mcp.job.seam import Noted, Settlement, Stop, Stopped
 from mur_mcp.job.session import Session
 from mur_mcp.models import prices
 from mur_mcp.process.process import Exit
@@ -22,6 +24,15 @@ from mur_mcp.records.logs import OutputLog
 from mur_mcp.sandbox.sandbox import Sandbox
 
 _CONTINUE = "Continue from where you stopped."
+_OWN_WORD = (
+    "the ending is the agent's own word: its model's replies did not pass the gateway, and ACP agents also "
+    "say end_turn after a cut reply or an HTTP error. To be sure, follow it with a job that runs the tests"
+)
+_UNMETERED = (
+    "may report its spend only at the end of its task, so cost_usd is not enforced within one job; "
+    "set a deadline too"
+)
+_TO_GRANT = "a variable that it needs can be listed in capabilities.env.allow, where the job can read it"
 _REMEDIES = {
     "max_tokens": "the reply met {command}'s own output limit; continue it: {resume}",
     "cost_usd": "raise cost_usd, and continue it: {resume}",
@@ -40,22 +51,29 @@ async def run_agent_cli(session: Session, task: str, message: str | None) -> Set
     state = StateFolder(session.folder.root / "cli", name)
     if progress.saved_session and model.transport == "process" and not state.path.exists():
         for place, file in NATIVE[model.provider].users_session(progress.saved_session).items():
-            state.write(place, file.read_bytes())
-    # Keys are withheld from every other process. A sub-capsule has only those that its job lists too.
-    listed = session.spec.capsule.manifest.capabilities.env.allow if session.nested else model.variables
-    variables = {name: os.environ[name] for name in model.variables if name in listed and name in os.environ}
+            state.write(place, file.read_bytes(), lasting=True)
+    variables = _listed_variables(model, capsule, session.spec.capsule)
     lock = session.machine.home.private / f"{model.provider}-login.lock"
 
     async def start(launch: CliLaunch) -> tuple[CliEnding, Exit | None]:
-        cli = CLIS[model.provider]
-        setup = cli.setup(launch)
-        async with (
-            furnished(state, cli, setup.files, lock, lambda: progress.steps > 0),
-            progress.bounded(launch.max_turns, stops.out_of_turns()),
-        ):
-            return await _drive(
-                sandbox, launch, replace(setup, env={**variables, **setup.env}), progress, errors
-            )
+        traffic = ModelTraffic(model, progress)
+        keys = Keys(dict(variables), sandbox.open_gateway, traffic.watch, lock, sandbox.cwd)
+        try:
+            setup = await _furnish(launch, keys)
+            if model.transport == "acp" and launch.budget_usd is not None and not keys.watches:
+                progress.warn(_UNMETERED)
+            async with progress.bounded(launch.max_turns, stops.out_of_turns(), keys.keep_fresh):
+                ended, status = await _drive(sandbox, launch, setup, progress, errors)
+        finally:
+            state.clear()
+        overheard = await traffic.ending()
+        if model.transport == "acp" and ended.verdict in ("done", "no_answer"):
+            session.host.emit(Noted(note="" if overheard or ended.verdict != "done" else _OWN_WORD))
+            ended = overheard if overheard and overheard.verdict != "done" else ended
+        if keys.withheld and ended.verdict in ("no_login", "failed"):
+            names = ", ".join(dict.fromkeys(keys.withheld))
+            progress.warn(f"was not given these secrets of its settings: {names}; {_TO_GRANT}")
+        return ended, status
 
     try:
         if model.billed_as == "usage_billed":  # loads the price list, which is slow
@@ -84,13 +102,33 @@ async def run_agent_cli(session: Session, task: str, message: str | None) -> Set
             settlement = Settlement.stopped(outcome, totals.turns) if isinstance(outcome, Stop) else outcome
             if not status:
                 return settlement
-            advice = advice_on(session, status, errors)
+            advice = advice_on(sandbox, status, errors)
             if ended == CliEnding("interrupted") and status.code:
                 crash = f"{model.command} exited with code {status.code}: {quoted(errors.tail(300), 400)}"
                 advice = "\n".join(filter(None, (crash, advice)))
         return replace(settlement, resource_limit=status.resource_limit, advice=advice)
     except Stopped as stopped:
         return Settlement.stopped(stopped.stop, totals.turns)
+
+
+def _listed_variables(model: CliModel, capsule: Capsule, outermost: Capsule) -> dict[str, str]:
+    """The server's, keys included. A sub-capsule has only those that its job lists too."""
+    names = set(model.variables) - outermost.secret_variables
+    if capsule is not outermost:
+        names &= set(outermost.manifest.capabilities.env.allow)
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+async def _furnish(launch: CliLaunch, keys: Keys) -> Setup:
+    cli = CLIS[launch.model.provider]
+    launch.state.furnish(cli.shared(), {})
+    try:
+        setup = await cli.setup(launch, keys)
+    except (TypeError, AttributeError):
+        what = f"a setting of {launch.model.provider}'s has not the form that it should have"
+        raise MurError("E-RUN-007", what, f"run `{launch.model.provider}`, which says which") from None
+    launch.state.furnish({}, setup.files)
+    return replace(setup, env={**keys.variables, **setup.env})
 
 
 async def _drive(
@@ -101,10 +139,10 @@ async def _drive(
         sandbox.spawn, [model.command, *model.args, *setup.args], split_stderr=True, env=setup.env
     )
     if model.transport == "acp":
-        from mur_mcp.job.runners.agent_cli.acp import Conversation  # the library is slow to load
+        from mur_mcp.job.runners.agent_cli.acp import AcpClient  # the library is slow to load
 
-        conversation = Conversation(await spawn(interactive=True), launch, setup, progress)
-        ended, status = await conversation.run(str(sandbox.cwd), errors)
+        client = AcpClient(await spawn(interactive=True), launch, setup, progress)
+        ended, status = await client.run(str(sandbox.cwd), errors)
     else:
         transcript = NATIVE[model.provider].transcript(launch, progress)
         lines, process = JsonLines(transcript.take), await spawn(stdin=setup.stdin.encode())
