@@ -1,6 +1,7 @@
 """A warm call of a small tool, through our runtime and through wasmtime alone."""
 
 import time
+from contextlib import nullcontext
 from statistics import median
 
 import anyio
@@ -17,7 +18,10 @@ TOOL = REPOSITORY / "capsules/wordcount/capsule.wasm"
 
 
 async def _compare(mur):
-    runtime, grants = Runtime(mur.home), GuestGrants(ComponentLimits(), [Preopen(mur.project, ".", True)])
+    runtime, grants = (
+        Runtime(mur.home),
+        GuestGrants(ComponentLimits(), nullcontext, [Preopen(mur.project, ".", True)]),
+    )
     component, linker = Component.from_file(engine := Engine(), TOOL), Linker(engine)
     linker.add_wasip2()
     index = component.get_export_index("run", component.get_export_index("murmur:tool/run@0.1.0"))

@@ -4,16 +4,35 @@ import json
 import os
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from wit_world.exports import lifecycle
 from wit_world.exports import murmur_tool_run as tool
-from wit_world.imports import invoke, run, task
+from wit_world.imports import invoke, outgoing_handler, run, task, types
+
+
+def get(url, **headers):
+    parts = urlsplit(url)
+    request = types.OutgoingRequest(types.Fields.from_list([(k, v.encode()) for k, v in headers.items()]))
+    request.set_scheme(types.Scheme_Https() if parts.scheme == "https" else types.Scheme_Http())
+    request.set_authority(parts.netloc)
+    request.set_path_with_query(parts.path)
+    future = outgoing_handler.handle(request, None)
+    with future.subscribe() as arrival:
+        arrival.block()
+    response, content = future.get().value.value, b""
+    with response.consume() as body, body.stream() as stream, suppress(Exception):
+        while True:
+            content += stream.blocking_read(65536)
+    return f"{response.status()} {content.decode()}"
 
 
 def execute(code, **names):
     names |= {
         "os": os,
+        "get": get,
         "socket": socket,
         "time": time,
         "Path": Path,

@@ -98,6 +98,30 @@ def test_a_script_invokes_only_declared_tools_and_leaves_a_shared_folder_clean(s
     assert (mur.project / "task.md").read_text() == "mine"
 
 
+def test_a_script_sends_a_secret_that_it_cannot_read(mur, model, guest):
+    received = []
+    model.pages["/v1/me"] = lambda headers: received.append(headers["key"]) or f"you are {headers['key']}"
+    secret = {"env": "ACME_KEY", "url": model.url, "url_env": "ACME_URL"}
+    script = place(mur, "capsules/s", guest, capabilities={"secrets": [secret]})
+    code = "k = os.environ['ACME_KEY']; result = get(os.environ['ACME_URL'] + '/me', key=k).replace(k, 'X')"
+    job = mur.serve(env={"ACME_KEY": "made-up-for-this-test"}).job(code, agent=script)
+    assert (job["output"], received) == ('200 "you are X"', ["made-up-for-this-test"])
+
+
+def test_a_hook_reaches_only_the_hosts_of_its_own_entry(mur, model, guest):
+    model.script("done")
+    model.pages["/v1/ping"], origin = "pong", model.url.split("/")[2]
+    place(mur, "capsules/agent/h", guest, runtime="hook", binding="on-stage")
+    server = mur.serve(env={"HOOK_CODE": f"print(get('{model.url}/ping'), flush=True)"})
+    closed = {"env": {"allow": ["HOOK_CODE"]}}
+    granted = closed | {"network": {"allow": [origin]}}
+    for own, printed, denied in ((granted, '200 "pong"', None), (closed, "403 ", [origin])):
+        entry = {"name": "h", "runtime": "hook", "source": "h", "capabilities": own}
+        job = server.job("go", agent=mur.agent(capabilities=granted, artifacts=[entry]))
+        assert printed in Path(job["folder"], "logs/hook-h.log").read_text()
+        assert job.get("denied_hosts") == denied
+
+
 def hooked(mur, guest, code, **limits):
     place(mur, "capsules/agent/h", guest, runtime="hook")
     grants = {"env": {"allow": ["HOOK_CODE"]}}

@@ -175,6 +175,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         page = self.server.model.pages.get(self.path)
+        page = page(self.headers) if callable(page) else page
         self.send_response(200 if page else 404)
         self.end_headers()
         self.wfile.write(json.dumps(page).encode())

@@ -128,7 +128,6 @@ def test_unpacking_is_bounded_and_stays_in_its_folder(mur):
         (good | {link: "/etc"}, "a link"),
         (good | {"big": bytes(501 << 20)}, "too large"),
         (good | {"murmur.yaml": "{name: ../a, version: '1'}"}, "E-MAN-003"),
-        (good | {"murmur.yaml": "{name: a, version: '1', runtime: driver}"}, "custom driver"),
         ({"a.wasm": b""}, "no murmur.yaml"),
     ]:
         assert expected in mur.cli("install", zipped(mur.folder, files), code=2)

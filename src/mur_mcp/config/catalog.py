@@ -30,7 +30,7 @@ from mur_mcp.config.capsule import (
 )
 from mur_mcp.config.fleet import DEFAULT_ROUTER, Fleet, FleetFile
 from mur_mcp.config.home import BUNDLED, Home
-from mur_mcp.config.manifest import ArtifactEntry, ArtifactManifest, Gateway, Inference, Manifest
+from mur_mcp.config.manifest import ArtifactEntry, ArtifactManifest, Inference, Manifest, ModelSizes, Upstream
 from mur_mcp.config.models import AGENT_CLIS, Model, ModelsFile
 from mur_mcp.config.profile import Profile
 from mur_mcp.config.settings import Settings
@@ -40,7 +40,13 @@ from mur_mcp.errors import MurError, nearest, quoted, warning
 MAX_SPAWN_DEPTH = 3
 _HOME_FOLDERS = {"capsules": MANIFEST, "agents": "profile.yaml", "fleets": "fleet.yaml"}
 
-_DRIVERS = {"murmur-driver-openai": "openai", "murmur-driver-anthropic": "anthropic"}
+# Where no such artifact is there, these drivers mean our own clients.
+_OWN_DRIVERS = (
+    "murmur-driver-openai",
+    "murmur-driver-anthropic",
+    "murmur/driver-openai",
+    "murmur/driver-anthropic",
+)
 _MODEL_FOR_KEY = {"anthropic": "claude-sonnet-5-5", "openai": "gpt-5.5"}
 VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
@@ -122,7 +128,7 @@ class Catalog:
         manifest = loaded.value
         component = None if manifest.inference else component_in(entry.file.parent)
         kind: Kind = "agent" if manifest.inference else "script" if component else "command"
-        warnings = loaded.warnings + _literal_key_warnings(manifest, entry.file)
+        warnings = loaded.warnings + _key_warnings(manifest, file)
         return Capsule(name, kind, origin, file, manifest, warnings, loaded.stale, component)
 
     def capsule(self, name: str) -> Capsule:
@@ -135,7 +141,9 @@ class Catalog:
         if entry.name in parents or len(parents) > MAX_SPAWN_DEPTH:
             what = f"spawn.allow loops or nests deeper than {MAX_SPAWN_DEPTH}: {' → '.join(lineage)}"
             raise MurError("E-MAN-003", what, f"shorten the chain in {entry.file}", entry.file.name)
-        listed = (item for item in manifest.artifacts if item.runtime != "driver")
+        listed = (
+            item for item in manifest.artifacts if item.runtime != "driver" or self._runs(item, manifest)
+        )
         declared = tuple(find_artifact(item, entry.file.parent, self.home.artifacts) for item in listed)
         children = tuple(self.resolved(self.entry(n), lineage) for n in manifest.capabilities.spawn.allow)
         capsule = replace(capsule, artifacts=capsule.artifacts + declared, children=children)
@@ -143,7 +151,7 @@ class Catalog:
             return capsule
         return replace(
             capsule,
-            models=self._chain(manifest, manifest.inference),
+            models=self._chain(capsule),
             system_prompt=system_prompt(capsule, manifest.inference),
             may_run_fleets=entry.name in self.settings.fleet_run.agents,
             warnings=capsule.warnings + self._models_warnings(),
@@ -184,17 +192,28 @@ class Catalog:
                 lines.append(str(error))
         return list(dict.fromkeys(lines))
 
-    def _chain(self, manifest: Manifest, inference: Inference) -> tuple[Model, ...]:
+    def _runs(self, driver: ArtifactEntry, manifest: Manifest) -> bool:
+        """Whether the agent speaks to its model through that driver's component."""
+        inference = manifest.inference
+        if not (inference and inference.transport == "http" and inference.driver.artifact == driver.name):
+            return False
+        there = driver.source or installed(self.home.artifacts, driver.name, driver.version)
+        return bool(there or not driver.name.endswith(_OWN_DRIVERS))
+
+    def _chain(self, capsule: Capsule) -> tuple[Model, ...]:
         """An agent's model, then its fallbacks."""
+        manifest, inference = capsule.manifest, capsule.inference
         variables = manifest.capabilities.env.allow
         if inference.transport != "http":
             return (agent_clis.cli_model(inference, variables),)
         if inference.model and not inference.model_ref:
-            first = _as_cli(_declared(manifest, inference, inference.model), variables)
+            first = _as_cli(_declared(capsule, inference.model), variables)
         elif name := inference.model_ref or self.settings.default_model:
             first = self._model_or_cli(name, variables)
         else:
             first = _from_environment(manifest, self.home)
+        for driver in capsule.artifacts_of("driver"):
+            first = _served_by(driver, first, capsule.file)
         if isinstance(first, CliModel):
             return (first.model_copy(update={"command": inference.command or first.command}),)
         chain = (first, *map(self._model, inference.fallback_chain))
@@ -321,12 +340,16 @@ def _refuse_the_unrunnable(capsule: Capsule) -> None:
         raise MurError("E-RUN-004", "there is nothing to run", remedy, file.name)
 
 
-def _literal_key_warnings(manifest: Manifest, file: Path) -> tuple[str, ...]:
+def _key_warnings(manifest: Manifest, file: Path) -> tuple[str, ...]:
     holders = [manifest.inference, *(entry.gateway for entry in manifest.artifacts)]
     keys = [holder.api_key.get_secret_value() for holder in holders if holder and holder.api_key]
-    if all(VARIABLE.fullmatch(key) for key in keys):
-        return ()
-    return (warning("W-SEC-004", "api_key is written in the file", file=file.name),)
+    found = []
+    if not all(map(VARIABLE.fullmatch, keys)):
+        found.append(warning("W-SEC-004", "api_key is written in the file", file=file.name))
+    if any(entry.gateway and entry.runtime != "driver" for entry in manifest.artifacts):
+        what = "`gateway` is implemented only for a driver"
+        found.append(warning("W-MAN-001", what, "give a tool its key with capabilities.secrets", file.name))
+    return tuple(found)
 
 
 def _as_cli(model: Model, variables: tuple[str, ...]) -> Model:
@@ -337,25 +360,42 @@ def _as_cli(model: Model, variables: tuple[str, ...]) -> Model:
     return cli.model_copy(update=model.model_dump(exclude_unset=True))
 
 
-def _declared(manifest: Manifest, inference: Inference, name: str) -> Model:
-    driver = inference.driver.artifact
-    provider = _DRIVERS.get(driver.rpartition("/")[2]) if driver else inference.provider
+def _served_by(driver: Artifact, model: Model, file: Path) -> Model:
+    """The model with the sizes that its driver declares, where nothing else sets them."""
+    if not model.base_url:
+        what = f"the driver {quoted(driver.entry.name)} has no address for its model"
+        raise MurError("E-MAN-001", what, f"set inference.model and inference.endpoint in {file}", file.name)
+    known = driver.manifest.models.get(model.model, ModelSizes())
+    sizes = {"max_tokens": known.max_output_tokens, "context_window": known.context_window}
+    return model.model_copy(update={key: getattr(model, key) or size for key, size in sizes.items()})
+
+
+def _declared(capsule: Capsule, name: str) -> Model:
+    inference, runs_driver = capsule.inference, capsule.artifacts_of("driver")
+    driver, provider = inference.driver.artifact, inference.provider
+    if driver and not (runs_driver or driver.endswith(_OWN_DRIVERS)):
+        what = f"the driver {quoted(driver)} is not among `artifacts`"
+        raise MurError(
+            "E-RUN-006", what, f"add {{name: {driver}, runtime: driver}} to them in {capsule.file}"
+        )
+    if driver and not (runs_driver and provider):
+        # Prices are listed by provider, and Murmur names each driver for its own.
+        provider = driver.rpartition("/")[2].rpartition("driver-")[2] or driver
     if provider is None:
-        remedy = f"set inference.model_ref, or inference.driver.artifact to {' or '.join(_DRIVERS)}"
-        if driver:
-            raise MurError(
-                "E-RUN-006", f"custom driver components such as {quoted(driver)} are not run", remedy
-            )
+        remedy = "set inference.model_ref, or inference.provider"
         raise MurError("E-RUN-005", f"no driver is set for model {quoted(name)}", remedy)
-    entry = next((entry for entry in manifest.artifacts if entry.name == driver), None)
-    gateway = (entry and entry.gateway) or Gateway()
-    params = {**(entry.config if entry else {}), **inference.driver.config}
+    entry = next((entry for entry in capsule.manifest.artifacts if entry.name == driver), None)
+    gateway = (entry and entry.gateway) or Upstream()
+    # A component finds its settings in its environment.
+    params = {} if runs_driver else {**(entry.config if entry else {}), **inference.driver.config}
     return Model(
         provider=provider,
         model=name,
         base_url=gateway.endpoint or inference.endpoint,
         secret=_reference(gateway.api_key or inference.api_key),
         params=params,
+        # Only the CLI itself is on a subscription, whatever a driver is called.
+        billing="usage_billed" if runs_driver and provider in AGENT_CLIS else None,
     )
 
 

@@ -28,10 +28,6 @@ def install(source: Path, store: Path) -> tuple[ArtifactManifest, Path]:
         if not (draft / MANIFEST).is_file():
             raise _refused(source, f"has no {MANIFEST} at its root")
         manifest = yaml_file.load(ArtifactManifest, draft / MANIFEST).value
-        if manifest.runtime == "driver":
-            raise MurError(
-                "E-RUN-006", "custom driver components are not run", "name the model in models.yaml"
-            )
         payload = payload_of(manifest, draft)
         if manifest.native:
             payload.chmod(0o755)

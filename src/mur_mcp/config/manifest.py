@@ -130,7 +130,7 @@ def _private_url(url: str) -> str:
 Endpoint = Annotated[str, AfterValidator(_private_url)]
 
 
-class Gateway(Section):
+class Upstream(Section):
     """Where a driver's model is, in Murmur's newer format."""
 
     endpoint: Endpoint | None = None
@@ -151,11 +151,11 @@ class ArtifactEntry(Section):
     prompt_payload: bool = False
     capabilities: Capabilities | None = None
     config: dict[str, Any] = Field(default_factory=dict)
-    gateway: Gateway | None = None
+    gateway: Upstream | None = None
 
 
 class Driver(Section):
-    """Murmur's name for a wire format, and parameters for each request."""
+    """The component that speaks to the model, or Murmur's name for a wire format, and its settings."""
 
     artifact: str | None = None
     config: dict[str, Any] = Field(default_factory=dict)
@@ -285,8 +285,24 @@ def _schema(value: Any) -> Any:
     return schema
 
 
+class UpstreamAuth(Section):
+    """The header in which a driver's provider takes its key."""
+
+    header: str = Field(pattern="^[A-Za-z0-9-]+$")
+    value: str = Field(pattern=r"^[ -~]*\{key\}[ -~]*$")
+
+
+class ModelSizes(Section):
+    """What a driver knows of one of its models."""
+
+    open_ended = True
+
+    max_output_tokens: Count | None = None
+    context_window: Count | None = None
+
+
 class ArtifactManifest(Section):
-    """The murmur.yaml of a tool, hook or skill."""
+    """The murmur.yaml of a tool, hook, skill or driver."""
 
     open_ended = True
 
@@ -300,6 +316,8 @@ class ArtifactManifest(Section):
     binding: str | tuple[str, ...] | None = None
     execution_mode: Literal["blocking", "async"] = "blocking"
     commit_policy: str = "none"
+    upstream_auth: UpstreamAuth | None = None
+    models: dict[str, ModelSizes] = Field(default_factory=dict)
     # These two hold for the tool as a target by itself; inside a capsule, that capsule's apply.
     capabilities: Capabilities = Field(default_factory=Capabilities)
     limits: Limits = Field(default_factory=Limits)

@@ -13,11 +13,11 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from mur_mcp.config.capabilities import ComponentLimits
+from mur_mcp.config.capabilities import Capabilities, ComponentLimits
 from mur_mcp.config.capsule import Artifact, Capsule
 from mur_mcp.errors import MurError, Refusal, quoted, warning
 from mur_mcp.files import try_lock
@@ -28,8 +28,11 @@ from mur_mcp.process.process import Exit
 from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms
 from mur_mcp.records.logs import CAP_BYTES, OutputLog
 from mur_mcp.sandbox.sandbox import Sandbox
-from mur_mcp.wasm.call import CallDeadline, Export, GuestGrants, Preopen, require_hook_version
+from mur_mcp.wasm.call import Addresser, CallDeadline, Export, GuestGrants, Preopen, require_hook_version
 from mur_mcp.wasm.runtime import Runtime
+
+if TYPE_CHECKING:
+    from mur_mcp.sandbox.network.gateway import Gateway
 
 
 def work_mount(sandbox: Sandbox) -> Preopen:
@@ -83,17 +86,46 @@ class Artifacts:
             self.trace.write("call_deadline", **facts, **timing)
             raise
 
-    async def invoke(self, tool: Artifact, data: str | None) -> ToolResult:
-        own, limits = tool.entry.capabilities, self.capsule.manifest.capabilities.limits
-        sandbox = self.sandbox.narrowed(own) if own else self.sandbox
-        if tool.manifest.native:
-            return await _invoke_native(sandbox, tool, data, self.folder.logs)
+    async def grants(
+        self, sandbox: Sandbox | None, limits: ComponentLimits, *gateways: "Gateway"
+    ) -> GuestGrants:
+        """The variables, secrets and network of a sandbox, or none. It reaches `gateways` in any case."""
+        allowed = sandbox.spec.capabilities if sandbox else Capabilities()
+        variables = sandbox.granted_variables() if sandbox else {}
+        if allowed.secrets:
+            from mur_mcp.sandbox.network.edge import stand_ins
+
+            given, for_secrets = await stand_ins(allowed.secrets)
+            variables, gateways = variables | given, (*for_secrets, *gateways)
+
+        @asynccontextmanager
+        async def network() -> AsyncIterator[Addresser]:
+            from mur_mcp.sandbox.network.edge import component_network  # loads the HTTP libraries
+
+            async with component_network(allowed.network.allow, self.sandbox.note_denied, gateways) as opened:
+                yield opened.address
+
+        return GuestGrants(limits, network, env=variables)
+
+    def _sandbox_of(self, artifact: Artifact) -> Sandbox:
+        own = artifact.entry.capabilities
+        return self.sandbox.narrowed(own) if own else self.sandbox
+
+    async def grants_of(self, artifact: Artifact, *gateways: "Gateway") -> GuestGrants:
+        """A tool's or a driver's: the capsule's, cut down by its own entry."""
+        own, limits = artifact.entry.capabilities, self.capsule.manifest.capabilities.limits
         if own:
             least = {k: min(getattr(limits, k), getattr(own.limits, k)) for k in own.limits.model_fields_set}
             limits = limits.model_copy(update=least)
+        grants = await self.grants(self._sandbox_of(artifact), limits, *gateways)
+        return replace(grants, on_printed=partial(self.folder.append_log, f"{artifact.role}-{artifact.name}"))
+
+    async def invoke(self, tool: Artifact, data: str | None) -> ToolResult:
+        sandbox = self._sandbox_of(tool)
+        if tool.manifest.native:
+            return await _invoke_native(sandbox, tool, data, self.folder.logs)
         imports = {"request-input": self.request_input}
-        printed = partial(self.folder.append_log, f"tool-{tool.name}")
-        grants = GuestGrants(limits, [work_mount(sandbox)], sandbox.granted_variables(), imports, printed)
+        grants = replace(await self.grants_of(tool), mounts=[work_mount(sandbox)], imports=imports)
         result = await self.call(Export(tool.payload, tool.name, "tool"), [{"data": data}], grants)
         if not isinstance(result, dict):
             raise MurError("E-RUN-001", f"{tool.name} did not return a tool-result")
@@ -146,7 +178,8 @@ async def run_script(session: Session, task: str, message: str | None = None) ->
     artifacts, limits = Artifacts.of(session), capsule.manifest.capabilities.limits
     invoke = partial(_invoke, artifacts, session.approvals, session.totals)
     imports: dict[str, Any] = {"invoke": invoke, "request-input": session.request_input}
-    grants = GuestGrants(limits, mounts, sandbox.granted_variables(), imports, printed.extend)
+    grants = await artifacts.grants(sandbox, limits)
+    grants = replace(grants, mounts=mounts, imports=imports, on_printed=printed.extend)
     async with _task_file(work.folder, task, own), AsyncExitStack() as stack:
         with suppress(FileExistsError):
             out.mkdir()
@@ -238,17 +271,15 @@ def admit_hooks(capsule: Capsule) -> list[str]:
     return warnings
 
 
-def _grants(artifacts: Artifacts, hook: Artifact) -> GuestGrants:
+async def _hook_grants(artifacts: Artifacts, hook: Artifact) -> GuestGrants:
     own, shared = hook.entry.capabilities, artifacts.capsule.manifest.capabilities.limits
     scopes: list[ComponentLimits] = [own.limits, shared] if own else [shared]
     declared = (limits.deadline_seconds for limits in scopes if "deadline_seconds" in limits.model_fields_set)
     limits = shared.model_copy(update={"deadline_seconds": next(declared, _DEFAULT_DEADLINE_SECS)})
     printed = partial(artifacts.folder.append_log, f"hook-{hook.name}")
-    if not own:
-        return GuestGrants(limits, on_printed=printed)
-    sandbox = artifacts.sandbox.narrowed(own)
-    mounts = [work_mount(sandbox)] if own.filesystem.scope else []
-    return GuestGrants(limits, mounts, sandbox.granted_variables(), on_printed=printed)
+    sandbox = artifacts.sandbox.narrowed(own) if own else None
+    mounts = [work_mount(sandbox)] if sandbox and own and own.filesystem.scope else []
+    return replace(await artifacts.grants(sandbox, limits), mounts=mounts, on_printed=printed)
 
 
 def _is_bound(hook: Artifact, event: str) -> bool:
@@ -276,7 +307,7 @@ async def _call(artifacts: Artifacts, hook: Artifact, event: str, record: dict[s
     function, arm = f"on-{event}", "error"
     try:
         export = Export(hook.payload, hook.name, "hook", function)
-        answer = await artifacts.call(export, [record], _grants(artifacts, hook))
+        answer = await artifacts.call(export, [record], await _hook_grants(artifacts, hook))
     except (MurError, OSError) as error:
         answer = str(error)
     match answer:

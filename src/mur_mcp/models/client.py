@@ -3,9 +3,9 @@
 import json
 import random
 import ssl
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from urllib.parse import urljoin, urlsplit
@@ -19,7 +19,8 @@ from mur_mcp.errors import MurError
 from mur_mcp.models import prices
 from mur_mcp.models.chat_api import ChatDraft
 from mur_mcp.models.draft import CONTEXT_FULL, Draft
-from mur_mcp.models.exchange import Pacer, Trouble, exchange, silence_bounds
+from mur_mcp.models.driver_api import DriverDraft
+from mur_mcp.models.exchange import Pacer, Silence, Trouble, exchange, silence_bounds
 from mur_mcp.models.messages import ContextOverflow, ModelReply, ModelRequest, ReasoningRefused, ReplyListener
 from mur_mcp.models.messages_api import MessagesDraft
 from mur_mcp.models.providers import API_PATHS, BOUND_FIELDS, Api, api_of, check_key, corrected, endpoint
@@ -126,6 +127,8 @@ def next_candidate(chain: Sequence[Candidate], now: float) -> Candidate | None:
 
 _DRAFTS: dict[Api, type[Draft]] = {"chat": ChatDraft, "responses": ResponsesDraft, "messages": MessagesDraft}
 _LOOK_UP_SECS = 2
+# Fills in a draft from a request and a key, as `exchange` does.
+AskDriver = Callable[[Draft, bytes, str | None, Silence], Awaitable[Trouble | None]]
 
 
 def draft_for(path: str, model: Model, on_text: Callable[[str], None] = lambda _: None) -> Draft | None:
@@ -134,12 +137,16 @@ def draft_for(path: str, model: Model, on_text: Callable[[str], None] = lambda _
     return _DRAFTS[api](model, on_text) if api else None
 
 
+@dataclass
 class ModelChain:
     """One job's model and its fallbacks. It reads each key once, and again if the provider refuses it."""
 
-    def __init__(self, client: ModelClient, models: Sequence[Model], inference: Inference) -> None:
-        self._client, self.models, self.inference = client, models, inference
-        self._keys: dict[object, str | None] = {}
+    client: ModelClient
+    models: Sequence[Model]
+    inference: Inference
+    # What speaks to the first model, in place of our own client.
+    driver: AskDriver | None = None
+    _keys: dict[object, str | None] = field(default_factory=dict)
 
     async def complete(self, request: ModelRequest, listener: ReplyListener) -> ModelReply:
         candidates = [Candidate(model) for model in self.models]
@@ -171,7 +178,7 @@ class ModelChain:
         with (
             anyio.move_on_after(_LOOK_UP_SECS),
             suppress(httpx2.HTTPError, ValueError, KeyError, TypeError),
-            self._client.borrowed(url) as http,
+            self.client.borrowed(url) as http,
         ):
             for loaded in (await http.get(url)).json()["models"]:
                 if loaded["name"] in (model.model, f"{model.model}:latest"):
@@ -182,11 +189,11 @@ class ModelChain:
         self, model: Model, request: ModelRequest, listener: ReplyListener
     ) -> ModelReply | Trouble:
         """Asks again at once if the refusal shows a wrong guess of ours, or that the key has been renewed."""
-        entry = model.model_dump_json()
-        known = self._client.corrected.get(entry, model).model_copy(update={"secret": model.secret})
+        entry, driver = model.model_dump_json(), self.driver if model is self.models[0] else None
+        known = self.client.corrected.get(entry, model).model_copy(update={"secret": model.secret})
         if (place := (model.provider, model.base_url, model.secret)) not in self._keys:
             self._keys[place] = await check_key(model)
-        outcome = await self._attempt(known, key := self._keys[place], request, listener)
+        outcome = await self._attempt(known, driver, key := self._keys[place], request, listener)
         if isinstance(outcome, ModelReply):
             return outcome
         better = corrected(known, outcome.why) if outcome.rejected else None
@@ -195,26 +202,26 @@ class ModelChain:
         if not better and self._keys[place] == key:
             return outcome
         listener.retrying(model, outcome.why)
-        again = await self._attempt(better or known, self._keys[place], request, listener)
+        again = await self._attempt(better or known, driver, self._keys[place], request, listener)
         if better and isinstance(again, ModelReply) and not outcome.overflow:
-            self._client.corrected[entry] = better
+            self.client.corrected[entry] = better
         return again
 
     async def _attempt(
-        self, model: Model, key: str | None, request: ModelRequest, listener: ReplyListener
+        self,
+        model: Model,
+        driver: AskDriver | None,
+        key: str | None,
+        request: ModelRequest,
+        listener: ReplyListener,
     ) -> ModelReply | Trouble:
-        url, draft = endpoint(model), _DRAFTS[api_of(model)](model, listener.text)
+        draft = (DriverDraft if driver else _DRAFTS[api_of(model)])(model, listener.text)
         inference = self.inference
         bounds, _ = silence_bounds(model, inference.first_delta_timeout_secs, inference.idle_timeout_secs)
         params = {name: value for name, value in model.params.items() if name not in BOUND_FIELDS}
-        body = json.dumps(params | draft.body(request)).encode()
-        headers = draft.headers(key) | {"Content-Type": "application/json"}
+        body = json.dumps(draft.body(request) if driver else params | draft.body(request)).encode()
         try:
-            with self._client.borrowed(url) as http:
-                post = http.build_request("POST", url, content=body, headers=headers)
-                trouble = await exchange(
-                    partial(http.send, post, stream=True), draft, bounds, self._client.pacer
-                )
+            trouble = await (driver or self._post)(draft, body, key, bounds)
         finally:
             # Also on a cancel: what was produced is billed.
             usage = draft.billed(len(body))
@@ -234,6 +241,12 @@ class ModelChain:
         said = "was overloaded" if trouble.overloaded else f"failed ({trouble.why[:160]})"
         silence = (trouble.bound, bounds[trouble.bound]) if trouble.bound else None
         return replace(reply, detail=trouble.why, silence=silence, provider_error=said * trouble.reported)
+
+    async def _post(self, draft: Draft, body: bytes, key: str | None, bounds: Silence) -> Trouble | None:
+        url, headers = endpoint(draft.model), draft.headers(key) | {"Content-Type": "application/json"}
+        with self.client.borrowed(url) as http:
+            post = http.build_request("POST", url, content=body, headers=headers)
+            return await exchange(partial(http.send, post, stream=True), draft, bounds, self.client.pacer)
 
 
 def _is_loopback(url: str) -> bool:

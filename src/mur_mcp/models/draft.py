@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -44,7 +43,7 @@ def _well_formed(text: str) -> str:
 
 
 @dataclass
-class Draft(ABC):
+class Draft:
     """One request in a wire format, and its reply so far."""
 
     ENDINGS: ClassVar[dict[str, Ending]]
@@ -69,18 +68,15 @@ class Draft(ABC):
     def headers(self, key: str | None) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"} if key else {}
 
-    @abstractmethod
-    def body(self, request: ModelRequest) -> Json: ...
+    def body(self, request: ModelRequest) -> Json:
+        raise NotImplementedError
 
-    @abstractmethod
     def feed(self, event: Json) -> None:
         """Takes one event of a stream."""
 
-    @abstractmethod
     def feed_whole(self, response: Json) -> None:
         """Takes an unstreamed response."""
 
-    @abstractmethod
     def private(self) -> object:
         """What must go back with this message on the next request."""
 
@@ -113,7 +109,7 @@ class Draft(ABC):
         output = usage.output if self.finish_reason and usage.output else max(usage.output, estimate)
         return replace(usage, input=usage.input or request_bytes // _CHARS_PER_TOKEN, output=output)
 
-    def settle_calls(self) -> None:  # noqa: B027
+    def settle_calls(self) -> None:
         """A format's chance to put `calls` in order, once the reply has ended properly."""
 
     def conclude(self, request: ModelRequest) -> tuple[Message, Ending, str]:

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from typing import ClassVar
 
 import anyio
 import httpx2
@@ -20,6 +21,7 @@ from mur_mcp.config.models import Model
 from mur_mcp.config.units import parse_duration
 from mur_mcp.errors import first_error, quoted
 from mur_mcp.models.draft import MOST_CHARS, Draft, StreamError
+from mur_mcp.models.messages import Ending
 
 _OVERFLOW = re.compile(
     r"prompt is too long|context.(length|window|size|limit)|too many (input )?tokens|input is too long|"
@@ -247,7 +249,13 @@ class Batches(httpx2.AsyncByteStream):
 
 _ERROR_BYTES = 4096
 # What an event of an unexpected shape raises on its way into a draft.
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+
+
+class OpaqueDraft(Draft):
+    """A response in a format that we cannot read. Any byte is progress, and it is whole if HTTP says so."""
+
+    ENDINGS: ClassVar[dict[str, Ending]] = {"ended": "end_turn"}
 
 
 async def exchange(send: Send, draft: Draft, bounds: Silence, pacer: Pacer | None = None) -> Trouble | None:
@@ -265,7 +273,7 @@ async def exchange(send: Send, draft: Draft, bounds: Silence, pacer: Pacer | Non
         trouble = Trouble(f"{type(error).__name__}: {error}", retry_after=0 if stale else None)
     except StreamError as error:
         trouble = Trouble.in_stream(str(error))
-    except _MALFORMED as error:
+    except MALFORMED as error:
         trouble = Trouble(f"its reply was cut or malformed ({type(error).__name__})")
     finally:
         draft.show()
@@ -301,7 +309,12 @@ async def _take(response: httpx2.Response, draft: Draft) -> Trouble | None:
     if not response.is_success:
         body = (await _read(response, _ERROR_BYTES)).decode(errors="replace")
         return Trouble.of_status(response, body, hosted=draft.model.billed_as != "local")
-    if response.headers.get("content-type", "").startswith("text/event-stream"):
+    if isinstance(draft, OpaqueDraft):
+        async for chunk in response.aiter_raw():
+            draft.chars += len(chunk)
+        draft.finish_reason = "ended"
+    # ChatGPT's back end streams without saying so.
+    elif response.headers.get("content-type", "text/event-stream").startswith("text/event-stream"):
         await _stream(response, draft)
     else:
         draft.feed_whole(json.loads(await _read(response, MOST_CHARS)))

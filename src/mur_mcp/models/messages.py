@@ -48,6 +48,8 @@ class Message(_Frozen):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     is_error: bool = False
+    # Of the process that a tool ran. It is for the job's readers; the model finds it in the text.
+    exit_code: int | None = None
     # Reasoning and signatures, as JSON. Only the model that wrote them accepts them, and it insists on them.
     private: str = ""
     author: str = ""

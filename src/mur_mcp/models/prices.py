@@ -1,6 +1,6 @@
 """What tokens cost: by models.yaml, else by genai-prices, else at a stated rate."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from mur_mcp.config.models import Model
@@ -21,6 +21,10 @@ class Usage:
     cache_write: int = 0
     # What the provider says that it charged.
     usd: float | None = None
+
+    def __add__(self, other: "Usage") -> "Usage":
+        counts = (mine + theirs for mine, theirs in zip(astuple(self)[:4], astuple(other)[:4], strict=True))
+        return replace(Usage(*counts), usd=None if other.usd is None else (self.usd or 0) + other.usd)
 
     @classmethod
     def from_openai(cls, usage: dict[str, Any], read: str, written: str) -> "Usage":

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -10,19 +11,25 @@ from typing import Any, Literal, NamedTuple, Protocol
 from mur_mcp.config.capabilities import ComponentLimits
 from mur_mcp.errors import MurError
 
-Role = Literal["tool", "script", "hook"]
+Role = Literal["tool", "script", "hook", "driver"]
 
 EXPORTS: dict[Role, tuple[str, ...]] = {
     "tool": ("murmur:tool/run@0.2.0", "murmur:tool/run@0.1.0"),
+    "driver": ("murmur:tool/run@0.2.0", "murmur:tool/run@0.1.0"),
     "script": ("murmur:capsule/run@0.1.0",),
     "hook": ("murmur:hook/lifecycle@0.5.0",),
 }
+# Signs of progress that a guest may give, and that we have no use for.
+UNHEARD = ("emit-thinking-chunk", "tool-call-started", "tool-call-input-bytes")
 IMPORTS = {
     "murmur:tool-registry/invoke@0.1.0": ("invoke",),
     "murmur:tool-registry/invoke@0.2.0": ("invoke",),
     "murmur:task/task@0.1.0": ("request-input",),
     "murmur:text/chunks@0.1.0": ("emit-chunk", "emit-thinking-chunk"),
+    "murmur:stream/events@0.1.0": ("emit-chunk", *UNHEARD),
 }
+# Gives the `host:port` that stands for a scheme and an authority, in a guest's thread. Raises ValueError.
+Addresser = Callable[[str, str], str]
 
 _KEPT_OUTPUT = 64 * 1024
 
@@ -49,6 +56,8 @@ class GuestGrants:
     """What one call may use."""
 
     limits: ComponentLimits
+    # Opens the guest's way out, for as long as the call lasts.
+    network: Callable[[], AbstractAsyncContextManager[Addresser]]
     mounts: Sequence[Preopen] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     # What answers each imported function, by its name.
@@ -93,7 +102,11 @@ class GuestCall:
         self.failure: MurError | None = None
         self.memory_used = 0
         self.printed = bytearray()
+        # Set for a guest that imports wasi:http.
+        self.address: Addresser
+        # Our own small components, once they have an instance in the call's store.
         self.is_ready: Any = None
+        self.sender: Any = None
         self._answered = threading.Event()
         self._answer: Any = None
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,22 +16,27 @@ from wasmtime.component import (
     ComponentInstanceType,
     FuncType,
     Linker,
-    LinkerInstance,
     Record,
-    ResourceType,
     Variant,
 )
 
 from mur_mcp.errors import MurError
 from mur_mcp.files import write_whole
 from mur_mcp.wasm import private_api
-from mur_mcp.wasm.call import EXPORTS, IMPORTS, GuestCall, Role, current, over_limit
+from mur_mcp.wasm.call import EXPORTS, IMPORTS, UNHEARD, GuestCall, Role, current, over_limit
+from mur_mcp.wasm.http import HANDLER, HttpSender
 
 # The version that this wasmtime defines, which serves every earlier 0.2.
 _POLL = "wasi:io/poll@0.2.12"
-# Toolchains import these without using them, the second for its types. A use fails, naming the import.
-_UNUSED = ("wasi:http/", "murmur:tool/run@")
+# Toolchains import this for its types. A use fails, naming the import.
+_TYPES_ONLY = "murmur:tool/run@"
 _LONGEST_PAUSE_SECS = 0.01
+_CACHED_FILES = 64
+_LIMIT_ERRORS = {
+    "instances": re.compile(r"instance count too high at ([0-9]+)"),
+    "table_elements": re.compile(r"table minimum size of ([0-9]+) elements exceeds"),
+}
+_UNSERVED = re.compile(r"unknown import: `([^`]+)`|imports [a-z ]+`([^`]+)`, but a matching implementation")
 # The host cannot ask a pollable whether it is ready, but a guest can.
 _ASKER = """
 (component
@@ -94,9 +99,9 @@ def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _serve(name: str, _store: Any, *arguments: Any) -> Any:
-    if name == "emit-chunk":
+    if name == "emit-chunk" and name not in current.call.grants.imports:
         return current.call.print(arguments[0].encode())
-    if name == "emit-thinking-chunk":
+    if name in UNHEARD:
         return None
     return lowered(current.call.ask_host(name, [lifted(argument) for argument in arguments]))
 
@@ -114,6 +119,8 @@ class Compiler:
         self._salt = f"{version('wasmtime')} {os.uname().machine}".encode()
         self._asker, self._native = Component(self.engine, _ASKER), Linker(self.engine)
         self._native.add_wasip2()
+        self._native.add_wasi_http()
+        self._http = HttpSender(self.engine, self._native)
 
     def compile(self, path: Path) -> Component:
         """The cache holds native code, so it lies in $MUR_HOME, where no job can write."""
@@ -137,10 +144,11 @@ class Compiler:
     def linker_for(self, component: Component, name: str) -> Linker:
         imports = component.type.imports(self.engine)
         for wanted, extern in imports.items():
-            if not wanted.startswith(("wasi:", *IMPORTS, *_UNUSED)) and self._has_functions(extern.ty):
+            if not wanted.startswith(("wasi:", *IMPORTS, _TYPES_ONLY)) and self._has_functions(extern.ty):
                 raise MurError("E-RUN-002", f"{name} imports {wanted}, which is not served")
         linker = Linker(self.engine)
         linker.add_wasip2()
+        linker.add_wasi_http()
         linker.allow_shadowing = True
         with linker.root() as root:
             # A native wait cannot be interrupted.
@@ -151,23 +159,12 @@ class Compiler:
                 with root.add_instance(interface) as served:
                     for function in IMPORTS[interface]:
                         served.add_func(function, partial(_guarded, _serve, function))
-            self._define_unused(root, imports)
+            with root.add_instance(HANDLER) as handler:
+                handler.add_func("handle", partial(_guarded, self._http.handle))
+            for interface in (name for name in imports if name.startswith(_TYPES_ONLY)):
+                with root.add_instance(interface) as refused:
+                    refused.add_func("run", partial(_guarded, _refuse, interface))
         return linker
-
-    def _define_unused(self, root: LinkerInstance, imports: dict[str, Any]) -> None:
-        """wasmtime's own define_unknown_imports_as_traps would also hide every WASI of an earlier version."""
-        resources: list[ResourceType] = []
-        for interface, extern in imports.items():
-            items = extern.ty.exports(self.engine) if isinstance(extern.ty, ComponentInstanceType) else {}
-            with root.add_instance(interface) if interface.startswith(_UNUSED) else nullcontext() as stubs:
-                for name, kind in ((name, item.ty) for name, item in items.items()):
-                    # A resource that was seen before is another interface's, and needs no definition here.
-                    if isinstance(kind, ResourceType) and kind not in resources:
-                        resources.append(kind)
-                        if stubs:
-                            stubs.add_resource(name, ResourceType.host(len(resources)), lambda *_: None)
-                    elif stubs and isinstance(kind, FuncType):
-                        stubs.add_func(name, partial(_guarded, _refuse, interface))
 
     def _has_functions(self, item: object) -> bool:
         if isinstance(item, ComponentInstanceType):
@@ -190,14 +187,6 @@ class Compiler:
         self._poll(store, [pollable])
 
 
-_CACHED_FILES = 64
-_LIMIT_ERRORS = {
-    "instances": re.compile(r"instance count too high at ([0-9]+)"),
-    "table_elements": re.compile(r"table minimum size of ([0-9]+) elements exceeds"),
-}
-_UNSERVED = re.compile(r"unknown import: `([^`]+)`|imports [a-z ]+`([^`]+)`, but a matching implementation")
-
-
 def _brief(error: Exception) -> str:
     """The cause, without the backtrace before it."""
     return " ".join(str(error).rpartition("Caused by:")[2].split())[:400]
@@ -210,6 +199,8 @@ class Guest:
         self._engine, self._component = compiler.engine, compiler.compile(path)
         self._linker = compiler.linker_for(self._component, name)
         self.new_epoch = self._engine.increment_epoch
+        imports = self._component.type.imports(self._engine)
+        self.uses_http = any(name.startswith("wasi:http/") for name in imports)
 
     def call(self, call: GuestCall, role: Role, function: str, arguments: Sequence[Any]) -> Any:
         index, limits = self._find(call.name, role, function), call.grants.limits
@@ -217,6 +208,8 @@ class Guest:
         try:
             with Store(self._engine) as store:
                 store.set_wasi(_wasi(call))
+                if self.uses_http:
+                    store.set_wasi_http()
                 store.set_limits(table_elements=limits.table_elements, instances=limits.instances)
                 private_api.make_stoppable(store)
                 target = self._linker.instantiate(store, self._component).get_func(store, index)

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -57,7 +57,8 @@ class Runtime:
         self._cache, self._shared = cache, shared
         self._compiler: Compiler | None = None
         self._starting, self._compiling = threading.Lock(), threading.Semaphore(_MOST_COMPILES)
-        self._slots = anyio.Semaphore(MOST_GUESTS, fast_acquire=True)
+        # Drivers wait minutes for their models, so they do not take the other guests' turns.
+        self._slots, self._driver_slots = (anyio.Semaphore(MOST_GUESTS, fast_acquire=True) for _ in range(2))
         self._loaded: dict[tuple[Path, int, int], Pending[Outcome]] = {}
         # The inboxes of calls whose thread did not come back when it was stopped.
         self._stuck: list[Inbox[object]] = []
@@ -70,16 +71,22 @@ class Runtime:
         if len(self._stuck) >= _MOST_STUCK:
             what = f"{_MOST_STUCK} guests are stuck in system calls"
             raise MurError("E-RUN-001", what, "restart the server")
-        async with nullcontext() if nested else self._slots:
+        async with nullcontext() if nested else self._driver_slots if role == "driver" else self._slots:
             inbox: Inbox[object] = Inbox()
             call = GuestCall(name, grants, inbox.post, guest.new_epoch, self._shared)
-            _in_new_thread(partial(guest.call, call, role, function, arguments), call.post)
-            outcome = None
+            outcome, started = None, False
             try:
                 with anyio.move_on_after(seconds := grants.limits.deadline_seconds):
-                    outcome = await _serve(call, inbox)
+                    # Closing the network is what ends a guest's blocking read, so it comes before the wait.
+                    async with AsyncExitStack() as stack:
+                        if guest.uses_http:
+                            call.address = await stack.enter_async_context(grants.network())
+                        _in_new_thread(partial(guest.call, call, role, function, arguments), call.post)
+                        started = True
+                        stack.callback(call.stopped.set)
+                        outcome = await _serve(call, inbox)
             finally:
-                if not outcome:
+                if started and not outcome:
                     await self._stop(call, inbox)
                 grants.on_printed(bytes(call.printed))
         if not outcome:

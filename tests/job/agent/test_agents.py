@@ -266,7 +266,7 @@ def test_a_model_is_named_in_either_generation_or_by_a_key_alone(mur, model):
     ]
     for inference, expected in [
         (old | {"api_key": "${UNSET}"}, "E-LLM-001"),
-        (old | {"driver": {"artifact": "mine"}}, "custom driver"),
+        (old | {"driver": {"artifact": "mine"}}, "is not among `artifacts`"),
         ({"model_ref": "mian"}, "'main'"),
     ]:
         assert expected in server.error("parallel_jobs", jobs=ONE, agent=mur.agent(inference=inference))

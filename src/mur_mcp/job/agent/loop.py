@@ -58,6 +58,10 @@ async def run_loop(session: Session, task: str, message: str | None) -> Settleme
             file = output.path.with_name("prefix.json")
             prefix = await machine.in_thread(settle_prefix, file, capsule, sandbox, tools.offered(), advice)
             chain = ModelChain(machine.llm, capsule.models, capsule.inference)
+            for driver in capsule.artifacts_of("driver"):
+                from mur_mcp.job.agent.driver import ask_driver  # loads the gateway
+
+                chain.driver = partial(ask_driver, Artifacts.of(session), driver)
             caller = ModelCaller(chain, host.permit_model_call, record, prefix, conversation)
             await _iterate(caller, tools, shell, record, AgentStops(capsule, session.spec.resume_with))
             settlement = Settlement.done()
@@ -77,7 +81,7 @@ async def _iterate(
     for _ in range(min(max_turns or ITERATION_CEILING, ITERATION_CEILING)):
         for note in shell.take_notes():
             conversation.tell(note)
-        reply = record.masked(await caller.next_reply())
+        reply = record.settled(await caller.next_reply())
         if reply.message.text.strip() or reply.message.tool_calls:
             conversation.add(reply.message)
         await record.replied(reply)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,7 +13,7 @@ from mur_mcp.config.manifest import Tracing
 from mur_mcp.config.models import Model
 from mur_mcp.job.seam import Event, Iterated, Noted, Spent, Warned
 from mur_mcp.job.session import HookEffects, Totals
-from mur_mcp.models.messages import ModelReply, ToolCall
+from mur_mcp.models.messages import Message, ModelReply, ToolCall
 from mur_mcp.records.folder import Trace
 from mur_mcp.records.logs import OutputLog
 
@@ -83,7 +83,7 @@ class AgentRecorder:
     fire: Callable[..., Awaitable[HookEffects]]
     mask: Mask
     _shown: bool = True
-    _spoke: bool = False
+    _said: list[str] = field(default_factory=list)
     _last_failure: str = ""
 
     def warn(self, what: str) -> None:
@@ -92,21 +92,21 @@ class AgentRecorder:
     @contextmanager
     def listening(self, *, shown: bool) -> Iterator[None]:
         """Lasts for one reply, which replaces the job's output if it is `shown`."""
-        self._shown, self._spoke, self._last_failure = shown, False, ""
+        self._shown, self._said, self._last_failure = shown, [], ""
         try:
             yield
         except anyio.get_cancelled_exc_class():
             # A deadline's card alone would not show that the time went on a provider's failures.
-            if self._last_failure and not self._spoke:
+            if self._last_failure and not self._said:
                 self.emit(Noted(note=f"it ended while retrying the model: {self._last_failure[:200]}"))
             raise
 
     def text(self, delta: str) -> None:
         if self._shown:
-            if not self._spoke:
+            if not self._said:
                 self.output.clear()
             self.output.write_text(delta)
-        self._spoke = True
+        self._said.append(delta)
 
     def spent(self, usd: float) -> None:
         if usd:
@@ -119,12 +119,16 @@ class AgentRecorder:
     def waiting(self, what: str) -> None:
         self.emit(Noted(activity=what))
 
-    def masked(self, reply: ModelReply) -> ModelReply:
-        """The model is never shown a secret, but may have had one from its task."""
-        if (text := self.mask(reply.message.text)) == reply.message.text:
+    def settled(self, reply: ModelReply) -> ModelReply:
+        """Makes the output the reply's text, which a driver's chunks may not be, and masks both.
+
+        The model is never shown a secret, but may have had one from its task.
+        """
+        if (text := self.mask(reply.message.text)) != "".join(self._said):
+            self.output.clear()
+            self.output.write_text(text)
+        if text == reply.message.text:
             return reply
-        self.output.clear()
-        self.output.write_text(text)
         return replace(reply, message=reply.message.model_copy(update={"text": text, "private": ""}))
 
     async def replied(self, reply: ModelReply) -> None:
@@ -145,7 +149,8 @@ class AgentRecorder:
             self.output.clear()
         await self.fire("inference", **facts, output=text)
 
-    async def called(self, call: ToolCall, text: str, failed: bool, duration_ms: int) -> None:
+    async def called(self, call: ToolCall, result: Message, duration_ms: int) -> None:
+        text, failed = result.text, result.is_error
         arguments, capture = json.dumps(call.arguments), self.tracing.capture
         self.totals.tool_calls += 1
         facts = {
@@ -159,5 +164,6 @@ class AgentRecorder:
         clipped = self.mask(arguments)[:_TRACED_CHARS]
         shown = call.arguments if clipped == arguments else clipped
         output = text if self.tracing.include_tool_output or capture == "content" else None
-        self.trace.write("tool_call", **facts, input=None if capture == "none" else shown, output=output)
+        given = None if capture == "none" else shown
+        self.trace.write("tool_call", **facts, input=given, output=output, exit_code=result.exit_code)
         await self.fire("tool-call", **facts)

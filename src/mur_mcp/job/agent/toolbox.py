@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -26,6 +26,14 @@ from mur_mcp.records.logs import OutputLog
 REPLY_BYTES = 16 * 1024
 
 
+class Ran(NamedTuple):
+    """The answer of a tool that ran a process."""
+
+    text: str
+    exit_code: int
+    failed: bool = False
+
+
 class ToolFailure(Exception):
     """The call failed; the model is told why, and goes on."""
 
@@ -35,7 +43,7 @@ class Tool:
     """What the model is told of a tool, and what runs a call to it."""
 
     spec: ToolSpec
-    run: Callable[[dict[str, Any]], Awaitable[str]]
+    run: Callable[[dict[str, Any]], Awaitable[str | Ran]]
     # A call that succeeds is progress even when it repeats the last one.
     advances: bool = False
 
@@ -44,9 +52,14 @@ A = TypeVar("A", bound=BaseModel)
 
 
 def typed_tool(
-    name: str, description: str, model: type[A], run: Callable[[A], Awaitable[str]], *, advances: bool = False
+    name: str,
+    description: str,
+    model: type[A],
+    run: Callable[[A], Awaitable[str | Ran]],
+    *,
+    advances: bool = False,
 ) -> Tool:
-    async def validate_and_run(arguments: dict[str, Any]) -> str:
+    async def validate_and_run(arguments: dict[str, Any]) -> str | Ran:
         try:
             parsed = model.model_validate(arguments)
         except ValidationError as error:
@@ -162,15 +175,17 @@ class Toolbox:
         wrote, results = False, []
         for call in calls:
             started = time.monotonic()
-            text, failed = await self._answer(call)
+            answer, failed = await self._answer(call)
+            text, code, failed = answer if isinstance(answer, Ran) else (answer, None, failed)
             results.append(text := self._record.mask(text) or "[no output]")
-            deliver(Message(role="tool", text=text, tool_call_id=call.id, is_error=failed))
+            result = Message(role="tool", text=text, tool_call_id=call.id, is_error=failed, exit_code=code)
+            deliver(result)
             wrote |= not failed and self._tools[call.name].advances
-            await self._record.called(call, text, failed, elapsed_ms(started))
+            await self._record.called(call, result, elapsed_ms(started))
         advanced = not self._repetition.repeats(signatures, results) or wrote or before != await self._files()
         self._record.emit(Acted(signatures if advanced else frozenset(), advanced))
 
-    async def _answer(self, call: ToolCall) -> tuple[str, bool]:
+    async def _answer(self, call: ToolCall) -> tuple[str | Ran, bool]:
         try:
             return await self._call(call), False
         except Refusal as refusal:
@@ -183,7 +198,7 @@ class Toolbox:
         except OSError as error:
             return f"{error.strerror or error}: {call.arguments.get('path', call.name)}", True
 
-    async def _call(self, call: ToolCall) -> str:
+    async def _call(self, call: ToolCall) -> str | Ran:
         if call.name in self._withdrawn:
             raise ToolFailure(f"{call.name} was withdrawn; go on without it")
         if call.name not in self._tools:

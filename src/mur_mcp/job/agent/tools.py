@@ -26,7 +26,7 @@ from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Artifact, Capsule
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.job.agent.recorder import AgentRecorder, MaskedLog
-from mur_mcp.job.agent.toolbox import REPLY_BYTES, STOP_TOOL, Tool, ToolFailure, clipped, typed_tool
+from mur_mcp.job.agent.toolbox import REPLY_BYTES, STOP_TOOL, Ran, Tool, ToolFailure, clipped, typed_tool
 from mur_mcp.job.artifacts import Artifacts
 from mur_mcp.job.commands import Commands, advice_on, shell_argv, split_words
 from mur_mcp.job.machine import Clock
@@ -205,7 +205,7 @@ class _Work:
     id: str = field(default_factory=lambda: f"wrk_{os.urandom(6).hex()}")
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     ended: anyio.Event = field(default_factory=anyio.Event)
-    outcome: str | MurError = ""
+    outcome: str | Ran | MurError = ""
 
 
 @dataclass
@@ -244,7 +244,7 @@ class ShellTools:
             await self._noted.wait()
         return bool(self._notes)
 
-    async def _call(self, binary: str, call: _CommandLine) -> str:
+    async def _call(self, binary: str, call: _CommandLine) -> str | Ran:
         work = _Work(binary, call.command)
         if binary in SHELLS:
             argv = shell_argv(binary, call.command)
@@ -295,7 +295,7 @@ class ShellTools:
             errors = stderr.clipped(max(REPLY_BYTES // 2, REPLY_BYTES - stdout.total))
             shown = stdout.clipped(max(REPLY_BYTES // 2, REPLY_BYTES - stderr.total))
             streams = f"Stdout:\n{fenced(shown)}\nStderr:\n{fenced(errors)}"
-            work.outcome = f"$ {work.line}\nExit code: {ended.code}\n{streams}{advice}"
+            work.outcome = Ran(f"$ {work.line}\nExit code: {ended.code}\n{streams}{advice}", ended.code)
             return
         facts = {"status": "error" if ended.code else "ok", "exit_code": ended.code, "duration_ms": ms}
         self._trace("shell_completed", work, **facts, output_path=stdout.path, output_bytes=stdout.total)
@@ -390,12 +390,15 @@ def spawn_tool(
 
 
 def artifact_tools(artifacts: Artifacts) -> list[Tool]:
-    async def run(tool: Artifact, arguments: dict[str, Any]) -> str:
+    async def run(tool: Artifact, arguments: dict[str, Any]) -> str | Ran:
         result = await artifacts.invoke(tool, json.dumps(arguments, ensure_ascii=False))
         text = clipped(result.text, artifacts.folder.logs)
         text += f"\n{result.exit.limit_line}" if result.exit and result.exit.limit_line else ""
+        text = text if result.passed else f"{tool.name} reported {result.fields.get('status')}: {text}"
+        if result.exit:
+            return Ran(text, result.exit.code, failed=not result.passed)
         if not result.passed:
-            raise ToolFailure(f"{tool.name} reported {result.fields.get('status')}: {text}")
+            raise ToolFailure(text)
         return text
 
     def spec(tool: Artifact) -> ToolSpec:
