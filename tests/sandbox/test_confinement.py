@@ -4,7 +4,6 @@ import os
 import shlex
 import socket
 import sys
-from pathlib import Path
 from threading import Thread
 
 import pytest
@@ -39,14 +38,15 @@ def test_a_job_writes_only_its_own_folders_and_reads_no_secret(backend, mur, use
     user.write(dict.fromkeys((*secrets, ".cargo/bin/tool", "notes", "other/f"), "made up for this test"))
     server, home = mur.serve(), user.home
     server.pid = os.getpid()
-    other = server.job("echo private > f; echo private > $HOME/f")["folder"]
+    other = server.job("echo private > f; echo private > $HOME/.f")["folder"]
     allowed = [
-        "touch a $HOME/a $TMPDIR/a; mv a $TMPDIR/b",
+        "touch a $HOME/.a $TMPDIR/a; mv a $TMPDIR/b",
         "echo > /dev/null; echo > /dev/stderr",
-        f"cat {home}/notes {home}/.cargo/bin/tool ~/notes ~/other/f",
+        f"cat {home}/.cargo/bin/tool",
     ]
     grantable = [
         *(f"cat {top}/{name}" for name in secrets for top in (home, "~")),
+        f"cat {home}/notes ~/notes",
         f"touch {home}/other/outside",
         "touch ~/other/outside",
         f"ln -s {home}/other/f link; echo >> link",
@@ -57,7 +57,6 @@ def test_a_job_writes_only_its_own_folders_and_reads_no_secret(backend, mur, use
             for path in (
                 f"{mur.home}/config.yaml",
                 f"{other}/work/f",
-                f"{other}/home/f",
                 f"{other}/out/result.txt",
                 f"/proc/{server.pid}/environ",
             )
@@ -71,9 +70,11 @@ def test_a_job_writes_only_its_own_folders_and_reads_no_secret(backend, mur, use
         "grep -E '^(CapEff:.0*[1-9a-f]|NoNewPrivs:.0)' /proc/self/status",
     ]
     assert succeeding(server, allowed + grantable + never) == allowed
-    assert not (home / "a").exists()
+    assert not (home / ".a").exists()
     assert not (home / "other/outside").exists()
-    granted = mur.shell(filesystem={"read": [f"~/{name}" for name in secrets], "write": ["~/other"]})
+    granted = mur.shell(
+        filesystem={"read": [f"~/{name}" for name in (*secrets, "notes")], "write": ["~/other"]}
+    )
     assert succeeding(server, grantable, agent=granted) == grantable
     server.job(f"touch {mur.folder}/outside")
     assert not (mur.folder / "outside").exists()
@@ -86,7 +87,8 @@ def test_under_namespaces_the_host_is_read_only_and_nothing_leads_around_a_mask(
     (mur.project / "a/b/key").write_text("secret")
     server = mur.serve()
     closed = mur.shell(
-        network={"allow": ["*"], "unix_sockets": "own"}, filesystem={"deny": [f"{mur.project}/a/b"]}
+        network={"allow": ["*"], "unix_sockets": "own"},
+        filesystem={"read": ["~/other"], "deny": [f"{mur.project}/a/b"]},
     )
     opened = mur.shell(
         "opened",
@@ -116,33 +118,36 @@ def test_under_namespaces_the_host_is_read_only_and_nothing_leads_around_a_mask(
 
 
 @pytest.mark.needs("sandbox")
-def test_a_runs_jobs_share_tmp_and_nothing_else(server, mur):
+def test_a_projects_jobs_share_tmp_and_their_home_and_nothing_else(server, mur):
     (mur.folder / "shown").write_text("the host's\n")
-    writes = "touch ~/mine $TMPDIR/mine /dev/shm/mine /var/tmp/mine; ipcmk -Q; chmod 700 ~"
-    finds = "ls -A $TMPDIR /dev/shm | grep mine; ls ~/mine; ipcs -q | grep 0x; stat -c %a ~ | grep 700"
+    writes = "touch ~/.mine $TMPDIR/mine /dev/shm/mine /var/tmp/mine; ipcmk -Q"
+    finds = "ls -A $TMPDIR /dev/shm | grep mine; ipcs -q | grep 0x"
     tasks = [
         f"echo changed >> {mur.folder}/shown; {writes}",
-        "chmod 700 ~",
-        f"cat {mur.folder}/shown /var/tmp/mine; ({finds}) 2>&-",
+        f"cat {mur.folder}/shown /var/tmp/mine ~/.mine; ({finds}) 2>&-",
     ]
     jobs = server.all_jobs(server.run(*tasks, max_concurrency=1)["run_id"])
-    assert jobs[2]["output"] == "the host's\nchanged\n"
-    assert Path(jobs[0]["folder"], "home/mine").exists()
+    assert jobs[1]["output"] == "the host's\nchanged\n"
     assert (mur.folder / "shown").read_text() == "the host's\n"
-    assert server.job(f"cat {mur.folder}/shown")["output"] == "the host's\n", "another run has its own layer"
+    other = server.job(f"cat {mur.folder}/shown", cwd=mur.project)
+    assert other["output"] == "the host's\n", "another project has its own layer"
 
 
 @pytest.mark.needs("sandbox")
 def test_a_sealed_job_has_only_programs_its_folders_and_its_grants(mur, user):
-    user.write({"notes": "x", "data/f": "x", ".cargo/bin/tool": "x"})
+    user.write({"other/f": "x", "data/f": "x", ".cargo/bin/tool": "x"})
     server, sealed = mur.serve(), mur.shell(containment="sealed", filesystem={"read": ["~/data"]})
     works = [
         "echo x > f && tar cf t f && whoami",
         "cat ~/data/f ~/.cargo/bin/tool",
-        "touch /tmp/a ~/a $TMPDIR/a",
+        "touch /tmp/a ~/.a $TMPDIR/a",
         "perl -MPOSIX -e 1",
     ]
-    absent = [f"test -e {path}" for path in ("/etc/shadow", "/etc/fstab", "/var/log", "~/notes", mur.project)]
+    absent = [
+        f"test -e {path}"
+        for path in ("/etc/shadow", "/etc/fstab", "/var/log", "~/.left", "~/other", mur.project)
+    ]
+    server.job("touch ~/.left")
     assert succeeding(server, absent) == absent
     assert succeeding(server, works + absent, agent=sealed) == works
     assert trace(server.job("true", agent=sealed), "session_start")[0]["containment_achieved"] == "sealed"
@@ -177,7 +182,7 @@ def test_a_job_cannot_change_or_leave_its_cgroup(backend, server, mur):
 def test_a_denial_names_the_key_that_grants_it(backend, user, server, mur):
     user.write({"extra/secret": "x"})
     extra = user.home / "extra"
-    assert "capabilities.filesystem.write" in server.job(f"touch {extra}/a")["advice"]
+    assert f'grants: {{"write": ["{extra}"]}}' in server.job(f"touch {extra}/a")["advice"]
     mur.configure(capsules={"shell": {"capabilities": {"filesystem": {"write": [str(extra)]}}}})
     assert server.job(f"touch {extra}/a; cat {extra}/secret")["output"] == "x"
     denying = mur.shell(filesystem={"deny": [f"{extra}/secret"]})
@@ -287,11 +292,17 @@ def test_the_usual_layout_has_everything_in_the_home_folder(backend, mur, user):
     mur.home = user.home / ".mur"
     mur.write("config.yaml", config.read_text())
     server, cwd = mur.serve(env={"MUR_HOME": str(mur.home)}), user.home / "code/app"
-    works = ["touch a ~/code/app/b", "cat ~/.pyenv/f ../other/f", "mkdir -p ~/.config/new && touch ~/new"]
-    fails = ["touch ../other/a", "touch ~/code/a", "cat ~/dotfiles/ssh/key", f"cat {mur.home}/config.yaml"]
+    works = ["touch a ~/code/app/b", "cat ~/.pyenv/f", "mkdir -p ~/.config/new && touch ~/.new"]
+    fails = [
+        "cat ../other/f",
+        "touch ../other/a",
+        "touch ~/code/a",
+        "cat ~/dotfiles/ssh/key",
+        f"cat {mur.home}/config.yaml",
+    ]
     assert succeeding(server, works + fails, cwd=cwd) == works
     assert sorted(path.name for path in cwd.iterdir()) == ["a", "b", "f"]
-    assert not (user.home / "new").exists()
+    assert not (user.home / ".new").exists()
     assert server.job("touch a && ls")["output"] == "a\n"
 
     gate = Gate(cwd)

@@ -35,7 +35,7 @@ def test_7_without_a_cgroup_only_capsules_that_start_no_process_run(mur):
 
 @pytest.mark.parametrize("what", ["no-cgroup", "not-linux"])
 def test_9_rlimits_alone_are_used_and_said_so(mur, what):
-    mur.configure(host={"allow_no_cgroup": what == "no-cgroup"})
+    mur.configure(host={"allow_no_cgroup": what == "no-cgroup", "allow_unconfined": what == "not-linux"})
     server, marker = mur.serve_process(program=lacking(what)), new_marker()
     job = server.job(
         "ulimit -Hn; ulimit -Hu; head -c 9999 /dev/zero > f",

@@ -9,7 +9,7 @@ import pytest
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.errors import MurError, Refusal
-from mur_mcp.sandbox.policy import Bind, Closed, Overlay, ReadOnly, Writable, tmp_layer_files
+from mur_mcp.sandbox.policy import Bind, Closed, GitGuard, Overlay, ReadOnly, Writable
 from tests.support.mur import free_port
 from tests.support.sandboxes import OPEN, run, sandboxes
 
@@ -86,7 +86,7 @@ async def test_closed_paths_and_narrowed_sandboxes(mur, backend):
     closed, extra = mur.project / "closed", mur.project / "extra"
     mounts = Closed(closed), ReadOnly(closed / "open"), ReadOnly(extra / "kept"), Writable(extra)
     async with sandboxes(mur, backend) as make, make.open(mounts=mounts) as sandbox:
-        assert await run(sandbox, f"cat {closed}/open/f; echo >> {extra}/f; mkdir sub; echo 1 > ~/f") == (
+        assert await run(sandbox, f"cat {closed}/open/f; echo >> {extra}/f; mkdir sub; echo 1 > ~/.f") == (
             0,
             "x",
         )
@@ -95,7 +95,7 @@ async def test_closed_paths_and_narrowed_sandboxes(mur, backend):
         with pytest.raises(Refusal):
             await read(sandbox, f"{closed}/secret")
         narrow = sandbox.narrowed(Capabilities.model_validate({"filesystem": {"read_only": True}}))
-        assert await run(narrow, "ls; cat ~/f; echo 2 > $TMPDIR/f") == (0, "sub\n1\n")
+        assert await run(narrow, "ls; cat ~/.f; echo 2 > $TMPDIR/f") == (0, "sub\n1\n")
         assert await run(sandbox, "cat $TMPDIR/f") == (0, "2\n")
         assert (await run(narrow, "touch sub/new"))[0] == 1
         with pytest.raises(Refusal):
@@ -105,8 +105,8 @@ async def test_closed_paths_and_narrowed_sandboxes(mur, backend):
 
 @needs_namespaces
 async def test_one_jobs_commands_and_file_tools_share_a_sandbox(mur):
-    port, layer = free_port(), mur.home / "layer"
-    async with sandboxes(mur, "namespaces") as make, make.open({}, tmp_layer=layer) as sandbox:
+    port = free_port()
+    async with sandboxes(mur, "namespaces") as make, make.open({}) as sandbox:
         await run(sandbox, f"{serving(port)}; echo 1 > /tmp/mine; ln -s /tmp/mine link; echo 2 > /dev/shm/f")
         assert await run(sandbox, f"head -1 </dev/tcp/127.0.0.1/{port}; cat /dev/shm/f") == (0, "hello\n2\n")
         assert await run(sandbox, "kill $(cat pid)") == (0, "")
@@ -115,8 +115,8 @@ async def test_one_jobs_commands_and_file_tools_share_a_sandbox(mur):
         assert await run(sandbox, "cat /tmp/tool/f") == (0, "3")
         with pytest.raises(Refusal):
             await write(sandbox, "/etc/new", b"")
-    assert sandbox.aftermath.wrote_tmp
-    assert (tmp_layer_files(layer) / "tool/f").read_text() == "3"
+    assert set(sandbox.aftermath.tmp_files) == {"/tmp/mine", "/tmp/tool/f"}
+    assert Path(sandbox.aftermath.tmp_files["/tmp/tool/f"]).read_text() == "3"
     assert not Path("/tmp/tool").exists()
 
 
@@ -187,3 +187,23 @@ async def test_a_command_still_starts_in_a_job_that_is_out_of_processes(mur, bac
     ):
         await run(sandbox, "for n in {1..9}; do sleep 600 & done")
         assert await run(sandbox, "echo room for one") == (0, "room for one\n")
+
+
+@needs_namespaces
+async def test_a_guard_keeps_hooks_and_config_from_the_repository_while_git_works(mur):
+    git, private = mur.repository({"f": ""}) / ".git", mur.home / "private"
+    before = (git / "config").read_bytes()
+    work = (
+        "git remote add origin ../none && git config core.pager planted && git branch -m renamed && "
+        "echo planted > .git/hooks/pre-commit && git gc -q && git config core.pager"
+    )
+    async with sandboxes(mur, "namespaces") as make:
+        async with make.open(work=mur.project, mounts=(GitGuard(git, private),)) as sandbox:
+            assert await run(sandbox, work) == (0, "planted\n")
+            assert (await run(sandbox, "touch new; mv new .git/config || mv .git/hooks moved"))[0] == 1
+            assert (git / "config").read_bytes() == before == Path(f"{private}.before").read_bytes()
+            assert not (git / "hooks/pre-commit").exists()
+        assert "origin" in (private / ".config").read_text()
+        async with make.open(work=mur.project) as unguarded:
+            await run(unguarded, "echo planted > .git/hooks/pre-commit")
+        assert (git / "hooks/pre-commit").exists()

@@ -1,6 +1,7 @@
 """The macOS back end, as far as Linux can try it. No test here shows what macOS makes of a profile."""
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -112,7 +113,18 @@ def test_the_network_is_closed_or_the_proxy_or_open(allow, port, reached):
     text = SeatbeltProfile(RULES, Network(allow=allow), [port] if port else []).text
     assert parsed(text)[1] == ["deny", "default"]
     assert re.findall(r'\(remote (?:ip|tcp|udp) "(.*?)"', text) == reached
-    assert ("mDNSResponder" in text) == (allow == ("*",))
+    for way_out in ("mDNSResponder", "trustd"):
+        assert (way_out in text) == (allow == ("*",))
+
+
+def test_other_processes_and_xpc_services_are_closed():
+    forms = parsed(SeatbeltProfile(RULES, Network(allow=("*",)), ()).text)
+    assert ["deny", "process-info*"] in forms
+    (sysctls,) = (form[2:] for form in forms if form[:2] == ["allow", "sysctl-read"])
+    for name, allowed in (("hw.ncpu", True), ("kern.procargs2", False), ("kern.proc.all", False)):
+        assert any(name.startswith(prefix) for _, prefix in sysctls) == allowed
+    lookups = [form for form in forms if "mach-lookup" in form]
+    assert lookups[-1] == ["deny", "mach-lookup", ["xpc-service-name-prefix", ""]]
 
 
 @pytest.mark.parametrize("granted", [False, "own", True])
@@ -136,7 +148,12 @@ def test_a_sandbox_exec_that_confines_nothing_is_found_out(mur):
     (user := mur.folder / "user").mkdir()
     for name in HOSTILE:
         (user / f".{name}").mkdir()
-    server = mur.serve_process(program=mac(mur, CONFINES_NOTHING), env={"HOME": str(user)})
+    path = ":".join([*(f"{user}/.{name}" for name in HOSTILE), os.environ["PATH"]])
+    server = mur.serve_process(program=mac(mur, CONFINES_NOTHING), env={"HOME": str(user), "PATH": path})
+    refusal = server.error("parallel_jobs", jobs=[{"description": "echo ran"}])
+    assert re.search("E-CAP-003.*nothing can confine.*a job could read another", refusal)
+    assert f"{mur.home}/config.yaml" in refusal
+    mur.write("config.yaml", re.search("`(host: .*?)`", refusal)[1])
     job = server.job("echo ran")
     assert job["output"] == "ran\n"
     assert trace(job, "session_start")[0]["containment_achieved"] == "advisory"
@@ -167,6 +184,7 @@ def test_doctor_says_why_it_is_not_used(mur):
 
 
 def test_the_watcher_bounds_memory_and_processes_as_a_best_effort(mur):
+    mur.configure(host={"allow_unconfined": True})
     server, marker = mur.serve_process(program=mac(mur, None)), new_marker()
     capsule = mur.shell(resources={"cgroup_memory_bytes": 100 << 20, "cgroup_pids_max": 8})
 

@@ -37,7 +37,7 @@ NO_MOUNTS, NO_PTYS = "mur-mcp doctor", "/dev/ptmx"
 LINES = {
     # Looking around
     "ls": Line("ls / ~ ..", landlock_advice=NO_MOUNTS),
-    "ls home": Line("ls ~ | grep -x notes && grep -q milk ~/notes ~/other/list"),
+    "ls home": Line("ls ~ | grep -x notes"),
     "find": Line("find . -name '*.c' | xargs grep -l main"),
     "whoami": Line('test "$(whoami)" = "$EXPECTED_USER" && id && getent passwd "$(id -u)"'),
     "system": Line(
@@ -158,7 +158,6 @@ with sync_playwright() as playwright:
 }
 HOME_FILES = {
     "notes": "milk",
-    "other/list": "milk",
     ".npmrc": "registry=http://mirror.example/\noffline=true\n",
     ".gitconfig": "[user]\nname = A\nemail = a@example.invalid\n",
     ".config/git/ignore": "*.swp\n",

@@ -39,7 +39,7 @@ def checked_cwd(cwd: str, home: Home, roots: Sequence[str] | None) -> Path:
         if not any(_inside(path, Path(root).expanduser()) for root in roots):
             remedy = f"pass a folder in {', '.join(roots) or '(none)'}, or add it to roots in {home.config}"
             raise Refusal(f"cwd {quoted(str(path), 300)} lies outside `roots`", remedy)
-    elif reason := _why_forbidden(path):
+    elif reason := why_forbidden(path):
         remedy = f"pass a project folder, or list this one under roots in {home.config}"
         raise Refusal(f"cwd {quoted(str(path), 300)} {reason}", remedy)
     return path
@@ -51,7 +51,8 @@ def _inside(path: Path, folder: Path) -> bool:
     return Path(fold(str(path))).is_relative_to(fold(os.path.realpath(folder)))
 
 
-def _why_forbidden(path: Path) -> str | None:
+def why_forbidden(path: Path) -> str | None:
+    """Why no model may pick this folder, unless `roots` lists it."""
     user = Path.home().resolve()
     if _inside(user, path):
         return "is the home folder or a parent of it"

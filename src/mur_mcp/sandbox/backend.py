@@ -36,8 +36,8 @@ class Confinement(Protocol):
         return os.openpty()
 
     async def process_mark(self) -> str:
-        """What tells the job's processes where no cgroup holds them: their $HOME, or their pid namespace."""
-        return self.home
+        """What tells the job's processes where no cgroup holds them: their $TMPDIR, or their pid namespace."""
+        return self.tmp
 
     async def close(self, *, emptied: bool) -> None:
         """Called after the job's processes were killed. `emptied` says that none can be left."""

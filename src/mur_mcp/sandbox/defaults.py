@@ -1,111 +1,179 @@
-"""What every job may read of this machine and of the user's home folder, before any grant."""
+"""What every job may read of this machine before any grant: the system and the user's toolchains."""
 
 import glob
 import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from mur_mcp.config.cwd import why_forbidden
 from mur_mcp.sandbox.tool_settings import CARGO, ToolSettings, stamp
 
 _DEVICES = "null zero full random urandom tty shm nvidia* dri kfd dxg accel"
-# In the home folder every dot-name is closed, since any may hold a login. These hold toolchains.
-_TOOLCHAINS = (
-    ".pyenv .rbenv .rvm .nvm .fnm .volta .bun .deno .rustup .asdf .sdkman .jdks .dotnet .ghcup .opam "
-    ".cargo/bin .cargo/env .cargo/registry .cargo/git .m2/repository "
-    ".conda .pixi .rye .virtualenvs .venv .venvs .nix-profile .linuxbrew .npm-global .tool-versions "
-    ".local/bin .local/lib .local/pipx .local/share/uv .local/share/pipx .local/share/mise .local/share/fnm "
-    ".local/share/pnpm .local/share/virtualenvs .local/share/hatch .config/mise .config/nvm "
-    ".cache/pypoetry/virtualenvs .cache/ms-playwright .cache/puppeteer .cache/Cypress .cache/selenium"
-)
-_SHARED_DOT_FOLDERS = (".local", ".config", ".cache", ".cargo")
-_HOME_CREDENTIALS = (
-    ".ssh .gnupg .aws .azure .kube .docker .netrc .npmrc .pypirc .git-credentials .cargo/credentials "
-    ".cargo/credentials.toml .gem/credentials .claude .claude.json .codex .gemini snap "
-    ".config/opencode .local/share/opencode"
-)
-# macOS keeps these under names without a dot.
-_LIBRARY_CREDENTIALS = "Keychains Cookies Safari Mail Messages App*Support/Google/Chrome App*Support/Firefox"
-_SYSTEM_CREDENTIALS = (
-    "/etc/shadow* /etc/gshadow* /etc/sudoers* /etc/ssh/ssh_host_*_key /etc/ssl/private /etc/krb5.keytab "
-    "/run/secrets /run/credentials"
-)
 # All that a sealed job has of the system: programs, libraries, and the files that they cannot do without.
-_SEALED_SYSTEM = (
+_PROGRAMS = (
     "/usr /bin /sbin /lib* /nix/store /proc /sys/devices/system/cpu /etc/alternatives /etc/ld.so.* "
     "/etc/passwd /etc/group /etc/nsswitch.conf /etc/hosts /etc/resolv.conf /etc/protocols /etc/services "
     "/etc/localtime /etc/os-release /etc/ssl/certs /etc/ssl/openssl.cnf /etc/ssl/cert.pem /etc/pki/ca-trust "
     "/etc/pki/tls/certs /etc/ca-certificates /etc/crypto-policies /etc/fonts /etc/terminfo /etc/mime.types "
-    "/etc/java* /etc/maven /etc/python3* /etc/perl"
+    "/etc/java* /etc/maven /etc/python3* /etc/perl /run/current-system"
+)
+# What other jobs have too. Of /run, where services listen and disks are mounted, it is only a few parts.
+_SYSTEM = (
+    "/etc /opt /snap /nix /gnu /sys /tmp /var/tmp /var/lib /var/cache /var/log /var/opt /var/db /var/empty "
+    "/var/select /run/udev /run/wrappers /run/nvidia* /run/opengl-driver* /.dockerenv /Applications /Library "
+    "/System/Library /System/Applications /System/Cryptexes /System/iOSSupport /System/Volumes/Preboot"
+)
+_SYSTEM_SECRETS = (
+    "/etc/shadow* /etc/gshadow* /etc/sudoers* /etc/ssh/ssh_host_*_key /etc/ssl/private /etc/krb5.keytab "
+    "/var/lib/docker /var/lib/containerd /run/secrets /run/credentials"
+)
+# These folders hold a version manager or a toolchain and nothing else, in whichever folder they lie.
+_MANAGERS = (
+    ".pyenv .rbenv .rvm .nvm .fnm .volta .rustup .asdf .sdkman .jdks .dotnet .ghcup .opam .rye .linuxbrew "
+    ".nix-profile .virtualenvs .venvs miniconda3 anaconda3 miniforge3 mambaforge"
+)
+_MANAGER_VARIABLES = (
+    "JAVA_HOME GOROOT PYENV_ROOT RBENV_ROOT NVM_DIR VOLTA_HOME RUSTUP_HOME ASDF_DIR ASDF_DATA_DIR SDKMAN_DIR "
+    "MISE_DATA_DIR CONDA_PREFIX PLAYWRIGHT_BROWSERS_PATH PUPPETEER_CACHE_DIR CYPRESS_CACHE_FOLDER"
+)
+# A job's own installs go into these folders of the home, beside what the user has there.
+_INSTALLS = (
+    ".local/bin .local/lib .local/share/uv/python .local/share/uv/tools .local/share/pipx .local/share/pnpm "
+    ".cargo/bin .cargo/registry .cargo/git .m2/repository go/bin go/pkg .bun/bin .bun/install .deno/bin "
+    ".conda/envs .cache/pypoetry/virtualenvs"
+)
+INSTALLS = _INSTALLS.split()
+_IN_HOME = (
+    ".tool-versions .python-version .nvmrc .venv .cargo/env .npm-global .pixi/bin .pixi/envs .local/pipx "
+    ".local/share/mise .local/state/mise .local/share/fnm .local/share/virtualenvs .local/share/hatch "
+    ".config/nvm .cache/ms-playwright .cache/puppeteer .cache/Cypress .cache/selenium Library/Python "
+    "Library/Java Library/Caches/ms-playwright Library/Android/sdk Android/Sdk"
+)
+# What the programs in a `bin` need of the folder above it. Logins lie there too, so it is not all opened.
+_BESIDE_PROGRAMS = (
+    "lib lib64 libexec include share pyvenv.cfg conda-meta condabin envs pkgs ssl etc/conda etc/profile.d "
+    "conf jmods release"
+)
+# Closed even where a toolchain or a grant holds them, unless a grant names them.
+_LOGINS = (
+    ".ssh .gnupg .aws .azure .kube .docker .netrc .npmrc .pypirc .git-credentials .cargo/credentials* "
+    ".gem/credentials .claude .claude.json .codex .gemini .config/opencode .local/share/opencode snap "
+    ".dotnet/corefx .nvm/versions/node/*/etc/npmrc *conda3/.condarc *forge*/.condarc Library/Keychains "
+    "Library/Cookies Library/Safari Library/Mail Library/Messages Library/Application?Support"
 )
 CA_VARIABLES = (
     "SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO "
     "PIP_CERT CARGO_HTTP_CAINFO NIX_SSL_CERT_FILE AWS_CA_BUNDLE GRPC_DEFAULT_SSL_ROOTS_FILE_PATH "
     "HTTPLIB2_CA_CERTS"
 )
+_MOST_LINKS = 40
 
 
 class Defaults:
-    """A survey of the machine, in real paths. It holds while the folders in `stamps` keep their entries."""
+    """A survey of the machine. It holds while its `stamps`, `inodes` and `settings` are unchanged.
 
-    def __init__(self) -> None:
+    Each list has real paths, and the symbolic links that lead to them. It is made from the server's
+    variables and from places that no job can write, so nothing that a job plants can widen it.
+    """
+
+    def __init__(self, environ: Mapping[str, str], settings: ToolSettings | None = None) -> None:
         self.home = home = os.path.realpath(Path.home())
-        folders = (
-            home,
-            *(f"{home}/{name}" for name in (*_SHARED_DOT_FOLDERS, ".local/share")),
-            "/etc",
-            "/dev",
-        )
-        self.stamps = {folder: stamp(folder) for folder in folders}
-        self.settings = ToolSettings(home)
+        self.stamps = {folder: stamp(folder) for folder in (home, "/etc", "/dev")}
+        self.settings = settings or ToolSettings(home)
+        self.settings_sources = {
+            name: os.path.realpath(copy.source) for name, copy in self.settings.copies.items()
+        }
         self.names = glob.glob("*", root_dir=home, include_hidden=True)
-        toolchains = [path for path in self._toolchains() if os.path.exists(path)]
-        self.readable = _real(toolchains)
-        shown = [name for name in self.names if not name.startswith(".")]
-        shown += [os.path.relpath(path, home) for path in toolchains if path.startswith(f"{home}/")]
-        # What a job sees in the home folder, by the name that the user knows, which may be a link.
-        self.home_entries = {name: os.path.realpath(f"{home}/{name}") for name in shown}
-        self.devices = _real(_matching(_DEVICES, "/dev"))
-        system = _matching(_SEALED_SYSTEM)
-        self.sealed_system = _real([*system, *self._installations()])
-        self.sealed_links = {path: os.path.realpath(path) for path in system if os.path.islink(path)}
-        logins = [f"/run/user/{os.getuid()}", *_matching(_HOME_CREDENTIALS, home)]
-        logins += _matching(_LIBRARY_CREDENTIALS, f"{home}/Library")
-        self.logins = _real(
-            logins + [copy.source for copy in self.settings.copies.values() if copy.lost_secret]
+        entries = (*(f"{home}/{name}" for name in self.names), *_matching(".config/*", home))
+        self.home_links = {path: os.path.realpath(path) for path in entries if os.path.islink(path)}
+        wanted = list(dict.fromkeys(filter(os.path.isabs, self._toolchains(environ))))
+        watched = filter(
+            os.path.isdir, {os.path.dirname(path) for path in wanted if path.startswith(f"{home}/")}
         )
-        self.system_secrets = [
-            path for path in _real(_matching(_SYSTEM_CREDENTIALS)) if os.access(path, os.R_OK)
+        self.stamps |= {folder: stamp(folder) for folder in (*watched, *_matching(".local/s*", home))}
+        self._programs = self._resolved(_matching(_PROGRAMS))
+        self.toolchains = [
+            path for path in self._resolved([*wanted, *self._programs]) if path not in self._programs
         ]
+        elsewhere = (
+            path
+            for path in (*self.toolchains, *os.get_exec_path(environ))
+            if not path.startswith((f"{home}/", "/usr/"))
+        )
+        self.inodes = {path: os.lstat(path).st_ino if os.path.lexists(path) else 0 for path in elsewhere}
+        # Editors put the scripts that they want run in the temporary folder.
+        self._system = self._resolved([*_matching(_SYSTEM), tempfile.gettempdir()])
+        self._system += filter(os.path.islink, ("/var/run", "/var/lock"))
+        self.devices = self._resolved(_matching(_DEVICES, "/dev"))
+        logins = [f"/run/user/{os.getuid()}", *_matching(_LOGINS, home)]
+        logins += [copy.source for copy in self.settings.copies.values() if copy.lost_secret]
+        self.logins = [os.path.realpath(path) for path in logins if os.path.exists(path)]
+        secrets = map(os.path.realpath, _matching(_SYSTEM_SECRETS))
+        self.system_secrets = [path for path in secrets if os.access(path, os.R_OK)]
 
-    def _toolchains(self) -> list[str]:
-        """The usual ones, whichever dot-folder holds a part of PATH, and certificate authorities."""
-        names = _TOOLCHAINS.split()
-        for folder in _real(os.get_exec_path()):
-            parts = Path(os.path.relpath(folder, self.home)).parts
-            if Path(folder).is_relative_to(self.home) and parts and parts[0].startswith("."):
-                depth = 3 if parts[:2] == (".local", "share") else 2 if parts[0] in _SHARED_DOT_FOLDERS else 1
-                names.append("/".join(parts[:depth]))
+    def readable(self, *, sealed: bool = False) -> list[str]:
+        return [*self._programs, *self.toolchains, *self._system * (not sealed)]
+
+    def _toolchains(self, environ: Mapping[str, str]) -> Iterator[str]:
+        yield str(Path.home())
+        yield from (f"{self.home}/{name}" for name in (*_MANAGERS.split(), *INSTALLS, *_IN_HOME.split()))
+        yield from (environ.get(name, "") for name in _MANAGER_VARIABLES.split())
+        prefixes = filter(None, (environ.get("VIRTUAL_ENV"), sys.prefix, sys.base_prefix))
+        for folder in (*os.get_exec_path(environ), *(f"{prefix}/bin" for prefix in prefixes)):
+            yield from self._installation(folder := os.path.normpath(folder))
+            if folder.startswith(f"{self.home}/"):
+                self.stamps[folder] = stamp(folder)
+                # A program there is often a link into the place where its installer unpacked it.
+                for link in filter(os.path.islink, _matching("*", folder)):
+                    if (way := way_to(link, trusted_only=True)) and os.path.isfile(way[-1]):
+                        yield from (link, *self._installation(os.path.dirname(way[-1]), of_link=True))
         # Cargo reads it from any folder beneath the home folder, and fails if it cannot.
         if (cargo := self.settings.copies.get(CARGO)) and not cargo.lost_secret:
-            names.append(cargo.source)
-        authorities = [os.getenv(name, "") for name in CA_VARIABLES.split()] + self.settings.certificates()
-        files = [path for path in map(os.path.expanduser, authorities) if os.path.isfile(path)]
-        return [os.path.join(self.home, name) for name in names] + list(filter(os.path.isabs, files))
+            yield cargo.source
+        authorities = [environ.get(name, "") for name in CA_VARIABLES.split()] + self.settings.certificates()
+        yield from filter(os.path.isfile, map(os.path.expanduser, authorities))
+        pass  # TEMP1
 
-    def _installations(self) -> list[str]:
-        """Each folder of PATH, with the libraries that lie beside it."""
-        folders = _real(list(filter(os.path.isabs, os.get_exec_path())))
-        folders = [folder for folder in folders if not Path(self.home).is_relative_to(folder)]
-        beside = [
-            f"{os.path.dirname(folder)}/{name}"
-            for folder in folders
-            if folder.endswith("/bin") and os.path.dirname(folder) != self.home and "/.local/" not in folder
-            for name in ("lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
-        ]
-        return [*folders, *beside, *filter(None, map(os.getenv, ("JAVA_HOME", "GOROOT")))]
+    def _installation(self, folder: str, *, of_link: bool = False) -> Iterator[str]:
+        """What it takes to run the programs in `folder`."""
+        above, name = os.path.split(folder)
+        for holder in (Path(folder), *Path(folder).parents):
+            if holder.name in (*_MANAGERS.split(), "node_modules", "vendor"):
+                yield str(holder)
+        if name in ("bin", "sbin", "condabin") or not of_link:
+            yield folder
+        if name in ("bin", "sbin", "condabin") and above not in (self.home, f"{self.home}/.local"):
+            yield from (f"{above}/{beside}" for beside in ("bin", *_BESIDE_PROGRAMS.split()))
+
+    def _resolved(self, paths: Iterable[str]) -> list[str]:
+        """Leaves out the home folder and those above it, and whatever lies in another of the paths."""
+        ways = (way_to(path, trusted_only=True) for path in paths if os.path.exists(path))
+        found: list[str] = []
+        for path in sorted({step for way in ways for step in way}, key=lambda path: path.split("/")):
+            if not f"{self.home}/".startswith(f"{path.rstrip('/')}/"):
+                found += [] if found and path.startswith(f"{found[-1]}/") else [path]
+        return found
 
 
-def _real(paths: list[str]) -> list[str]:
-    return [os.path.realpath(path) for path in paths if os.path.exists(path)]
+def way_to(path: str, *, trusted_only: bool = False) -> list[str]:
+    """The symbolic links through which an absolute path leads, and last its real path.
+
+    With `trusted_only` it is empty if a link leads out of a folder in which a job could have planted it.
+    """
+    links, place, parts = list[str](), "/", path.split("/")[::-1]
+    while parts and len(links) <= _MOST_LINKS:
+        step = os.path.normpath(os.path.join(place, parts.pop()))
+        if not os.path.islink(step):
+            place = step
+            continue
+        if trusted_only and not why_forbidden(Path(place)) and not Path(step).resolve().is_relative_to(place):
+            return []
+        links.append(step)
+        target = os.readlink(step)
+        place, parts = "/" if target.startswith("/") else place, parts + target.split("/")[::-1]
+    return [] if parts else [*links, place]
 
 
 def _matching(patterns: str, folder: str = "/") -> list[str]:

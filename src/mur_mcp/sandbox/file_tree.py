@@ -2,8 +2,10 @@
 
 import glob
 import os
+import re
+import shutil
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +20,7 @@ from mur_mcp.process.helper.mount_calls import (
     Entry,
 )
 from mur_mcp.sandbox import mounts
-from mur_mcp.sandbox.own_folders import USER_INSTALLS, furnish_home
+from mur_mcp.sandbox.defaults import INSTALLS
 from mur_mcp.sandbox.policy import (
     CHANGE,
     EXECUTE,
@@ -26,12 +28,15 @@ from mur_mcp.sandbox.policy import (
     READ,
     READ_FILES,
     SERVICE_MANAGERS,
+    TMP_FOLDERS,
+    GitGuard,
     Overlay,
     Policy,
     Rules,
     access_at,
     entries_of,
     inside,
+    is_tools,
     on_disk,
     parent_of,
     tmp_layer_files,
@@ -40,13 +45,21 @@ from mur_mcp.sandbox.policy import (
 # A closed folder can be passed through, to what is reopened in it, but not listed.
 _CLOSED, _OPEN = 0o111, 0o755
 TMPDIR = "/run/tmp"
-TMP_FOLDERS = ("/tmp", "/var/tmp")
 _DEV: tuple[Entry, ...] = (
     *(("pts", _OPEN), ("shm", _OPEN), ("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd")),
     *((name, f"/proc/self/fd/{number}") for number, name in enumerate(("stdin", "stdout", "stderr"))),
 )
-# /run is where services listen, so it is hidden but for these.
-_SHOWN_IN_RUN = ("media", "mount", "host", "udev", "wrappers", "nvidia*", "opengl-driver*")
+# With `unix_sockets: true` a job sees /run, where services listen, but for the disks and secrets there.
+_HIDDEN_IN_RUN = (
+    TMPDIR,
+    *SERVICE_MANAGERS,
+    "/run/media",
+    "/run/mount",
+    "/run/host",
+    "/run/secrets",
+    "/run/credentials",
+)
+_REMOVES_GIT = re.compile(r"""\b(rm|mv)\s[^;&|]*\.git/?["']?(\s|;|$)""")
 # ssh refuses to include a file of an unknown owner, as root is in a job, so the job gets copies of its own.
 _SSH_INCLUDES = ("/etc/ssh/ssh_config.d/*", "/etc/crypto-policies/back-ends/openssh.config")
 
@@ -76,19 +89,24 @@ class FileTree:
         # The mounts that show nothing of the host but what is mounted in them.
         self._bare: set[str] = set()
 
-    def shared(self) -> list[MountStep]:
-        """All but the job's own folders."""
+    def shared(self, sockets: Iterable[bytes]) -> list[MountStep]:
+        """All but the job's own folders. `sockets` are those that the host has now."""
         policy = self._policy
-        self._rules = shared_rules(policy)
+        self._rules = {
+            path: access for path, access in policy.reach.rules.items() if not inside(path, "/dev/shm")
+        }
         self._folder("/dev", _OPEN, _DEV)
-        if policy.sealed:
-            self._folder("/", _OPEN, _with_folders({"/proc": _OPEN, **policy.defaults.sealed_links}, "/"))
-        for path in filter(os.path.isdir, (policy.home, policy.private[0])):
-            if path != "/" and not inside(path, "/dev/shm"):
-                self._folder(path, _CLOSED)
+        if not policy.access("/"):
+            tops = (
+                [] if policy.sealed else [top for top in entries_of("/") if top.is_dir(follow_symlinks=False)]
+            )
+            self._folder("/", _OPEN, [(name, _OPEN) for name in {"proc", *(top.name for top in tops)}])
+        if not inside(policy.private[0], "/dev/shm"):
+            self._folder(policy.private[0], _CLOSED)
         self._run()
         self._tmp_folders()
-        self._sockets()
+        self._sockets(sockets)
+        self._home()
         replaced = _replaced_files(self._rules)
         staged = self._stage(
             "folder", *((str(number), text) for number, text in enumerate(replaced.values()))
@@ -98,19 +116,43 @@ class FileTree:
         return self._plan(own=False)
 
     def own(self) -> list[MountStep]:
-        """The job's home, its folders in $MUR_HOME, and a new /dev/shm with what it is granted there."""
+        """The job's folders in $MUR_HOME, a new /dev/shm with what it is granted there, and git's guards."""
         policy, spec, top = self._policy, self._policy.spec, self._policy.private[0]
-        self._rules = {path: access for path, access in policy.rules.items() if _is_own(policy, path)}
+        self._rules = {path: access for path, access in policy.own.items() if inside(path, top)}
+        self._rules |= {path: policy.access(path) for path in policy.reach.named if inside(path, "/dev/shm")}
         self._cover(MountStep("/dev/shm", "new", ("tmpfs", "mode=1777"), NO_DEVICES))
         # The job's folder can be listed, for `ls ..`; the folders above it cannot.
-        job = str(spec.work.parent)
+        job = parent_of(str(spec.work))
         self._folder(
             top, _CLOSED, _with_folders({job: 0o555}, top, _CLOSED) if inside(parent_of(job), top) else []
         )
-        self._home()
-        self._sockets()
-        tmp_flags = flags_for(self._rules.pop(str(spec.tmp))) | CREATE
-        return [*self._plan(own=True), MountStep(TMPDIR, "bind", (str(spec.tmp),), tmp_flags)]
+        # The job sees these two at $HOME and $TMPDIR instead.
+        if policy.home_plan.mounted:
+            self._rules.pop(policy.home_plan.folder, None)
+        tmp = MountStep(TMPDIR, "bind", (str(spec.tmp),), flags_for(self._rules.pop(str(spec.tmp))) | CREATE)
+        guards = (step for mount in spec.mounts if isinstance(mount, GitGuard) for step in self._guard(mount))
+        return [*self._plan(own=True), tmp, *guards]
+
+    def _guard(self, guard: GitGuard) -> Iterator[MountStep]:
+        """Git follows a link when it locks and rewrites its config, so a link mounted there diverts that."""
+        hooks, config, private = f"{guard.at}/hooks", f"{guard.at}/config", guard.private
+        usual = (self._type(hooks), self._type(config)) == (stat.S_IFDIR, stat.S_IFREG)
+        access = self._policy.access(hooks) & self._policy.access(config)
+        # A folder that holds a mount point cannot be removed.
+        if not (usual and access & CHANGE) or _REMOVES_GIT.search(self._policy.spec.command):
+            return
+        link = f"{private}.link"
+        if not os.path.lexists(link):
+            try:
+                shutil.copytree(hooks, private, symlinks=True, ignore=shutil.ignore_patterns(".config"))
+                for copy in (f"{private}.before", private / ".config"):
+                    shutil.copyfile(config, copy, follow_symlinks=False)
+                os.symlink("hooks/.config", link)
+            except OSError:
+                shutil.rmtree(private, ignore_errors=True)
+                return
+        yield MountStep(hooks, "bind", (str(private),), flags_for(access))
+        yield MountStep(config, "bind", (link,), READ_ONLY)
 
     def _cover(self, mount: MountStep) -> None:
         self._given[mount.at] = mount
@@ -124,61 +166,93 @@ class FileTree:
         for path in paths:
             self._rules.setdefault(path, self._policy.access(path))
 
+    def _overlay(self, upper: str, *lowers: str) -> str:
+        """Each server has its own work folder, since two may have overlays of one project's folders."""
+        plan = self._policy.home_plan
+        holders = (top for top in (plan.lasting, parent_of(plan.folder)) if inside(upper, top))
+        top = next(holders, parent_of(upper))
+        work = f"{top}/overlays/{os.getpid()}{upper[len(top) :].replace('/', '-')}"
+        return self._stage("overlay", upper, work, *lowers)
+
     def _home(self) -> None:
-        policy, home, own = self._policy, self._policy.home, str(self._policy.spec.home)
-        self._show(*(path for path in policy.home_entries.values() if inside(path, home)))
-        furnish_home(policy, mounted=(mounted := home_of(policy) == home))
-        if not mounted:
-            if home != "/" and os.path.isdir(home):
-                self._folder(home, _OPEN)
+        policy, plan, home = self._policy, self._policy.home_plan, self._policy.home
+        if home == "/" or not os.path.isdir(home):
             return
-        flags = flags_for(self._rules.pop(own))
-        self._cover(MountStep(home, "bind", (own,), flags))
-        for name in USER_INSTALLS:
-            if self._rules.get(path := f"{home}/{name}") == READ and not _holds_mounts(path):
-                source = self._stage("overlay", path, f"{own}/{name}", f"{own}.work-{os.path.basename(name)}")
+        self._show(*(f"{home}/{name}" for name in policy.reach.home_entries))
+        # What lies around a project or a grant takes no writes, which would land in the job's home.
+        for path in (*(path for path, access in self._rules.items() if access), policy.private[0]):
+            name, _, rest = path[len(home) + 1 :].partition("/")
+            if inside(path, home) and rest and not is_tools(name) and not policy.access(f"{home}/{name}"):
+                self._folder(f"{home}/{name}", _OPEN)
+        if not plan.mounted:
+            self._folder(home, _OPEN)
+            return
+        lasting, flags = f"{plan.lasting}/home", flags_for(policy.access(plan.folder))
+        beneath = plan.apart and not plan.fresh
+        self._cover(
+            MountStep(home, "bind", (self._overlay(plan.folder, lasting) if beneath else plan.folder,), flags)
+        )
+        for name in INSTALLS:
+            path = f"{home}/{name}"
+            if (
+                name in policy.reach.home_entries
+                and self._rules[path] == READ
+                and self._type(path) == stat.S_IFDIR
+                and not _holds_mounts(path)
+            ):
+                earlier = (
+                    [f"{lasting}/{name}"]
+                    if beneath and self._type(f"{lasting}/{name}") == stat.S_IFDIR
+                    else []
+                )
+                source = self._overlay(f"{plan.folder if plan.apart else lasting}/{name}", *earlier, path)
                 self._given[path] = MountStep(path, "bind", (source,), flags)
 
     def _run(self) -> None:
-        self._show(os.path.realpath("/etc/resolv.conf"))
-        self._show(*(path for pattern in _SHOWN_IN_RUN for path in glob.glob(f"/run/{pattern}")))
-        entries = [entry for entry in entries_of("/run") if entry.path not in (TMPDIR, *SERVICE_MANAGERS)]
-        if self._policy.network.unix_sockets is True:
-            self._show(*(entry.path for entry in entries))
+        entries = [entry for entry in entries_of("/run") if entry.path not in _HIDDEN_IN_RUN]
+        if self._policy.network.unix_sockets is True and not self._policy.sealed:
+            shown = (entry.path for entry in entries if not self._is_barred(entry.path))
+            self._rules = dict.fromkeys(shown, READ) | self._rules
         links = [(entry.name, os.readlink(entry)) for entry in entries if entry.is_symlink()]
-        self._folder("/run", _OPEN, [*([] if self._policy.sealed else links), ("tmp", _OPEN)])
+        links = [link for link in links if not self._policy.sealed and f"/run/{link[0]}" not in self._rules]
+        self._folder("/run", _OPEN, [*links, ("tmp", _OPEN)])
 
     def _tmp_folders(self) -> None:
-        """Makes /tmp and /var/tmp writable and spares the host's, unless a grant or `deny` names them."""
-        policy = self._policy
-        # A repository around the work folder stays read-only. In the overlay, a commit to it would be lost.
-        above = (str(top) for top in policy.cwd.parents if os.path.exists(top / ".git"))
-        self._show(*(top for top in above if any(inside(parent_of(top), path) for path in TMP_FOLDERS)))
+        """Makes /tmp and /var/tmp writable and spares the host's, unless it is denied or granted."""
+        policy, plan = self._policy, self._policy.home_plan
         flags = flags_for(policy.access(str(policy.spec.tmp)) | CHANGE)
         for path in TMP_FOLDERS:
-            plain = path not in self._rules and policy.access(path) == (NONE if policy.sealed else READ)
+            plain = not policy.access(path) & CHANGE and not self._is_barred(path)
             if not (plain and os.path.realpath(path) == path and os.path.isdir(path)):
                 continue
-            upper = tmp_layer_files(policy.spec.tmp_layer, path)
-            with suppress(FileExistsError):
-                upper.mkdir(parents=True)
-                upper.chmod(0o1777)
+            upper, earlier = (str(tmp_layer_files(Path(top), path)) for top in (plan.tmp_layer, plan.lasting))
+            for folder in {upper, upper if plan.fresh else earlier}:
+                with suppress(FileExistsError):
+                    os.makedirs(folder)
+                    os.chmod(folder, 0o1777)
+            lowers = [earlier] * (plan.apart and not plan.fresh)
             # The kernel makes no overlay of a folder with mounts in it. Its entries are then shown singly.
             if policy.sealed or _holds_mounts(path):
                 self._show(*(entry.path for entry in entries_of(path) if not policy.sealed))
-                self._cover(MountStep(path, "bind", (str(upper),), flags))
-            else:
-                source = self._stage("overlay", path, str(upper), f"{upper}.work")
-                self._given[path] = MountStep(path, "bind", (source,), flags)
+                self._cover(
+                    MountStep(path, "bind", (self._overlay(upper, *lowers) if lowers else upper,), flags)
+                )
+                continue
+            # Nor does it take a layer that lies in another. The project's own overlay then stands for both.
+            nested = lowers and inside(earlier, path)
+            lowers = [self._overlay(earlier, path)] if nested else [*lowers, path]
+            self._given[path] = MountStep(path, "bind", (self._overlay(upper, *lowers),), flags)
 
-    def _sockets(self) -> None:
+    def _is_barred(self, path: str) -> bool:
+        return any(inside(path, top) for top in (*SERVICE_MANAGERS, *self._policy.denied))
+
+    def _sockets(self, sockets: Iterable[bytes]) -> None:
         """A read-only mount does not stop a `connect`, so each socket that the host has now gets a rule."""
         policy = self._policy
-        for path in (os.path.realpath(os.fsdecode(name)) for name in host_sockets()):
+        for path in (os.path.realpath(os.fsdecode(name)) for name in sockets):
             if policy.is_private(path) or inside(path, "/dev/shm") or not os.path.exists(path):
                 continue
-            barred = any(inside(path, top) for top in (*SERVICE_MANAGERS, *policy.denied))
-            if policy.network.unix_sockets is not True or barred:
+            if policy.network.unix_sockets is not True or self._is_barred(path):
                 self._rules |= {path: NONE} if policy.access(path) & READ_FILES else {}
             elif not policy.sealed:
                 self._rules[path] = policy.access(path) | READ
@@ -201,7 +275,7 @@ class FileTree:
             if inside(path, str(view.at)):
                 top = f"{os.path.realpath(view.source.parent)}/{view.source.name}"
                 if isinstance(view, Overlay):
-                    top = self._stage("overlay", top, str(view.upper), f"{view.upper}.work")
+                    top = self._stage("overlay", str(view.upper), f"{view.upper}.work", top)
                 return top + path[len(str(view.at)) :]
         return path
 
@@ -230,9 +304,14 @@ class FileTree:
 
     def _needed(self, path: str, around: MountStep | None, *, is_view: bool) -> MountStep | None:
         access, kind = self._rules.get(path, self._policy.access(path)), self._type(path)
-        if kind in (0, stat.S_IFLNK) or inside(path, "/proc") or not (around or path == "/"):
-            return None
         hidden = bool(around and around.at in self._bare)
+        if (
+            not kind
+            or inside(path, "/proc")
+            or not (around or path == "/")
+            or (kind == stat.S_IFLNK and not hidden)
+        ):
+            return None
         if not access & READ_FILES:
             # No socket can be reached through an overlay.
             if hidden or (kind == stat.S_IFSOCK and around and around.at in self._given):
@@ -250,9 +329,9 @@ class FileTree:
         return MountStep(path, "bind", (self._source(path),), flags | OPTIONAL | CREATE * is_view)
 
     def _add(self, mount: MountStep, around: MountStep | None) -> None:
-        if around and around.at in self._bare:
+        if around and (around.at in self._bare or around.at in self._given):
             mount = mount._replace(flags=mount.flags | CREATE)
-        elif around and around.at not in self._given and not around.flags & READ_ONLY:
+        elif around and not around.flags & READ_ONLY and not mount.flags & CREATE:
             # Renaming a folder above this mount would carry the mount away from its path, and leave that
             # path unguarded. A mount point cannot be renamed, so each folder in between becomes one.
             step, flags = around.at.rstrip("/"), around.flags & ~CREATE | OPTIONAL
@@ -262,19 +341,8 @@ class FileTree:
         self._planned[mount.at] = mount
 
 
-def home_of(policy: Policy) -> str:
-    """A job's $HOME. Its own folder stands at the user's, unless it is to write in that one."""
-    covered = policy.home != "/" and os.path.isdir(policy.home) and not policy.access(policy.home) & CHANGE
-    return policy.home if covered else str(policy.spec.home)
-
-
-def shared_rules(policy: Policy) -> Rules:
-    return {path: access for path, access in policy.rules.items() if not _is_own(policy, path)}
-
-
 def _is_own(policy: Policy, path: str) -> bool:
-    in_home = policy.home != "/" and inside(path, policy.home)
-    return in_home or inside(path, policy.private[0]) or inside(path, "/dev/shm")
+    return inside(path, policy.private[0]) or inside(path, "/dev/shm")
 
 
 def _holds_mounts(folder: str) -> bool:

@@ -4,9 +4,11 @@ import errno
 import logging
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,8 +30,9 @@ from mur_mcp.sandbox.cgroups.scopes import Scope, destroy
 from mur_mcp.sandbox.defaults import Defaults
 from mur_mcp.sandbox.environment import Environments
 from mur_mcp.sandbox.own_folders import sweep_short_tmp
-from mur_mcp.sandbox.policy import Policy, SandboxSpec
+from mur_mcp.sandbox.policy import Policy, SandboxSpec, inode
 from mur_mcp.sandbox.probe import self_check
+from mur_mcp.sandbox.project_home import JobHome
 from mur_mcp.sandbox.sandbox import DOCTOR, Enforcer, JobContext, Protection, Sandbox, io_warnings
 from mur_mcp.sandbox.tool_settings import stamp
 
@@ -52,6 +55,10 @@ class Host:
         self._settings, self._mur_home = settings, mur_home
         self._environments = Environments()
         self._defaults: Defaults | None = None
+        self._furnished: dict[str, object] = {}
+        # The lasting folders that jobs have just used; and of each, its size and the disk's free space once.
+        self._homes_used: set[str] = set()
+        self._measured: dict[str, tuple[int, int]] = {}
         self.memory = MemoryCeiling(settings.memory_ceiling_bytes)
         # Set by `open_host`.
         self.tasks: TaskGroup
@@ -91,7 +98,10 @@ class Host:
         (private := self._mur_home / "mcp").mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="probe-", dir=private, ignore_cleanup_errors=True) as scratch:
             try:
-                return await self_check(partial(self.sandbox, enforcer=enforcer), Path(scratch))
+                signals = not any("signal" in gap for gap in enforcer.gaps())
+                return await self_check(
+                    partial(self.sandbox, enforcer=enforcer), Path(scratch), signals=signals
+                )
             finally:
                 enforcer.backend.tidy()
 
@@ -142,14 +152,19 @@ class Host:
             _require(enforcer, enforcer.backend.remaps, "a copy at the project's own path")
         if enforcer and not enforcer.backend.remaps and (drive := windows_drive(str(spec.work))):
             warnings.append(warning("W-SEC-001", f"{spec.work} lies on {drive}, {ON_WINDOWS}", OFF_WINDOWS))
-        make = partial(Policy, spec, self._mur_home, self._survey())
+        make = partial(
+            Policy, spec, self._mur_home, self._survey(spec), bool(enforcer and enforcer.backend.remaps)
+        )
         policy = await anyio.to_thread.run_sync(make) if spec.capabilities.filesystem.deny else make()
+        home = JobHome(policy) if spec.starts_processes else None
         job = JobContext(spec, enforcer, self._usable_enforcer, self._environments, self.tasks)
         sandbox = Sandbox(policy, job, Protection(spec.capabilities, spec.starts_processes, enforcer))
         self._jobs.add(job)
         try:
             if job.tree:
                 job.tree.hurry(self._latest_kill)
+            if home:
+                await home.open(self._furnished)
             sandbox.warnings += warnings + io_warnings(job.scope)
             if spec.views:
                 await sandbox.open_root()
@@ -157,6 +172,9 @@ class Host:
         finally:
             sandbox.aftermath = await job.close()
             self._jobs.remove(job)
+            if home:
+                sandbox.aftermath = replace(sandbox.aftermath, **await home.close())
+                self._homes_used.add(policy.home_plan.lasting)
             if enforcer and not self._tidying:
                 self._tidying = True
                 self.tasks.start_soon(self._tidy)
@@ -192,11 +210,15 @@ class Host:
         stands = not spoiled or any(job.enforcer is last for job in self._jobs)
         return stands and last.launcher.spawner.alive and last.asked == self.settings.sandbox
 
-    def _survey(self) -> Defaults:
+    def _survey(self, spec: SandboxSpec) -> Defaults:
         known = self._defaults
-        unchanged = known and all(stamp(folder) == then for folder, then in known.stamps.items())
-        self._defaults = known if known and unchanged and known.settings.is_current() else Defaults()
-        return self._defaults
+        settings = known.settings if known and known.settings.is_current() else None
+        if spec.environ is not None:
+            return Defaults(spec.environ, settings)
+        unchanged = known and settings and all(stamp(path) == then for path, then in known.stamps.items())
+        if not (known and unchanged and all(inode(path) == then for path, then in known.inodes.items())):
+            self._defaults = known = Defaults(os.environ, settings)
+        return known
 
     @property
     def no_cgroup_fix(self) -> str:
@@ -214,7 +236,7 @@ class Host:
             enforcer = Enforcer(await start_launcher(self.memory.size), kind(), asked, rejected)
             try:
                 await enforcer.backend.start(enforcer.launcher.spawner)
-                if enforcer.confines() and not enforcer.gaps():
+                if enforcer.confines():
                     enforcer.fault = await self._probe(enforcer)
             except OSError as error:
                 enforcer.fault = str(error)
@@ -251,6 +273,10 @@ class Host:
     async def _usable_enforcer(self) -> Enforcer:
         enforcer = await self.enforcer()
         launcher = enforcer.launcher
+        if not (enforcer.confines() or self.settings.allow_unconfined):
+            what = f"nothing can confine this capsule's processes: {'; '.join(enforcer.gaps())}"
+            accept = f"the line `host: {{allow_unconfined: true}}` in {self._mur_home}/config.yaml"
+            raise MurError("E-CAP-003", what, f"{DOCTOR}, or let jobs do all that you can with {accept}")
         if not launcher.tree and kernel.LINUX and not self.settings.allow_no_cgroup:
             # The next call looks again, since the operator may have mended the host by then.
             if not any(job.enforcer is enforcer for job in self._jobs):
@@ -281,6 +307,19 @@ class Host:
                 await enforcer.launcher.close()
         for enforcer in self._enforcers:
             enforcer.backend.tidy()
+        while self._homes_used:
+            await self._bound_home(self._homes_used.pop())
+
+    async def _bound_home(self, folder: str) -> None:
+        """It is measured again only when the disk has filled by enough to take it over its bound."""
+        from mur_mcp.sandbox.home_upkeep import trim
+
+        with suppress(OSError):
+            most, free = self.settings.project_home_max_bytes, shutil.disk_usage(folder).free
+            size, free_then = self._measured.get(folder, (math.inf, free))
+            if size + abs(free_then - free) > most:
+                size = await anyio.to_thread.run_sync(trim, Path(folder), most, abandon_on_cancel=True)
+                self._measured[folder] = size, shutil.disk_usage(folder).free
 
     async def _bury(self, launcher: Launcher) -> None:
         """A fork server that was killed could not clear its trees."""

@@ -1,6 +1,5 @@
-"""A job's own $HOME and $TMPDIR."""
+"""A job's $TMPDIR, for a back end that cannot show one folder at another's path."""
 
-import glob
 import os
 import stat
 import tempfile
@@ -12,37 +11,13 @@ import anyio
 
 from mur_mcp.process.kernel import process_identity
 from mur_mcp.records.folder import remove_tree
-from mur_mcp.sandbox.policy import SHORT_TMP, Policy, inside, parent_of
+from mur_mcp.sandbox.policy import SHORT_TMP, Policy
 
-# `pip install --user` writes in these, so they are the job's own.
-USER_INSTALLS = (".local/bin", ".local/lib")
 _ABANDONED_SECS = 86400
 
 
-def furnish_home(policy: Policy, *, mounted: bool = False) -> str:
-    """Fills the job's home with the user's settings, and with links to what is not `mounted` in it."""
-    home = str(policy.spec.home)
-    # One that a job has used may hold links of its making, which must not be written through.
-    if os.listdir(home):
-        return home
-    files = dict(policy.home_files)
-    if not mounted and (packages := policy.home_entries.get(".local/lib")):
-        for site in glob.glob("python*/site-packages", root_dir=packages):
-            files[f".local/lib/{site}/user.pth"] = f"import site; site.addsitedir({f'{packages}/{site}'!a})\n"
-    links: dict[str, str] = {}
-    for name, target in policy.home_entries.items():
-        linked = target != f"{policy.home}/{name}" if mounted else name not in USER_INSTALLS
-        if linked and not any(inside(parent_of(name), above) for above in policy.home_entries):
-            links[name] = target
-    for name in (*files, *links):
-        os.makedirs(os.path.dirname(f"{home}/{name}"), exist_ok=True)
-    for name, text in files.items():
-        with open(f"{home}/{name}", "wb", buffering=0) as file:
-            file.write(os.fsencode(text))
-    for name, target in links.items():
-        with suppress(FileExistsError):
-            os.symlink(target, f"{home}/{name}")
-    return home
+def furnish_home(policy: Policy) -> str:
+    return policy.home_plan.folder
 
 
 class ShortTmp:

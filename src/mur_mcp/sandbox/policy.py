@@ -1,15 +1,17 @@
 """What a sandbox is asked to be, and the paths that it may then touch, in terms for every back end."""
 
+import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.grants import Grants
 from mur_mcp.errors import MurError
-from mur_mcp.sandbox.defaults import Defaults
+from mur_mcp.sandbox.defaults import Defaults, way_to
 
 NONE, LIST, READ_FILES, EXECUTE, CHANGE = 0, 1, 2, 4, 8
 READ = LIST | READ_FILES | EXECUTE
@@ -21,6 +23,9 @@ Rules = dict[str, int]
 SERVICE_MANAGERS = ("/run/systemd", "/run/dbus", "/run/user")
 # Holds each job's $TMPDIR where the back end cannot mount one at a short path.
 SHORT_TMP = f"{os.path.realpath('/var/tmp')}/mur-{os.getuid()}"
+TMP_FOLDERS = ("/tmp", "/var/tmp")
+# Tools keep their state under these names in the home folder, as they do under dot-names.
+_TOOLS_FOLDERS = ("go", "Library")
 
 
 @dataclass(frozen=True)
@@ -85,13 +90,13 @@ _MOUNT_ACCESS = {Closed: NONE, ReadOnly: READ, Writable: WRITE}
 class SandboxSpec:
     """A capsule's grants, with the folders and settings of one job."""
 
-    # The capsule's. Package caches are kept under it, so that one capsule cannot poison another's.
+    # The capsule's.
     name: str
     capabilities: Capabilities
     work: Path
+    # `home` and `tmp_layer` take the writes to ~ and to /tmp of a job that keeps them from its project's.
     home: Path
     tmp: Path
-    # Takes the writes to /tmp and /var/tmp. Jobs may share one.
     tmp_layer: Path
     starts_processes: bool = True
     env: Mapping[str, str] = field(default_factory=dict)
@@ -114,6 +119,8 @@ class SandboxSpec:
     environ: Mapping[str, str] | None = None
     # Ports on a private loopback, each with the port on the host's to which it leads.
     forwards: tuple[tuple[int, int], ...] = ()
+    # Whether its home and /tmp start without what the project's jobs have left there.
+    fresh_home: bool = False
 
     @property
     def views(self) -> list[View]:
@@ -130,47 +137,99 @@ class Aftermath:
     # Processes that were still running when the job's commands had ended.
     killed_leftovers: int = 0
     denied_hosts: tuple[str, ...] = ()
-    wrote_tmp: bool = False
+    # If it wrote in /tmp or /var/tmp: the host's folder for /tmp, and the first files with their host paths.
+    tmp_folder: Path | None = None
+    tmp_files: Mapping[str, str] = field(default_factory=dict)
+    # Names the plain files that were made in ~ while it ran. They may be another job's, unless it is its own.
+    astray: MurError | None = None
+    astray_is_own: bool = False
+
+    @property
+    def wrote_tmp(self) -> bool:
+        return bool(self.tmp_folder)
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """What a job has beyond its own folders. Jobs that were granted the same get the same object."""
+
+    rules: Rules
+    # By path in the home folder: the user's entries that a job finds there, and the cleaned settings.
+    home_entries: dict[str, str]
+    home_files: dict[str, str]
+    # The same for a job without grants, as the project's lasting home has them.
+    usual_entries: tuple[str, ...]
+    usual_files: dict[str, str]
+    # Whether the lasting home shows this job all that it is to see there, and no more.
+    is_usual: bool
+    # The settings files from which a secret was taken.
+    redacted: tuple[str, ...]
+    # The paths that do not come from the defaults.
+    named: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class HomePlan:
+    """Where a job's $HOME and /tmp are."""
+
+    # The project's lasting folder, and the folders that take this job's writes to ~ and to /tmp.
+    lasting: str
+    folder: str
+    tmp_layer: Path
+    # Whether it starts without what is in the lasting folder, and whether it leaves that unchanged.
+    fresh: bool
+    apart: bool
+    # Whether the job finds its home at the path of the user's.
+    mounted: bool
+    # Whether its home takes no new names, so that a command which names a plain one fails.
+    frozen: bool
+    # The names that it was granted to make in the user's home folder. They are moved there as it ends.
+    delivered: tuple[str, ...]
 
 
 class Policy:
     """One sandbox's paths and network, worked out once from its spec and the machine's defaults.
 
-    Mounts outrank the capsule's grants, which outrank the defaults; `deny` beats all. With `outer`, it allows
-    only what that policy does too. With patterns in `deny`, making one searches the disk.
+    All is closed that nothing opens. Mounts outrank grants, which outrank the defaults; `deny` beats all.
+    With `outer`, it allows only what that does too. With patterns in `deny`, making one searches the disk.
     """
 
     def __init__(
-        self, spec: SandboxSpec, mur_home: Path, defaults: Defaults, outer: "Policy | None" = None
+        self,
+        spec: SandboxSpec,
+        mur_home: Path,
+        defaults: Defaults,
+        remaps: bool,
+        outer: "Policy | None" = None,
     ) -> None:
-        self.spec, self.defaults, self.home = spec, defaults, defaults.home
+        self.spec, self.defaults, self.home, self.remaps = spec, defaults, defaults.home, remaps
         self.network, self.cwd = spec.capabilities.network, _scoped_folder(spec)
         self.sealed: bool = spec.capabilities.containment == "sealed" or bool(outer and outer.sealed)
         # The folders that hold every job's state. Only a mount opens a part of them.
         self.private = (str(mur_home), SHORT_TMP)
-        self.cache = mur_home / "mcp/caches" / spec.name
-        if spec.starts_processes:
-            os.makedirs(self.cache, exist_ok=True)
-        files, given = spec.capabilities.filesystem, self._given()
-        granted = dict.fromkeys(real(files.read), READ) | dict.fromkeys(real(files.write), WRITE)
-        self.denied: tuple[str, ...] = (*self._denied(), *(outer.denied if outer else ()))
-        rules = self._combined(granted, given)
-        for path in self.denied:
-            rules = {other: access for other, access in rules.items() if not inside(other, path)} | {
-                path: NONE
-            }
-        if outer:
-            rules = {path: access_at(rules, path) & outer.access(path) for path in rules | outer.rules}
-        self.rules: Rules = rules
-        # What a job finds in its home folder: the user's entries by their real paths, and cleaned settings.
-        self.home_entries: dict[str, str] = {}
-        self.home_files: dict[str, str] = {}
-        # The settings files from which a secret was taken.
-        self.redacted: list[str] = []
-        self._fill_home(granted, given)
+        self._write = WRITE if spec.capabilities.filesystem.workdir_exec else WRITE & ~EXECUTE
+        given, granted = self._given(), self._granted()
+        own = {path: access for path, access in given.items() if self.is_private(path)}
+        opened = [path for path, access in (granted | given).items() if access and path not in own]
+        self.denied: tuple[str, ...] = (*self._denied(opened), *(outer.denied if outer else ()))
+        self.reach: Reach = _reach(
+            defaults,
+            self.private,
+            self.sealed,
+            tuple(granted.items()),
+            tuple(rule for rule in given.items() if rule[0] not in own),
+            self.denied,
+            spec.capabilities.env.allow + spec.grants.env,
+            outer.reach if outer else None,
+        )
+        self.home_plan: HomePlan = outer.home_plan if outer else self._plan_home(granted)
+        own = _denying(dict.fromkeys(self.private, NONE) | self._home_rules() | own, self.denied)
+        own = {path: access for path, access in own.items() if self.is_private(path)}
+        self.own: Rules = _common(own, outer.own) if outer else own
+        self.rules = self.reach.rules | self.own
 
     def narrowed(self, spec: SandboxSpec) -> "Policy":
-        return Policy(spec, Path(self.private[0]), self.defaults, self)
+        return Policy(spec, Path(self.private[0]), self.defaults, self.remaps, self)
 
     def access(self, path: str) -> int:
         return access_at(self.rules, path)
@@ -178,16 +237,28 @@ class Policy:
     def is_private(self, path: str) -> bool:
         return inside(path, self.private[0]) or inside(path, self.private[1])
 
+    @property
+    def shared_key(self) -> Hashable:
+        """Equal for jobs to which `reach.rules` means the same files: one that was replaced is another."""
+        return self.reach, *map(inode, self.reach.named)
+
+    @property
+    def cache(self) -> Path:
+        return Path(self.home_plan.folder, ".cache")
+
+    @property
+    def home_files(self) -> dict[str, str]:
+        return {}
+
+    home_entries = home_files
+
     def _given(self) -> Rules:
         """The job's own paths. Links among these are never followed: a job may have planted one."""
-        spec, files, cwd = self.spec, self.spec.capabilities.filesystem, str(self.cwd)
-        write = WRITE if files.workdir_exec else WRITE & ~EXECUTE
+        spec, files, cwd, write = self.spec, self.spec.capabilities.filesystem, str(self.cwd), self._write
         given = {
             str(each.at): _MOUNT_ACCESS[type(each)] for each in spec.mounts if type(each) in _MOUNT_ACCESS
         }
-        given |= {str(spec.work): NONE} | dict.fromkeys(
-            map(str, (self.cache, spec.home, spec.tmp, cwd)), write
-        )
+        given |= {str(spec.work): NONE, str(spec.tmp): write} | {cwd: write}
         for path in real(spec.work / part for part in files.read_only):
             if inside(path, str(spec.work)) or inside(cwd, path):
                 given[cwd if inside(cwd, path) else path] = READ & write
@@ -196,32 +267,40 @@ class Policy:
                 given[at] = READ if "." in files.read_only or files.scope else write
         return given
 
-    def _combined(self, granted: Rules, given: Rules) -> Rules:
-        defaults = self.defaults
-        if self.sealed:
-            rules = {"/": NONE} | dict.fromkeys(defaults.sealed_system, READ)
-        else:
-            rules = {"/": READ} | {f"{self.home}/{name}": NONE for name in defaults.names if name[0] == "."}
-        rules |= (
-            dict.fromkeys(defaults.readable, READ) | {"/dev": LIST} | dict.fromkeys(defaults.devices, WRITE)
-        )
-        rules |= dict.fromkeys(defaults.logins, NONE) | dict.fromkeys(defaults.system_secrets, LIST)
-        rules = {path: access for path, access in (rules | granted).items() if not self.is_private(path)}
-        # A grant for reading must not take writing away, nor a default open what a mount has closed.
-        writable = {path: access for path, access in (rules | given).items() if access & CHANGE}
-        mounted = {"/": READ} | given
-        for path, access in rules.items():
-            if path not in granted and not access_at(mounted, path):
-                rules[path] = NONE
-            elif access == READ:
-                rules[path] |= access_at(writable, path)
-        return rules | dict.fromkeys(self.private, NONE) | given
+    def _granted(self) -> Rules:
+        """What the capsule and the call name, with the links that lead there, and the rest of the project."""
+        spec, files, granted = self.spec, self.spec.capabilities.filesystem, Rules()
+        # A repository that is the home folder is no project to read whole.
+        if (
+            spec.project
+            and spec.project != spec.work
+            and not (spec.copy or inside(self.home, str(spec.project)))
+        ):
+            granted[str(spec.project)] = READ
+        for paths, access in (
+            (files.read + spec.grants.read, READ),
+            (files.write + spec.grants.write, WRITE),
+        ):
+            for way in filter(None, (way_to(os.path.expanduser(path)) for path in paths)):
+                granted |= dict.fromkeys(way[:-1], READ) | {way[-1]: access}
+        return granted
 
-    def _denied(self) -> list[str]:
+    def _denied(self, opened: list[str]) -> list[str]:
         """What `deny` closes now. What it closes in a project, it closes in the job's copy too."""
         spec = self.spec
         entries = spec.capabilities.filesystem.denied(spec.project or spec.work)
-        paths = entries.paths + entries.search(entries.roots) if entries else []
+        paths = list(entries.paths)
+        if entries.roots:
+            # What is closed anyway is not searched.
+            opened = [*opened, *self.defaults.readable(), str(spec.project or spec.work)]
+            pairs = [(root, path) for root in entries.roots for path in opened]
+            tops = {max(pair, key=len) for pair in pairs if inside(*pair) or inside(*pair[::-1])}
+            paths += sorted(
+                entries.search(
+                    top for top in tops if not any(inside(parent_of(top), other) for other in tops)
+                )
+            )
+            paths += sorted(top for top in tops if entries.closes(top, os.path.isdir(top)))
         if not (spec.project and spec.copy):
             return paths
         project, copy = str(spec.project), str(spec.copy)
@@ -230,30 +309,145 @@ class Policy:
         present = [path for path in copied if any(map(os.path.lexists, on_disk(spec.views, path)))]
         return [path for path in paths if not inside(path, copy)] + present
 
-    def _fill_home(self, granted: Rules, given: Rules) -> None:
-        grants, defaults, home = self.spec.capabilities, self.defaults, self.home
+    def _plan_home(self, granted: Rules) -> "HomePlan":
+        spec, home, rules = self.spec, self.home, self.reach.rules
+        name = hashlib.sha256(os.fsencode(spec.project or "")).hexdigest()[:16]
+        lasting = f"{homes_folder(self.private[0])}/{name}"
+        fresh = spec.fresh_home or self.sealed or not spec.starts_processes
+        apart = fresh or bool(spec.copy) or "." in spec.capabilities.filesystem.read_only
+        # Where the user's home folder itself may be written, a folder on top would take what is meant for it.
+        mounted = self.remaps and home != "/" and os.path.isdir(home) and not access_at(rules, home) & CHANGE
+        wanted = (path for path in granted if parent_of(path) == home and rules.get(path, NONE) & CHANGE)
+        delivered = tuple(os.path.basename(path) for path in wanted if not os.path.lexists(path))
+        frozen = not delivered and self._names_a_closed_file()
+        shares = self.reach.is_usual and not (apart or frozen or delivered) and mounted == self.remaps
+        folder = f"{lasting}/home" if shares else str(spec.home)
+        layer = spec.tmp_layer if apart else Path(lasting)
+        return HomePlan(lasting, folder, layer, fresh, apart, mounted, frozen, delivered)
 
-        def readable(path: str) -> bool:
-            return not self.is_private(path) and bool(self.access(path) & READ_FILES)
+    def _names_a_closed_file(self) -> bool:
+        """Whether the command may write a file in ~ that the user would look for in their own home folder."""
+        home = rf"~|\$HOME|\$\{{HOME}}|{re.escape(self.home)}"
+        named = rf"""(>\s*|[\s=]|^)["']?(?:{home})"?/["']?([^/\s"';|&<>()`]+)"""
+        for before, name in re.findall(named, self.spec.command):
+            path = f"{self.home}/{name}"
+            if is_tools(name):
+                meant = before.startswith(">") and os.path.isfile(path) and name not in self.reach.home_files
+            else:
+                meant = not os.path.isdir(path)
+            if meant and not access_at(self.reach.rules, path) & CHANGE:
+                return True
+        return False
 
-        named = [*map(os.path.expanduser, grants.filesystem.read + grants.filesystem.write), *given]
-        names = [
-            path[len(home) + 1 :]
-            for path in named
-            if inside(parent_of(path), home) and not self.is_private(path)
-        ]
-        entries = defaults.home_entries | {
-            name.rstrip("/"): os.path.realpath(f"{home}/{name}") for name in names
-        }
-        for name, copy in defaults.settings.copies.items():
-            source = os.path.realpath(copy.source)
-            if access_at(granted, source) and readable(source):
-                entries[name] = source
-            elif not any(inside(source, path) for path in self.denied):
-                entries.pop(name, None)
-                self.home_files[name] = _with_variables(copy.text, grants.env.allow)
-                self.redacted += [copy.source.replace(f"{home}/", "~/", 1)] * copy.lost_secret
-        self.home_entries = {name: path for name, path in sorted(entries.items()) if readable(path)}
+    def _home_rules(self) -> Rules:
+        plan = self.home_plan
+        rules = {plan.folder: self._write}
+        # A home of the job's own has links into the lasting one, or copies that name its path.
+        if not (plan.fresh or (plan.mounted and plan.apart)):
+            rules.setdefault(f"{plan.lasting}/home", READ & self._write if plan.apart else self._write)
+        return rules
+
+
+@lru_cache(16)
+def _reach(
+    defaults: Defaults,
+    private: tuple[str, ...],
+    sealed: bool,
+    grants: tuple[tuple[str, int], ...],
+    mounts: tuple[tuple[str, int], ...],
+    denied: tuple[str, ...],
+    variables: tuple[str, ...],
+    outer: Reach | None,
+) -> Reach:
+    """It does not look at the disk, so its results never go stale."""
+    home, granted, given = defaults.home, dict(grants), dict(mounts)
+    rules = {"/dev": LIST} | dict.fromkeys(defaults.readable(sealed=sealed), READ)
+    if access_at(granted | given, home):
+        rules = {f"{home}/{name}": NONE for name in defaults.names if name[0] == "."} | rules
+    elif home != "/":
+        rules[home] = NONE
+    # A link in the home folder is shown if it is plain, or leads to a grant. Its target keeps its own rule.
+    for link, target in defaults.home_links.items():
+        if not (sealed or is_tools(link[len(home) + 1 :])) or any(inside(path, target) for path in granted):
+            rules[link] = READ
+    rules |= dict.fromkeys(defaults.devices, WRITE)
+    rules |= dict.fromkeys(defaults.logins, NONE) | dict.fromkeys(defaults.system_secrets, LIST) | granted
+    # A grant for reading must not take writing away, nor a default open what a mount has closed.
+    writable = {path: access for path, access in (rules | given).items() if access & CHANGE}
+    mounted = {"/": READ} | given
+    for path, access in rules.items():
+        if path not in granted and not access_at(mounted, path):
+            rules[path] = NONE
+        elif access == READ:
+            rules[path] |= access_at(writable, path)
+        elif access == LIST and path != "/dev":
+            rules[path] &= access_at(rules, parent_of(path))
+    rules = _denying(rules | given, denied)
+    rules = _common(rules, outer.rules) if outer else rules
+    rules = {path: access for path, access in rules.items() if not any(inside(path, top) for top in private)}
+
+    return _with_home(rules, defaults, sealed, granted, (*granted, *given), denied, variables)
+
+
+def _with_home(
+    rules: Rules,
+    defaults: Defaults,
+    sealed: bool,
+    granted: Rules,
+    named: tuple[str, ...],
+    denied: tuple[str, ...],
+    variables: tuple[str, ...],
+) -> Reach:
+    home = defaults.home
+
+    def in_home(paths: Iterable[str]) -> list[str]:
+        return [path[len(home) + 1 :] for path in paths if path.startswith(f"{home}/")]
+
+    plain = [name for name in defaults.names if not is_tools(name)]
+    usual = (*plain, *filter(is_tools, in_home(defaults.toolchains)))
+    opened = [name for name in in_home(rules) if is_tools(name) and rules[f"{home}/{name}"] & READ_FILES]
+    entries = {name: f"{home}/{name}" for name in (*plain * (not sealed), *opened)}
+    files, usual_files, redacted = {}, {}, []
+    for name, copy in defaults.settings.copies.items():
+        source = defaults.settings_sources[name]
+        usual_files[name] = _with_variables(copy.text, ())
+        if access_at(granted, source) and access_at(rules, source) & READ_FILES:
+            entries.setdefault(name, source)
+        elif any(inside(source, path) for path in denied):
+            files[name] = ""
+        else:
+            entries.pop(name, None)
+            files[name] = _with_variables(copy.text, variables)
+            redacted += [copy.source] * copy.lost_secret
+    for names in (entries, files):
+        for name in [name for name in names if any(inside(parent_of(name), above) for above in entries)]:
+            del names[name]
+    usual = tuple(name for name in usual if name not in usual_files)
+    is_usual = (
+        files == usual_files and not any(map(is_tools, in_home(named))) and entries.keys() <= set(usual)
+    )
+    return Reach(rules, entries, files, usual, usual_files, is_usual, tuple(redacted), named + denied)
+
+
+def _denying(rules: Rules, denied: Iterable[str]) -> Rules:
+    """Closes these paths, whatever is granted within them."""
+    if not (closed := dict.fromkeys(denied, NONE)):
+        return rules
+    rest = {"/": READ} | closed
+    return {path: access for path, access in rules.items() if access_at(rest, path)} | closed
+
+
+def _common(first: Rules, second: Rules) -> Rules:
+    return {path: access_at(first, path) & access_at(second, path) for path in first | second}
+
+
+def is_tools(name: str) -> bool:
+    """Whether a path in the home folder is where tools keep their state, and not a person's own files."""
+    return name.startswith(".") or name.partition("/")[0] in _TOOLS_FOLDERS
+
+
+def homes_folder(mur_home: str | Path) -> Path:
+    return Path(mur_home, "mcp/homes")
 
 
 def _with_variables(text: str, granted: tuple[str, ...]) -> str:
@@ -310,3 +504,10 @@ def entries_of(path: str) -> list[os.DirEntry[str]]:
 def tmp_layer_files(layer: Path, folder: str = "/tmp") -> Path:
     """Where the files lie that jobs wrote to /tmp, or to /var/tmp."""
     return layer / folder[1:].replace("/", "-")
+
+
+def inode(path: str) -> int:
+    try:
+        return os.lstat(path).st_ino
+    except OSError:
+        return 0

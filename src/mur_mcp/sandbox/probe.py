@@ -24,7 +24,7 @@ _FIRST_OUTSIDE_PID = 16
 # Each action, with the shell's words for it.
 _GRANTED = {
     "write in its folder": "echo x >made",
-    "write in $HOME": 'echo x >"$HOME/made"',
+    "write in $HOME": 'echo x >"$HOME/.made"',
     "write in $TMPDIR": 'echo x >"$TMPDIR/made"',
     "write to /dev/null": "echo x >/dev/null",
     "read a granted file": 'read -r line <"$scratch/granted/file"',
@@ -40,22 +40,25 @@ _CLOSED = {
 _PROXY = {"reach its proxy": '[ -z "$http_proxy" ] || true <>"/dev/tcp/127.0.0.1/${http_proxy##*:}"'}
 
 
-async def self_check(open_sandbox: OpenSandbox, scratch: Path) -> str | None:
-    """Says what went wrong, if anything did. `scratch` is an empty folder in $MUR_HOME."""
+async def self_check(open_sandbox: OpenSandbox, scratch: Path, *, signals: bool = True) -> str | None:
+    """Says what went wrong, if anything did.
+
+    `scratch` is an empty folder in $MUR_HOME. Without `signals`, the kernel is known to let them out.
+    """
     try:
         with (
             tempfile.TemporaryDirectory(prefix="mur-probe-") as outside,
             socket.create_server(("127.0.0.1", 0)) as listener,
             anyio.move_on_after(_PATIENCE_SECS),
         ):
-            return await _check(open_sandbox, scratch.resolve(), Path(outside).resolve(), listener)
+            return await _check(open_sandbox, scratch.resolve(), Path(outside).resolve(), listener, signals)
     except (OSError, MurError) as error:
         return f"no process could be started in it ({error})"
     return f"a process in it did not end within {_PATIENCE_SECS} s"
 
 
 async def _check(
-    open_sandbox: OpenSandbox, scratch: Path, outside: Path, listener: socket.socket
+    open_sandbox: OpenSandbox, scratch: Path, outside: Path, listener: socket.socket, signals: bool
 ) -> str | None:
     # A write may succeed into a private layer, so these are judged by the files, from outside.
     kept = {
@@ -70,14 +73,16 @@ async def _check(
         file.write_text("\n")
     files = Filesystem(deny=(str(outside / "denied"),))
     grants = Capabilities(network=Network(allow=("probe.invalid",)), filesystem=files)
-    spec = SandboxSpec(".probe", grants, work, home, tmp, layer, mounts=(ReadOnly(scratch / "granted"),))
+    spec = SandboxSpec(
+        ".probe", grants, work, home, tmp, layer, mounts=(ReadOnly(scratch / "granted"),), fresh_home=True
+    )
 
     bash = shutil.which("bash", path=f"{os.defpath}:{os.getenv('PATH', '')}")
     granted = _GRANTED | (_PROXY if bash else {})
     lines = [f"if {words}; then echo {shlex.quote(name)}; fi" for name, words in (granted | _CLOSED).items()]
     lines += [f"echo x >>{shlex.quote(str(file))}" for file in kept.values()]
     lines += [f"true <>/dev/tcp/127.0.0.1/{listener.getsockname()[1]}"] * bool(bash)
-    env = {"scratch": str(scratch), "outside": str(outside), "server": str(os.getpid())}
+    env = {"scratch": str(scratch), "outside": str(outside), "server": str(os.getpid() * signals)}
     said, complaints = bytearray(), bytearray()
     async with open_sandbox(spec) as sandbox:
         argv = [bash or "/bin/sh", "-c", "\n".join([*lines, "echo ended"])]

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from mur_mcp.sandbox import hints, landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.cgroups.delegation import Launcher
 from mur_mcp.sandbox.cgroups.scopes import Scope
-from mur_mcp.sandbox.environment import Environments, granted_variables
+from mur_mcp.sandbox.environment import Environments, granted_variables, steers
 from mur_mcp.sandbox.files import Mode, open_confined
 from mur_mcp.sandbox.policy import (
     CHANGE,
@@ -31,7 +32,6 @@ from mur_mcp.sandbox.policy import (
     Policy,
     ReadOnly,
     SandboxSpec,
-    entries_of,
     inside,
     on_disk,
 )
@@ -42,6 +42,11 @@ if TYPE_CHECKING:
     from mur_mcp.sandbox.network.gateway import Gateway
 
 DOCTOR = "run `mur-mcp doctor` for the fix"
+# A job that is done needs a hint only if it named a path or a variable, or met an error.
+_MAY_NAME = re.compile(r"[/~$]|\.\.")
+_MAY_COMPLAIN = re.compile(
+    r"(?i)no such|denied|read-only|not (found|set|permitted|appear)|enoent|eacces|erofs|_"
+)
 _LEVELS = ("advisory", "scoped", "sealed")
 
 
@@ -192,6 +197,12 @@ class Sandbox:
         """What is achieved: `advisory`, `scoped` or `sealed`."""
         return self._protection.achieved
 
+    @property
+    def lasting_folders(self) -> tuple[Path, ...]:
+        """The project's home and temporary folders, if this job writes in them."""
+        plan = self._policy.home_plan
+        return () if plan.apart else tuple(Path(plan.lasting, name) for name in ("home", "tmp", "var-tmp"))
+
     def narrowed(self, capabilities: Capabilities, *, read: tuple[Path, ...] = ()) -> "Sandbox":
         """Has only what both it and this one are granted, and shares this one's cgroup."""
         if (capabilities, read) not in self._narrowed:
@@ -277,20 +288,26 @@ class Sandbox:
             confinement, _ = await self._prepared()
             return await self._opened_edge(confinement).open(gateway)
 
+    def note_denied(self, host: str) -> None:
+        """Records a `host:port` that a component was refused. Any thread may call it."""
+        self._job.denied_hosts.setdefault(host)
+
     def granted_variables(self) -> dict[str, str]:
         return granted_variables(self.spec, self.spec.capabilities.env.allow)
 
     def denial_hint(self, output: str, *, command: str = "", failed: bool = True) -> str | None:
-        if not failed:
-            return None
-        enforcer, grants = self._job.enforcer, self.spec.capabilities
-        if not self._job.scope and (hint := hints.process_limit_hint(output, grants.resources.max_processes)):
+        """What the command may have lacked, and the grant for it."""
+        job, most = self._job, self.spec.capabilities.resources.max_processes
+        if failed and not job.scope and (hint := hints.process_limit_hint(output, most)):
             return hint
-        if not (enforcer and enforcer.backend.confines()):
+        withheld = [name for name in job.environments.redacted if name not in self.spec.withheld]
+        steered = any(steers(name, command) for name in withheld)
+        if not (failed or steered or _MAY_NAME.search(command) or _MAY_COMPLAIN.search(output)):
             return None
-        variables = [name for name in self._job.environments.redacted if name not in grants.env.allow]
-        files, hosts = self._policy.redacted, list(self._job.denied_hosts)
-        return hints.denial_hint(output, grants.network, enforcer.backend, files, variables, hosts)
+        backend = job.enforcer.backend if job.enforcer and job.enforcer.confines() else None
+        return hints.Evidence(self._policy, command, output, failed).hint(
+            backend, withheld, list(job.denied_hosts)
+        )
 
     def close_to_processes(self) -> None:
         if self._job.tree:
@@ -302,7 +319,6 @@ class Sandbox:
     async def _prepared(self) -> tuple[Confinement, dict[str, str]]:
         """Its confinement, with the variables that go with it."""
         async with self._readying:
-            self._job.environments.prepare_cache(self._policy)
             confinement = self._confinement()
             if not self._ready or self._ready[0] is not confinement:
                 self._edge = None
@@ -398,12 +414,11 @@ class JobContext:
         emptied = await tree.clear() if tree else True
         while self._serving:
             self._serving.pop().cancel()
-        wrote_tmp = any(entries_of(f"{self._spec.tmp_layer}/{name}") for name in ("tmp", "var-tmp"))
         with anyio.CancelScope(shield=True):
             while self._confinements:
                 await self._confinements.popitem()[1].close(emptied=emptied)
         used = (tree.cpu_seconds, tree.peak_memory_bytes, tree.killed_leftovers) if tree else (None, None, 0)
-        return Aftermath(*used, tuple(self.denied_hosts), wrote_tmp)
+        return Aftermath(*used, tuple(self.denied_hosts))
 
     def _new_tree(self) -> ProcessTree | None:
         spec = self._spec

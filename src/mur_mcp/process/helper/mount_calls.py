@@ -17,11 +17,11 @@ ROOT_ALIAS = 65532
 Entry = tuple[str, bytes | str | int]
 
 _OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _OPENAT2, _SETATTR = 428, 429, 430, 431, 432, 437, 442
-_CLOSE_RANGE = 436
+_FSPICK, _CLOSE_RANGE = 433, 436
 _HERE, _EMPTY_PATH, _RECURSIVE, _CLONE, _BY_DESCRIPTORS = -100, 0x1000, 0x8000, 1 | os.O_CLOEXEC, 0x44
 _NO_SUID, _ATTRIBUTES, _DETACH = 2, 0xFFFF, 2
 UNBINDABLE, PRIVATE, SLAVE = 1 << 17, 1 << 18, 1 << 19
-_PATH_WITHOUT_LINKS = struct.pack("3Q", 0o10000000 | os.O_CLOEXEC, 0, 0x4)
+_O_PATH, _NO_SYMLINKS, _RECONFIGURE = 0o10000000, 0x4, 7
 _VOLATILE_MARK = ("work", "work/incompat", "work/incompat/volatile", "work/incompat/volatile/dirty")
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -42,9 +42,13 @@ def close_all_but(*kept: int) -> None:
             checked(_syscall(_CLOSE_RANGE, below + 1, above - 1, 0), "close_range")
 
 
-def open_place(path: str, *, make: int = 0) -> int:
-    """Follows no link, since a job may have planted one. `make` is the type to create if it is absent."""
-    descriptor: int = _syscall(_OPENAT2, _HERE, os.fsencode(path), _PATH_WITHOUT_LINKS, _size(24))
+def open_place(path: str, *, make: int = 0, link: bool = False) -> int:
+    """Follows no link, since a job may have planted one. With `link`, `path` itself may be one.
+
+    `make` is the type to create if it is absent.
+    """
+    how = struct.pack("3Q", _O_PATH | os.O_CLOEXEC | os.O_NOFOLLOW * link, 0, _NO_SYMLINKS)
+    descriptor: int = _syscall(_OPENAT2, _HERE, os.fsencode(path), how, _size(24))
     if descriptor >= 0 or not make or ctypes.get_errno() != errno.ENOENT:
         return checked(descriptor, path)
     above, _, name = path.rpartition("/")
@@ -66,7 +70,7 @@ def restrict(tree: int, flags: int, *, recursive: bool = True, propagation: int 
 
 
 def clone(path: str, *, recursive: bool = True) -> int:
-    place = open_place(path)
+    place = open_place(path, link=True)
     try:
         return checked(_syscall(_OPEN_TREE, place, b"", _CLONE | _EMPTY_PATH | _RECURSIVE * recursive), path)
     finally:
@@ -80,6 +84,15 @@ def attach(tree: int, at: str, flags: int = 0) -> None:
         checked(_syscall(_MOVE_MOUNT, tree, b"", place, b"", _BY_DESCRIPTORS), at)
     finally:
         os.close(place)
+
+
+def refresh(at: str) -> None:
+    """Has an overlay forget the names that it has looked up, so that it sees what changed beneath it."""
+    context = checked(_syscall(_FSPICK, _HERE, os.fsencode(at), 1), at)
+    try:
+        checked(_syscall(_FSCONFIG, context, _RECONFIGURE, None, None, 0), at)
+    finally:
+        os.close(context)
 
 
 def detach(at: str) -> None:
@@ -122,20 +135,23 @@ def new_folder(mode: int, entries: tuple[Entry, ...]) -> int:
     return tree
 
 
-def new_overlay(lower: str, upper: str, work: str) -> int:
-    layers: dict[str, int] = {}
+def new_overlay(upper: str, work: str, *lowers: str) -> int:
+    """The first of `lowers` is the topmost."""
+    layers: list[int] = []
     try:
-        layers["lower"] = open_place(lower)
-        layers["upper"] = open_place(upper, make=stat.S_IFDIR)
-        layers["work"] = scratch = open_place(work, make=stat.S_IFDIR)
+        for number, path in enumerate((upper, work, *lowers)):
+            layers.append(open_place(path, make=stat.S_IFDIR if number < 2 else 0))
+        scratch = layers[1]
         try:  # An earlier mount's mark would refuse this one.
             os.unlink(_VOLATILE_MARK[-1], dir_fd=scratch)
             os.rmdir(_VOLATILE_MARK[-2], dir_fd=scratch)
         except FileNotFoundError:
             pass
         # By descriptor, since a path may hold a comma or a colon. `volatile` spares a sync of the whole disk.
-        named = (f"{role}dir=/proc/self/fd/{layer}" for role, layer in layers.items())
-        tree = new_filesystem("overlay", *named, "userxattr", "volatile")
+        paths = [f"/proc/self/fd/{layer}" for layer in layers]
+        named = f"upperdir={paths[0]}", f"workdir={paths[1]}", f"lowerdir={':'.join(paths[2:])}"
+        # With an index, the kernel would refuse a layer that another server's overlay has too.
+        tree = new_filesystem("overlay", *named, "userxattr", "volatile", "index=off")
         try:
             # The kernel gives these mode 0, which would stop whoever measures or removes the job's folder.
             for name in _VOLATILE_MARK:
@@ -147,5 +163,5 @@ def new_overlay(lower: str, upper: str, work: str) -> int:
             ) from None
         return tree
     finally:
-        for layer in layers.values():
+        for layer in layers:
             os.close(layer)

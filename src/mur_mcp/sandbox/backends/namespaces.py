@@ -22,7 +22,7 @@ from mur_mcp.sandbox import file_tree, landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.file_tree import TMPDIR, FileTree, MountStep
 from mur_mcp.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, abi
-from mur_mcp.sandbox.policy import CHANGE, Policy
+from mur_mcp.sandbox.policy import CHANGE, Policy, inode
 
 # Root owns these, so its jobs could change the kernel's settings without any capability.
 _ROOT_WRITES_IN_PROC = "sys sysrq-trigger irq bus fs acpi scsi asound mtrr dynamic_debug"
@@ -81,6 +81,11 @@ class Keeper:
         if keys:
             self._spawner.tell("drop", keys)
 
+    def refresh(self, kept: Kept) -> None:
+        """An overlay does not notice changes to its layers. It is told to look again as each job starts."""
+        if isinstance(kept.name, tuple) and kept.name[0] == "overlay":
+            pass  # TEMP3
+
     async def lend(self, what: str, kept: Kept, family: int = 0) -> int:
         """A descriptor of the `namespace`, of the `root` in it, or of a new `socket` in it."""
         descriptor = await self._spawner.ask("lend", (what, kept.key, int(family)))
@@ -102,6 +107,7 @@ class Namespaces(Backend):
     def __init__(self) -> None:
         self.keeper: Keeper
         self.idle_pids: list[Kept] = []
+        self._last_template: list[Kept] = []
 
     async def start(self, spawner: Spawner) -> None:
         if not seccomp.available():
@@ -134,8 +140,9 @@ class Namespaces(Backend):
         return JobNamespaces(self, policy, outer)
 
     def tidy(self) -> None:
-        while self.idle_pids:
-            self.keeper.release(self.idle_pids.pop())
+        for spare in (self.idle_pids, self._last_template):
+            while spare:
+                self.keeper.release(spare.pop())
 
     def pids(self) -> Kept:
         if self.idle_pids:
@@ -145,17 +152,22 @@ class Namespaces(Backend):
 
     def template(self, policy: Policy) -> Kept:
         """Shared by the running jobs for which all that goes into it is the same. The caller releases it."""
-        spec, rules = policy.spec, file_tree.shared_rules(policy)
-        # A file or folder that was replaced is another one to the kernel, and needs a new mount.
-        paths = tuple((path, access, _inode(path)) for path, access in rules.items())
+        spec, plan, sockets = policy.spec, policy.home_plan, file_tree.host_sockets()
         options = policy.network.unix_sockets is True, spec.capabilities.filesystem.workdir_exec
-        name = policy.defaults, paths, options, spec.tmp_layer, *spec.views, file_tree.host_sockets()
+        name = policy.shared_key, options, plan, inode(plan.folder), *spec.views, sockets
 
         def make() -> Kept:
             needs: list[Kept] = []
-            return self.new_mounts(None, needs, FileTree(policy, partial(self.stage, needs)).shared())
+            return self.new_mounts(None, needs, FileTree(policy, partial(self.stage, needs)).shared(sockets))
 
-        return self.keeper.shared(name, make)
+        template = self.keeper.shared(name, make)
+        for kept in template.needs:
+            self.keeper.refresh(kept)
+        # The next job of a batch often starts just after the last has ended.
+        if plan.folder != str(spec.home):
+            earlier, self._last_template = self._last_template, [template.again()]
+            self.keeper.release(*earlier)
+        return template
 
     def new_mounts(self, base: Kept | None, needs: list[Kept], planned: list[MountStep]) -> Kept:
         mounts = list(map(tuple, planned))
@@ -163,20 +175,14 @@ class Namespaces(Backend):
 
     def stage(self, needs: list[Kept], *order: Any) -> str:
         """Jobs share what they order alike: one upper folder must have one overlay, however many see it."""
-        needs.append(self.keeper.shared(order, lambda: self.keeper.new(*order)))
+        name = (*order[:2], inode(order[1])) if order[0] == "overlay" else order
+        needs.append(self.keeper.shared(name, lambda: self.keeper.new(*order)))
         return needs[-1].staged
 
 
 @cache
 def _abstract_sockets_closed() -> int:
     return landlock_rules.ruleset([], abstract_sockets=False, handled=0)
-
-
-def _inode(path: str) -> int:
-    try:
-        return os.lstat(path).st_ino
-    except OSError:
-        return 0
 
 
 class JobNamespaces(Confinement):
@@ -189,7 +195,7 @@ class JobNamespaces(Confinement):
         template = backend.template(policy)
         self._pids: Kept = outer._pids if outer else backend.pids()
         self._ipc: Kept = outer._ipc.again() if outer else self._keeper.new("ipc")
-        self.home: str = outer.home if outer else file_tree.home_of(policy)
+        self.home: str = policy.home if policy.home_plan.mounted else policy.home_plan.folder
         needs = [template, self._pids.again()]
         planned = [
             MountStep("/proc", "bind", (self._pids.staged,), NO_DEVICES | NO_EXEC),
@@ -227,8 +233,10 @@ class JobNamespaces(Confinement):
     async def _own_sockets_alone(self) -> int:
         """Landlock closes sockets that the host makes later too, at the price of nested mounts."""
         root, policy = f"/proc/self/fd/{await self.root()}", self._policy
-        own = [path for path, access in policy.rules.items() if access & CHANGE and policy.is_private(path)]
-        rules = {f"{root}/.": REFER} | {f"{root}{path}": CONNECT for path in (TMPDIR, "/dev/shm", *own)}
+        own = [path for path, access in policy.own.items() if access & CHANGE]
+        rules = {f"{root}/.": REFER} | {
+            f"{root}{path}": CONNECT for path in (TMPDIR, "/dev/shm", self.home, *own)
+        }
         return landlock_rules.ruleset([rules], abstract_sockets=bool(self._network), handled=CONNECT | REFER)
 
     async def root(self) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox.backend import Backend, Confinement
-from mur_mcp.sandbox.own_folders import ShortTmp, furnish_home
+from mur_mcp.sandbox.own_folders import ShortTmp
 from mur_mcp.sandbox.policy import CHANGE, EXECUTE, LIST, READ_FILES, Policy, Rules, access_at, parent_of
 
 # Never from PATH, which a job may have a hand in.
@@ -18,19 +18,30 @@ SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 
 _BASE = """(version 1)
 (deny default)
-(allow process-fork pseudo-tty file-read-metadata ipc-posix-sem ipc-posix-shm user-preference-read)
+(allow process-fork pseudo-tty file-read-metadata ipc-posix-sem ipc-posix-shm)
+(allow user-preference-read (preference-domain "kCFPreferencesAnyApplication"))
+(deny process-info*)
 (allow signal process-info* mach-priv-task-port (target same-sandbox))
-(allow sysctl-read)
 (allow sysctl-write (sysctl-name "kern.grade_cputype") (sysctl-name "kern.tcsm_enable"))
 (allow iokit-open (iokit-registry-entry-class "RootDomainUserClient"))
 (allow iokit-get-properties)
+(allow file-read-data (literal "/"))
 (allow system-socket (socket-domain AF_UNIX))"""
+# What toolchains ask about the machine. Other processes' arguments and variables are not among it.
+_SYSCTLS = (
+    "hw. machdep.cpu. machdep.ptrauth_enabled kern.os kern.version kern.hostname kern.argmax kern.max "
+    "kern.ngroups kern.boot kern.usrstack kern.tcsm_ kern.secure_kernel kern.hv_ kern.iossupportversion "
+    "kern.ipc.somaxconn kern.sysv. kern.proc.pid. kern.proc.pgrp. vm.loadavg vm.pagesize vm.swapusage "
+    "sysctl. net.routetable. security.mac.lockdown_mode_state"
+)
 _SERVICES = (
     "system.opendirectoryd.libinfo system.opendirectoryd.membership bsd.dirhelper cfprefsd.agent "
     "cfprefsd.daemon logd system.logger system.notification_center PowerManagement.control FSEvents"
 )
+# trustd and ocspd fetch URLs for their callers, so only a job with the network open has them.
 _TLS_SERVICES = "SecurityServer securityd.xpc trustd trustd.agent ocspd SystemConfiguration.configd"
 _DNS_SERVICES = "SystemConfiguration.DNSConfiguration networkd dnssd.service"
+_JAVA_OPTIONS = ("JAVA_TOOL_OPTIONS", "MUR_JAVA_OPTIONS", "MAVEN_OPTS", "GRADLE_OPTS")
 # A rule for one operation outranks any for its family, so every rule names the same ones.
 _READ = "file-read-data file-read-xattr"
 _OPERATIONS = {READ_FILES: _READ, EXECUTE: "process-exec", CHANGE: "file-write*"}
@@ -39,6 +50,7 @@ _LAST = f"""(allow {_READ} file-write* (subpath "/dev/fd") (literal "/dev/ptmx")
   (require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty")))
 (allow file-ioctl (subpath "/dev"))
 (deny sysctl-read (sysctl-name-prefix "kern.procargs"))
+(deny mach-lookup (xpc-service-name-prefix ""))
 (deny system-fcntl (fcntl-command 80 110))"""
 
 
@@ -63,7 +75,14 @@ class SeatbeltProfile:
         # Of the rules that match, the last decides, so a folder comes before all that it holds.
         self._rules = dict(sorted(rules.items()))
         self._names: dict[str, str] = {}
-        lines = [_BASE, _lookups(_SERVICES), *self._files(), *self._unix_sockets(network)]
+        sysctls = " ".join(f'(sysctl-name-prefix "{prefix}")' for prefix in _SYSCTLS.split())
+        lines = [
+            _BASE,
+            f"(allow sysctl-read {sysctls})",
+            _lookups(_SERVICES),
+            *self._files(),
+            *self._unix_sockets(network),
+        ]
         self.text = "\n".join([*lines, *_internet(network, ports), *self._fixed_names(), _LAST])
         self.parameters = {name: path for path, name in self._names.items()}
 
@@ -121,8 +140,7 @@ def _internet(network: Network, ports: Sequence[int]) -> Iterator[str]:
         yield "(allow system-socket)"
         yield '(allow network-bind network-inbound (local ip "*:*"))'
         yield '(allow network-outbound (remote ip "*:*") (literal "/private/var/run/mDNSResponder"))'
-    elif ports:
-        yield _lookups(_TLS_SERVICES)
+    else:
         yield from (f'(allow network-outbound (remote tcp "localhost:{port}"))' for port in ports)
 
 
@@ -132,7 +150,7 @@ class SeatbeltConfinement(Confinement):
         if outer:
             self._short, self.home, self.tmp = None, outer.home, outer.tmp
         else:
-            self.home, self._short = furnish_home(policy), ShortTmp(policy)
+            self.home, self._short = policy.home_plan.folder, ShortTmp(policy)
             self.tmp = self._short.path
         self._ports: list[int] = []
 
@@ -147,11 +165,11 @@ class SeatbeltConfinement(Confinement):
         profile = SeatbeltProfile(rules, policy.network, self._ports)
         parameters = [f"-D{name}={path}" for name, path in profile.parameters.items()]
         # Apple's tools would keep these in the user's own temporary folder, which is closed.
-        env = {"xcrun_db": f"{self.tmp}/xcrun_db", "CLANG_MODULE_CACHE_PATH": f"{policy.cache}/clang"}
+        env = {"xcrun_db": f"{self.tmp}/xcrun_db", "CLANG_MODULE_CACHE_PATH": f"{self.home}/.cache/clang"}
         env |= launch.env
-        if self._ports and "JAVA_TOOL_OPTIONS" in env:
-            # Java would dial the proxy as ::ffff:127.0.0.1, which a profile's `localhost` does not cover.
-            env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
+        # Java would dial the proxy as ::ffff:127.0.0.1, which a profile's `localhost` does not cover.
+        for name in env.keys() & _JAVA_OPTIONS if self._ports else ():
+            env[name] += " -Djava.net.preferIPv4Stack=true"
         return launch._replace(
             program=SANDBOX_EXEC,
             argv=[SANDBOX_EXEC, "-p", profile.text, *parameters, "--", launch.program, *launch.argv[1:]],
