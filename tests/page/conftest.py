@@ -1,7 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.page import Site, chromium
+from tests.page.hosting import Host
+from tests.support.page import SHOWS_APPS, Site, chromium
 
 expect.set_options(timeout=20_000)
 
@@ -37,3 +38,8 @@ def site(mur):
 def visit(page, site):
     page.goto(site.url)
     return lambda address: page.goto(f"{site.root}#/{address}")
+
+
+@pytest.fixture
+def host(mur, page):
+    return Host(page, mur.serve_process(extensions=SHOWS_APPS))

@@ -11,7 +11,15 @@ def confirm(page, name):
 
 
 def badge(page):
-    return page.locator(".badge")
+    return page.locator(".heading .badge")
+
+
+def change_state(page):
+    return page.get_by_role("region", name="Its changes").locator(".badge")
+
+
+def refusal(page):
+    return page.get_by_role("dialog").get_by_role("alert")
 
 
 def notice(page):

@@ -12,11 +12,15 @@ window.showApp = async (html, input, result) => {
   frame.sandbox = "allow-scripts";
   frame.style = "width: 100%; border: 0";
   document.body.replaceChildren(frame);
-  const capabilities = { serverTools: {}, viewState: { maxBytes: 4096 } };
+  const capabilities = { serverTools: {}, openLinks: {}, viewState: { maxBytes: 4096 } };
   const hostContext = { theme: "dark", containerDimensions: { maxHeight: 600 }, viewState };
   const bridge = new AppBridge(null, { name: "test", version: "1" }, capabilities, { hostContext });
   bridge.oncalltool = ({ name, arguments: given }) => window.callTool(name, given);
   bridge.onsizechange = ({ height }) => frame.setAttribute("height", height);
+  bridge.onopenlink = async ({ url }) => {
+    window.opened = url;
+    return {};
+  };
   bridge.onsetviewstate = async ({ state }) => {
     viewState = state;
     return {};

@@ -1,48 +1,13 @@
 """The page as an MCP App, in a host built on the official bridge, before a real server and client."""
 
-import subprocess
-from pathlib import Path
-
 import pytest
 from playwright.sync_api import expect
 
 from tests.page.finding import badge, button, confirm, job_rows, log_lines, notice
 from tests.support.model import call
 from tests.support.mur import Gate
-from tests.support.page import SHOWS_APPS
 
 pytestmark = pytest.mark.page
-
-
-class Host:
-    def __init__(self, page, server):
-        self.page, self.server, self.app = page, server, page.frame_locator("iframe")
-        script = subprocess.check_output(
-            ["esbuild", "--bundle", Path(__file__).with_name("host.js")], text=True
-        )
-        page.expose_function("callTool", self.call_tool)
-        page.add_script_tag(content=script)
-
-    def call_tool(self, name, arguments):
-        return self.server.raw(name, arguments).model_dump(mode="json", by_alias=True, exclude_none=True)
-
-    def show(self, name, **arguments):
-        """As when the model calls the tool."""
-        client, portal = self.server.client, self.server.portal
-        (tool,) = (tool for tool in portal.call(client.list_tools).tools if tool.name == name)
-        (document,) = portal.call(client.read_resource, tool.meta["ui"]["resourceUri"]).contents
-        self._shown = [document.text, arguments, self.call_tool(name, arguments)]
-        self.reload()
-
-    def reload(self):
-        self.page.evaluate(
-            "async (shown) => { await window.bridge?.close(); await showApp(...shown) }", self._shown
-        )
-
-
-@pytest.fixture
-def host(mur, page):
-    return Host(page, mur.serve_process(extensions=SHOWS_APPS))
 
 
 def test_it_shows_the_calls_run_live_and_steers_it(mur, page, host):

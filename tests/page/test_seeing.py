@@ -70,7 +70,7 @@ def test_a_fleet_with_its_rounds_channel_budget_and_changes(mur, server, model, 
     page.get_by_role("link", name="Channel").click()
     expect(page.get_by_role("list", name="Channel")).to_contain_text("Halfway.")
     confirm(page, "Cancel run")
-    page.get_by_role("link", name="Changes").click()
+    page.get_by_role("main").get_by_role("link", name="Changes", exact=True).click()
     expect(page.locator(".log-line.added")).to_have_text(["+checked"])
     confirm(page, "Apply")
     expect(page.get_by_role("dialog")).to_have_count(0)
@@ -126,8 +126,9 @@ def test_hostile_text_stays_text_and_fits_a_side_panel(mur, server, model, page,
         "": SHOWN,
         f"runs/{commands}": SHOWN,
         f"runs/{commands}/compare": file_name,
-        f"runs/{commands}/jobs/0?tab=changes": f"+{SHOWN}",
+        f"runs/{commands}/jobs/0?tab=changes": "+<img src=x onerror=alert(1)>",
         f"runs/{agent}": SHOWN,
+        "changes": file_name,
         f"runs/{agent}/jobs/0": "Turn 2",
         f"runs/{agent}/jobs/0?tab=trace": json.dumps(HOSTILE),
         f"runs/{commands}/jobs/0?find=<img": "1 of 1",
@@ -150,7 +151,7 @@ def test_a_log_is_followed_coloured_scrolled_and_searched(mur, server, page, vis
     task = rf"printf '10%%\r99%%\n\e[1;31mr\e[0med\n'; {first.command}; seq 3000; {second.command}; echo end"
     visit(f"runs/{server.start(task, cwd=mur.project)}/jobs/0")
     expect(log_lines(page)).to_have_text(["99%", "red"])
-    expect(page.locator(".log-line .bold")).to_have_css("color", "rgb(196, 43, 49)")
+    expect(page.locator(".log-line .bold")).to_have_css("color", re.compile(r"oklch\(0.45 0.1\d+ 2\d"))
     first.open()
     expect(page.locator("[data-number='3002']")).to_be_in_viewport()
     page.locator(".log-lines").hover()

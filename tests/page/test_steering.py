@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.finding import badge, button, confirm, job_rows, log_lines, notice
+from tests.page.finding import badge, button, confirm, job_rows, log_lines, notice, refusal
 from tests.support.model import call
 from tests.support.mur import Gate, new_marker, processes_with, until
 from tests.support.page import waits_for_approval
@@ -20,7 +20,7 @@ def test_approve_and_deny_from_the_list(mur, server, model, page, visit):
     expect(notice(page)).to_contain_text("Approved")
     expect(page.locator(".question")).to_contain_text("second")
     page.get_by_label("Why it is denied").fill("not that one")
-    button(page, "Deny").click()
+    page.keyboard.press("Enter")
     expect(notice(page)).to_contain_text("Denied")
     assert server.wait(run_id)["jobs"][0]["refused_calls"] == ["write_file: refused by a person"]
     assert [file.name for file in mur.project.iterdir()] == ["first"]
@@ -118,14 +118,5 @@ def test_compare_isolated_jobs_and_apply_one(mur, server, page, visit):
     visit(f"runs/{run_id}/jobs/1?tab=changes")
     expect(page.locator("a.file code")).to_have_text(["value", "é x"])
     confirm(page, "Apply")
-    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("conflict")
+    expect(refusal(page)).to_contain_text("conflict")
     assert not (project / "é x").exists()
-
-
-def test_type_into_a_terminal(server, page, visit):
-    run_id = server.start({"description": 'echo name?; read name; echo "hello $name"', "terminal": True})
-    visit(f"runs/{run_id}/jobs/0")
-    expect(log_lines(page)).to_have_text(["name?"])
-    page.get_by_label("Type a line").fill("you")
-    page.keyboard.press("Enter")
-    expect(log_lines(page).last).to_have_text("hello you")

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ArgsKwargs
 
 from mur_mcp.errors import MurError, quoted, storage_error
-from mur_mcp.page import actions, diffs, logs, turns, views
+from mur_mcp.page import actions, changes, logs, questions, turns, views
 from mur_mcp.runs.supervisor import Supervisor
 
 OPERATIONS: dict[str, Callable[..., Awaitable[Any]]] = {
@@ -17,15 +17,23 @@ OPERATIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "run": views.show_run,
     "job": views.show_job,
     "channel": views.show_channel,
-    "compare": diffs.compare,
-    "changes": diffs.list_changes,
     "turns": turns.read_steps,
     "log": logs.read_window,
     "search": logs.search,
-    "answer": actions.answer,
     "cancel": actions.cancel,
     "resume": actions.resume,
-    "apply": actions.apply,
+    "restart": actions.restart,
+    "type": actions.type_line,
+    "changes": changes.list_changes,
+    "files": changes.list_files,
+    "compare": changes.compare,
+    "apply": changes.apply,
+    "undo": changes.undo,
+    "discard": changes.discard,
+    "question": questions.show_question,
+    "answer": questions.answer,
+    "grants": questions.list_grants,
+    "revoke": questions.revoke,
 }
 _REMEDY = "correct the address, or reload the page"
 
@@ -39,6 +47,7 @@ async def serve_request(supervisor: Supervisor, request: object) -> Any:
         raise MurError("E-ARG-001", f"bad op {quoted(op)}", _REMEDY)
     try:
         await supervisor.store.catch_up()
+        changes.save_left_work(supervisor)
         return await _checked_call(op, ArgsKwargs((supervisor,), fields))
     except MurError:
         raise

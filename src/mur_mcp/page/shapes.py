@@ -13,12 +13,48 @@ Count = Annotated[int, Field(ge=0, lt=2**53)]
 Words = Annotated[str, Field(max_length=500)]
 
 
-class OpenQuestion(TypedDict):
-    id: str
+class JobName(TypedDict):
     job: int
     name: str | None
+
+
+class JobOfRun(JobName):
+    run_id: str
+
+
+class QuestionRow(JobOfRun):
+    id: str
     kind: str
-    text: str
+
+
+class Paging(TypedDict):
+    page: int
+    pages: int
+    # The items on this page, counted from 1.
+    first: int
+    last: int
+    total: int
+
+
+class ChangeRow(TypedDict):
+    """A change set. A fleet's has no job."""
+
+    id: int
+    run_id: str
+    job: int | None
+    name: str | None
+    attempt: int
+    summary: str
+    project: str
+    in_place: bool
+    # Empty if there is nothing to apply or undo.
+    state: str
+    at: float
+    diffstat: str
+    paths: list[str]
+    count: int
+    notes: list[str]
+    may_discard: bool
 
 
 class RunRow(RunSummary):
@@ -26,10 +62,11 @@ class RunRow(RunSummary):
     # Its state, or "dead" when its server is.
     shown_as: str
     started_at: float
-    ended_at: float | None
+    # How long any of its jobs was at work.
+    seconds: float
     isolation: str
     pid: int
-    questions: list[OpenQuestion]
+    questions: list[QuestionRow]
 
 
 class RunDetails(RunRow):
@@ -39,8 +76,10 @@ class RunDetails(RunRow):
     cost_cap: float | None
     ends_at: float | None
     branch: str | None
-    diffstat: str | None
-    has_diff: bool
+    attempt: int
+    version: str
+    can_resume: bool
+    can_rerun_failed: bool
 
 
 class AttemptRow(JobStatus):
@@ -49,12 +88,11 @@ class AttemptRow(JobStatus):
     shown_as: str
     started_at: float | None
     ready_at: float | None
+    turns: int
     ended_at: float | None
 
 
-class JobRow(TypedDict):
-    job: int
-    name: str | None
+class JobRow(JobName):
     summary: str
     after: list[str]
     service: str | None
@@ -62,24 +100,21 @@ class JobRow(TypedDict):
     attempts: list[AttemptRow]
 
 
-class JobName(TypedDict):
-    job: int
-    name: str | None
-
-
 class JobDetails(JobRow):
     task: str
     cwd: str | None
     terminal: bool
-    turns: int
-    leaders: list[JobName]
-    question: OpenQuestion | None
-    has_diff: bool
+    leaders: list[JobOfRun]
+    question: QuestionRow | None
+    changes: list[ChangeRow]
+    can_resume: bool
     is_agent: bool
 
 
 class Circumstances(TypedDict):
     now: float
+    # False inside a conversation, where the page has the model's authority.
+    by_person: bool
     may_approve: bool
     store_problem: str | None
 
@@ -87,15 +122,15 @@ class Circumstances(TypedDict):
 class RunsAnswer(Circumstances):
     runs: list[RunRow]
     older: int | None
+    unapplied: int
 
 
 class RunAnswer(Circumstances):
     run: RunDetails
     jobs: list[JobRow]
-    page: int
-    pages: int
-    first: int
-    total: int
+    paging: Paging
+    services: list[JobRow]
+    changes: ChangeRow | None
 
 
 class JobAnswer(Circumstances):
@@ -115,27 +150,56 @@ class ChannelAnswer(TypedDict):
     more: bool
 
 
-class FilePatch(TypedDict):
+class ProjectRow(TypedDict):
     path: str
-    start: int
-    end: int
+    shown: str
+    unapplied: int
+
+
+class ChangesAnswer(Circumstances):
+    project: str
+    projects: list[ProjectRow]
+    sets: list[ChangeRow]
+    older: int | None
+
+
+class FileRow(TypedDict):
+    # Names it in requests. `path` is for reading.
+    key: str
+    path: str
+    how: str
     added: int
     removed: int
     # Equal for two jobs that changed the file alike.
     digest: str
 
 
-class ChangesAnswer(TypedDict):
-    files: list[FilePatch]
-    more: bool
+class FilesAnswer(TypedDict):
+    set: ChangeRow | None
+    files: list[FileRow]
+    paging: Paging
+    overlapping: list[JobOfRun]
+
+
+class CompareColumn(TypedDict):
+    set: ChangeRow
+    attempt: AttemptRow
+
+
+class CompareRow(TypedDict):
+    key: str
+    path: str
+    cells: list[FileRow | None]
 
 
 class CompareAnswer(Circumstances):
     run: RunDetails
-    jobs: list[JobRow]
+    columns: list[CompareColumn]
     choices: list[JobName]
     most: int
-    changes: list[ChangesAnswer]
+    files: list[CompareRow]
+    paging: Paging
+    shown: CompareRow | None
 
 
 class LogSpan(TypedDict):
@@ -169,6 +233,8 @@ class Unchanged(TypedDict):
 class SearchAnswer(TypedDict):
     offsets: list[int]
     total: int
+    dropped: int
+    stamp: str
 
 
 class AgentStep(TypedDict):
@@ -179,12 +245,44 @@ class AgentStep(TypedDict):
     text: NotRequired[str]
     arguments: NotRequired[dict[str, str]]
     state: NotRequired[str | None]
+    exit_code: NotRequired[int | None]
 
 
 class StepsAnswer(TypedDict):
     steps: list[AgentStep]
     size: int
     stamp: str
+
+
+class GrantRow(TypedDict):
+    kind: str
+    value: str
+    opens: str
+
+
+class RememberedRow(GrantRow):
+    id: str
+    project: str
+    at: float
+
+
+class GrantsAnswer(Circumstances):
+    grants: list[RememberedRow]
+
+
+class QuestionPart(TypedDict):
+    name: str
+    spans: list[LogSpan]
+
+
+class QuestionDetails(TypedDict):
+    """A question's `text`, or a call to `tool` with its arguments in `parts`, or a request for `grants`."""
+
+    text: list[LogSpan]
+    tool: str | None
+    parts: list[QuestionPart]
+    project: str
+    grants: list[GrantRow]
 
 
 class ActionResult(TypedDict):

@@ -1,6 +1,7 @@
 """An agent's turns and tool calls: from its conversation, or else from its trace."""
 
 import json
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any
 from mur_mcp.page.shapes import AgentStep, Count, StepsAnswer, Unchanged, Words
 from mur_mcp.records.text import inert, on_screen, one_line
 from mur_mcp.runs.logs import Log
-from mur_mcp.runs.store import job_folder
+from mur_mcp.runs.store.records import job_folder, kept_file
 from mur_mcp.runs.supervisor import Supervisor
 
 Json = dict[str, Any]
@@ -20,12 +21,16 @@ _SHOWN_CHARS = 6000
 
 
 async def read_steps(
-    supervisor: Supervisor, run: str, job: int, start: Count | None = None, unless: Words = ""
+    supervisor: Supervisor, run: str, job: int, attempt: Count, start: Count | None = None, unless: Words = ""
 ) -> StepsAnswer | Unchanged:
-    """The steps from `start` on, or the last ones."""
+    """Of those up to the end of `attempt`, the steps from `start` on, or the last ones."""
     record = supervisor.store.run(run)
     log, read = Log(supervisor.store, record, job, "trace"), _of_trace
-    conversation = job_folder(record.folder, job).result.with_name("conversation.jsonl")
+    folder, until = job_folder(record.folder, job), math.inf
+    conversation = folder.result.with_name("conversation.jsonl")
+    for earlier in supervisor.store.earlier_attempts(record.key, job):
+        if earlier.attempt == attempt:
+            conversation, until = kept_file(folder, attempt, conversation), (earlier.ended_at or 0) * 1000
     # The conversation holds what `trace.capture` keeps from a model. An agent CLI has none.
     if supervisor.via == "cli" and conversation.exists():
         log.path, read = conversation, _of_conversation
@@ -34,8 +39,9 @@ async def read_steps(
 
     def page() -> list[AgentStep]:
         with log.open() as file:
+            records = (each for each in _records(file) if each.get("timestamp", 0) <= until)
             steps = islice(
-                enumerate(read(_records(file))), start, None if start is None else start + _STEPS_PER_PAGE
+                enumerate(read(records)), start, None if start is None else start + _STEPS_PER_PAGE
             )
             return [{**step, "index": index} for index, step in deque(steps, _STEPS_PER_PAGE)]
 
@@ -56,7 +62,7 @@ def _of_conversation(records: Iterable[Json]) -> Iterator[AgentStep]:
         text = _clipped(message.get("text", ""))
         if message["role"] == "tool":
             if call := waiting.pop(message.get("tool_call_id", ""), None):
-                yield call | {"state": "failed" if message.get("is_error") else "done", "text": text}
+                yield _ended(call, not message.get("is_error"), message.get("exit_code"), text)
         elif message["role"] == "user":
             yield {"kind": "told", "title": "Message" if turn else "Task", "text": text}
         else:
@@ -72,9 +78,10 @@ def _of_trace(records: Iterable[Json]) -> Iterator[AgentStep]:
                 tokens = f"{event.get('input_tokens', 0):,} tokens in, {event.get('output_tokens', 0):,} out"
                 yield {"kind": "turn", "title": f"Turn {event.get('turn', 0) + 1}", "gist": tokens}
             case "tool_call":
-                state = {"ok": "done", "error": "failed"}.get(event.get("status", ""))
                 call = _call(event["tool_name"], event.get("input", ""))
-                yield call | {"state": state, "text": _clipped(event.get("output", ""))}
+                # An agent CLI does not say how its calls ended.
+                went_well = {"ok": True, "error": False}.get(event.get("status", ""))
+                yield _ended(call, went_well, event.get("exit_code"), _clipped(event.get("output", "")))
             case "inference_retry":
                 yield {"kind": "told", "title": "Retried", "text": _clipped(event.get("reason", ""))}
             case "compaction":
@@ -89,6 +96,11 @@ def _call(tool: str, arguments: object) -> AgentStep:
     }
     gist = one_line(next(iter(shown.values()), ""), 200)
     return {"kind": "call", "title": one_line(tool, 100), "gist": gist, "arguments": shown, "state": "queued"}
+
+
+def _ended(call: AgentStep, went_well: bool | None, exit_code: int | None, text: str) -> AgentStep:
+    state = None if went_well is None else "done" if went_well and not exit_code else "failed"
+    return call | {"state": state, "exit_code": exit_code, "text": text}
 
 
 def _clipped(text: str) -> str:

@@ -3,6 +3,8 @@
 import { refresh } from "./signals.js";
 
 export const address = { path: "#/", params: new URLSearchParams() };
+/** @type {Map<string, {to: string, scrolled: number}>} How each view was when it was left. */
+const left = new Map();
 /** @type {(to: string, replace: boolean) => void} */
 let remember;
 
@@ -14,6 +16,7 @@ export function rememberWith(keeper) {
 /** @param {string} to */
 export function show(to) {
   const [path, ...query] = to.split("?");
+  if (path !== address.path) left.set(address.path, { to: withParams({}), scrolled: window.scrollY });
   Object.assign(address, { path, params: new URLSearchParams(query.join("?")) });
   refresh();
 }
@@ -51,3 +54,20 @@ export function withParams(changes) {
 export function addressOf(run, job) {
   return `#/runs/${encodeURIComponent(run)}${job === undefined ? "" : `/jobs/${job}`}`;
 }
+
+/** @param {string} path Gives its address with the filter that it last had. */
+export function backTo(path) {
+  return left.get(path)?.to ?? path;
+}
+
+/** How far this view was scrolled, if it was left at this very address. */
+export function lastScroll() {
+  const last = left.get(address.path);
+  return last?.to === withParams({}) ? last.scrolled : 0;
+}
+
+/** @type {(run: string) => [string, string][]} */
+export const trailTo = (run) => [
+  ["Runs", "#/"],
+  [run, addressOf(run)],
+];

@@ -47,7 +47,7 @@ export function counted(count, noun) {
   return `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-/** @param {{job: number, name: string | null}} job */
+/** @param {{job: number, name?: string | null}} job */
 export function jobName({ job, name }) {
   return name ?? (job < 0 ? `check ${-job}` : `job ${job}`);
 }
@@ -57,12 +57,10 @@ export function latest(job) {
   return job.attempts[job.attempts.length - 1];
 }
 
-/**
- * @param {AttemptRow | RunRow} timed
- * @param {number} now
- */
-export function timeTaken({ started_at, ended_at }, now) {
-  return started_at ? duration((ended_at ?? now) - started_at) : "";
+/** @param {{seconds?: number}[]} timed */
+export function timeTaken(...timed) {
+  const known = timed.flatMap(({ seconds }) => seconds ?? []);
+  return known.length ? duration(known.reduce((sum, seconds) => sum + seconds)) : "";
 }
 
 /** @param {RunRow} run */

@@ -35,6 +35,8 @@ sendWith(async (request, patient) => {
   if (!response.ok) throw new Failure("refused", answer.error);
   return answer;
 });
+// The page puts each view back where it was, once that has been drawn.
+history.scrollRestoration = "manual";
 rememberWith((to, replace) => history[replace ? "replaceState" : "pushState"](null, "", to));
 window.addEventListener("popstate", () => show(currentAddress()));
 void runPage(currentAddress(), { live: 500, idle: 1000 });

@@ -84,6 +84,14 @@ window.addEventListener("message", ({ source, data }) => {
   if (method === "ui/resource-teardown") teardown.abort();
 });
 
+// A frame may not open a tab.
+document.addEventListener("click", (event) => {
+  const url = event.target instanceof Element && event.target.closest("a[target]")?.getAttribute("href");
+  if (!url) return;
+  event.preventDefault();
+  ask("ui/open-link", { url }, true).catch(() => notify("stopped", `The host did not open ${url}.`));
+});
+
 document.documentElement.dataset.inHost = "";
 const hello = { protocolVersion: "2026-01-26", appInfo: { name: "mur-mcp", version: "1" }, appCapabilities: {} };
 const { hostContext = {}, hostCapabilities = {} } = /** @type {Greeting} */ (await ask("ui/initialize", hello, true));

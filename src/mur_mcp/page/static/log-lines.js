@@ -11,6 +11,16 @@ const DIFF_LINES = [
   [/^-/, "removed"],
 ];
 
+/** @param {string} colour Keeps its hue, at a lightness that can be read on either theme's ground. */
+function readable(colour) {
+  return `light-dark(oklch(from ${colour} min(l, 0.45) c h), oklch(from ${colour} max(l, 0.8) c h))`;
+}
+
+/** @param {LogSpan[]} spans Text in which marks stand for what cannot be seen. */
+export function marked(spans) {
+  return spans.map(({ text, effects }) => (effects ? h("span", { class: effects }, text) : text));
+}
+
 /**
  * Spans split where a match starts or ends, since one may cross a change of colour.
  * @param {LogLine} line
@@ -32,7 +42,10 @@ function pieces(line, text, find) {
     }
     if (!(colour || ground || effects)) return parts;
     // The theme's colours are all as bright as each other, so none can be read on another at full strength.
-    const style = { color: colour ?? "", background: ground ? `color-mix(in srgb, ${ground} 25%, transparent)` : "" };
+    const style = {
+      color: colour ? readable(colour) : "",
+      background: ground ? `color-mix(in srgb, ${ground} 25%, transparent)` : "",
+    };
     return h("span", { class: effects, style }, parts);
   });
 }

@@ -13,6 +13,8 @@ import { refresh } from "./signals.js";
 const MOST_WINDOWS = 4;
 const NEAR_PX = 600;
 const AT_END_PX = 8;
+const SEARCH_AGAIN_MS = 1500;
+const NOT_SEARCHED = { find: "", offsets: [], total: 0, stamp: "", dropped: 0, at: 0 };
 
 /** Follows, scrolls and searches one log. The address holds the search (`find`) and the chosen offset (`at`). */
 class LogPane {
@@ -20,12 +22,11 @@ class LogPane {
   #windows = [];
   /** @type {LogWindow | null} The latest, which knows the file's size. */
   #heard = null;
-  /** @type {SearchAnswer & {find: string, stamp?: string}} */
-  #found = { find: "", offsets: [], total: 0 };
+  /** @type {SearchAnswer & {find: string, at: number}} */
+  #found = NOT_SEARCHED;
   /** @type {number | undefined} */
   #at;
   #mustReveal = false;
-  #searchAgain = false;
   /** @type {HTMLElement | null} */
   #element = null;
   #scrolledTo = 0;
@@ -34,7 +35,7 @@ class LogPane {
   /** @type {{look: string, rows: WeakMap<object, Described>}} */
   #drawn = { look: "", rows: new WeakMap() };
 
-  /** @param {Pick<Requests["log"], "run" | "job" | "what" | "attempt">} name */
+  /** @param {Omit<Requests["search"], "find">} name */
   constructor(name) {
     this.name = name;
     this.following = name.what !== "diff";
@@ -87,7 +88,7 @@ class LogPane {
           drawn: (/** @type {HTMLElement} */ element) => this.#place(element),
         },
         this.#rows(isDiff),
-        heard?.size === 0 && h("p.none", {}, isDiff ? "No changes." : `No ${this.name.what}.`),
+        heard?.size === 0 && h("p.none", {}, isDiff ? "No lines to show." : `No ${this.name.what}.`),
       ),
     );
   }
@@ -108,35 +109,36 @@ class LogPane {
   }
 
   #matches() {
-    const { offsets, total } = this.#found;
+    const { offsets, total, dropped } = this.#found;
     const place = offsets.indexOf(this.#at ?? -1) + 1;
     const limit = total > offsets.length ? ` (steps through the first ${offsets.length.toLocaleString()})` : "";
+    const count = total ? `${place || "–"} of ${total.toLocaleString()}${limit}` : "No match";
     return [
-      h("span.sub", { role: "status" }, total ? `${place || "–"} of ${total.toLocaleString()}${limit}` : "No match"),
+      h("span.sub", { role: "status" }, count, dropped > 0 && " in what is kept"),
       h("button", { "aria-label": "Previous match", onclick: () => this.#step(-1) }, "↑"),
       h("button", { "aria-label": "Next match", onclick: () => this.#step(1) }, "↓"),
     ];
   }
 
-  /** Resolves to whether it searched. A log that grows is searched again only on a step. */
+  /** Resolves to whether it searched for new words. A log that changes is searched again. */
   async #search() {
-    const find = param("find");
-    if (find === this.#found.find && !this.#searchAgain) return false;
-    this.#searchAgain = false;
-    const found = find ? await read("search", { ...this.name, find }) : { offsets: [], total: 0 };
-    this.#found = { ...found, find, stamp: this.#heard?.stamp };
-    return find === param("find");
+    const [find, before] = [param("find"), this.#found];
+    const isNew = find !== before.find;
+    if (!find) this.#found = NOT_SEARCHED;
+    else if (isNew || Date.now() > before.at + SEARCH_AGAIN_MS) {
+      const found = await read("search", { ...this.name, find, unless: isNew ? "" : before.stamp });
+      this.#found = { ...before, ...found, find, at: Date.now() };
+    }
+    return isNew && find === param("find");
   }
 
   /** @param {number} direction */
   #step(direction) {
-    const { offsets, stamp } = this.#found;
+    const { offsets } = this.#found;
     const at = numberParam("at") ?? -1;
     const next = direction > 0 ? offsets.find((offset) => offset > at) : offsets.findLast((offset) => offset < at);
-    this.#searchAgain = stamp !== this.#heard?.stamp;
     const offset = next ?? offsets.at(direction > 0 ? 0 : -1);
-    if (offset === undefined) refresh();
-    else this.#goTo(offset);
+    if (offset !== undefined) this.#goTo(offset);
   }
 
   /** @param {number} offset */
@@ -161,8 +163,9 @@ class LogPane {
     const window = await read("log", { ...this.name, ...where });
     // The person may have scrolled away meanwhile.
     if ("unchanged" in window || wasFollowing !== this.following) return;
+    // When a log loses its middle, the offsets of the windows on show mean something else.
+    this.#windows = window.dropped === this.#heard?.dropped ? arrange(window) : [window];
     this.#heard = window;
-    this.#windows = arrange(window);
     const top = this.#element?.getBoundingClientRect().top ?? 0;
     const line = [...(this.#element?.children ?? [])].find((each) => each.getBoundingClientRect().bottom > top);
     this.#anchor = line ? { line, top: line.getBoundingClientRect().top } : null;
@@ -223,7 +226,7 @@ class LogPane {
   }
 }
 
-/** @param {Pick<Requests["log"], "run" | "job" | "what" | "attempt">} name */
+/** @param {Omit<Requests["search"], "find">} name */
 export function logPanel(name) {
   const pane = new LogPane(name);
   return () => pane.refresh().then(() => () => pane.draw());

@@ -1,10 +1,12 @@
 // The frame around the views: it chooses one by the address, keeps it current, and says when it cannot.
 
-import { closeDialog, dialog } from "./actions.js";
-import { address, go, show } from "./address.js";
+import { address, backTo, go, lastScroll, show } from "./address.js";
+import { closeDialog, dialog, drawSteadily } from "./buttons.js";
+import { changesView } from "./changes-view.js";
 import { compareView } from "./compare-view.js";
 import { h, render } from "./dom.js";
 import { clock } from "./format.js";
+import { grantsView } from "./grants-view.js";
 import { jobView } from "./job-view.js";
 import { keyHelp, obeyKeys } from "./keys.js";
 import { notices } from "./notices.js";
@@ -18,18 +20,19 @@ import { refresh, signals } from "./signals.js";
  * @typedef {() => Promise<Shown>} View Asks the server, and says how to draw its answer.
  * @typedef {object} Shown
  * @property {string} title
- * @property {Circumstances & {run?: RunRow}} answer
+ * @property {Circumstances} answer
  * @property {boolean} live Whether it is likely to change.
  * @property {[string, string][]} trail The name and address of each view above this one.
  * @property {() => import("./dom.js").Child} body
  */
 
 const HIDDEN_SLOWDOWN = 5;
+const SECTIONS = { Runs: "#/", Changes: "#/changes", Grants: "#/grants" };
 const FAILURES = { lost: "Connection lost", locked: "This page is locked", refused: "This cannot be shown" };
 
 const root = /** @type {HTMLElement} */ (document.getElementById("page"));
 /** @type {{path: string, view: View, shown?: Shown, arriving: boolean}} */
-let current = { path: "#/", view: runsView, arriving: false };
+let current = { path: "#/", view: runsView(), arriving: false };
 /** @type {Failure | null} */
 let failure = null;
 let heardAt = 0;
@@ -39,19 +42,22 @@ function viewFor(path) {
   const [, run, job, compare] = /^#\/runs\/([\w.-]+)(?:\/jobs\/(-?\d{1,9})|\/(compare))?$/.exec(path) ?? [];
   if (job) return jobView(run, Number(job));
   if (compare) return compareView(run);
-  return run ? runView(run) : runsView;
+  if (run) return runView(run);
+  return { "#/changes": changesView, "#/grants": grantsView }[path] ?? runsView();
 }
 
 function header() {
   const kind = failure?.kind;
   const link = kind === "lost" ? "Offline" : kind === "locked" ? "Locked" : heardAt ? "Live" : "Connecting";
-  const above = current.shown?.trail ?? (current.path === "#/" ? [] : [["Runs", "#/"]]);
-  const trail = above.map(([name, href]) => h("a", { href }, name));
+  const section = Object.values(SECTIONS).includes(current.path) ? current.path : "#/";
+  const sections = Object.entries(SECTIONS).map(([name, path]) =>
+    h("a", { href: backTo(path), "aria-current": path === section && "page" }, name),
+  );
   return h(
     "header.top",
     {},
     h("a.brand", { href: "#/" }, "mur-mcp"),
-    h("nav.trail", { "aria-label": "Views above this one" }, trail),
+    h("nav.tabs", { "aria-label": "Sections" }, sections),
     h("span.link", { "data-link": link }, link),
   );
 }
@@ -74,18 +80,26 @@ function draw() {
   const { path, shown } = current;
   const nothing = failure ? blank(FAILURES[failure.kind], failure.message) : h("p.none", {}, "Loading…");
   document.title = shown ? `${shown.title} · mur-mcp` : "mur-mcp";
-  render(root, [
+  const above = shown?.trail.map(([name, to]) => h("a", { href: backTo(to) }, name));
+  const content = [
     header(),
     h("div.troubles", { role: "alert" }, shown && trouble(shown.answer)),
-    h("main", { key: path, class: failure && failure.kind !== "refused" && "cut-off" }, shown?.body() ?? nothing),
+    h(
+      "main",
+      { key: path, class: failure && failure.kind !== "refused" && "cut-off" },
+      above?.length ? h("nav.trail", { "aria-label": "Views above this one" }, above) : null,
+      shown?.body() ?? nothing,
+    ),
     keyHelp(),
     notices(),
     dialog(),
-  ]);
+  ];
+  drawSteadily(() => render(root, content));
   if (shown && current.arriving) {
     current.arriving = false;
     // A host's frame must not take the keys from its conversation.
-    if (document.hasFocus()) root.querySelector("h1")?.focus();
+    if (document.hasFocus()) root.querySelector("h1")?.focus({ preventScroll: true });
+    window.scrollTo(0, lastScroll());
   }
 }
 

@@ -1,6 +1,6 @@
 // Pieces that several views use.
 
-import { addressOf, go, param, withParams } from "./address.js";
+import { go, param, withParams } from "./address.js";
 import { h } from "./dom.js";
 import { stateWord } from "./format.js";
 
@@ -15,19 +15,44 @@ export function icon(state) {
   return h("span.icon", { "data-state": state, role: "img", "aria-label": stateWord(state), title: stateWord(state) });
 }
 
+/** @param {string} state */
+export function badge(state) {
+  return h("span.badge", { "data-state": state }, h("span.icon", { "aria-hidden": "true" }), stateWord(state));
+}
+
 /**
- * @param {string} state
- * @param {string} title
- * @param {Child} actions
+ * @param {string} words
+ * @param {Child} [actions]
+ * @param {string} [state]
  */
-export function heading(state, title, actions) {
-  return h(
-    "div.heading",
-    {},
-    h("h1", { tabindex: -1 }, title),
-    h("span.badge", { "data-state": state }, h("span.icon", { "aria-hidden": "true" }), stateWord(state)),
-    h("div.actions", {}, actions),
+export function title(words, actions, state) {
+  return h("div.heading", {}, h("h1", { tabindex: -1 }, words), state && badge(state), h("div.actions", {}, actions));
+}
+
+/**
+ * A link that sets one parameter of the address.
+ * @param {string} name
+ * @param {string} value
+ * @param {Child[]} label
+ */
+export function chip(name, value, ...label) {
+  const href = withParams({ [name]: value, page: null, before: null });
+  return h("a.chip", { key: value, href, "aria-current": value === param(name) && "true" }, label);
+}
+
+/** @param {string} folder It leads to the changes of the project that it is in. */
+export function folderLink(folder) {
+  return h("a", { href: `#/changes?${new URLSearchParams({ project: folder })}` }, h("code", {}, folder));
+}
+
+/** @param {Paging} paging */
+export function pager({ page, pages, first, last, total }) {
+  const turns = { First: 0, Previous: Math.max(0, page - 1), Next: Math.min(pages - 1, page + 1), Last: pages - 1 };
+  const links = Object.entries(turns).map(([label, to]) =>
+    h("a.button", { href: withParams({ page: to || null }), "aria-disabled": String(to === page) }, label),
   );
+  const [from, to, all] = [first, last, total].map((number) => number.toLocaleString());
+  return pages > 1 && pageLinks(h("span", {}, `${from}–${to} of ${all}`), links);
 }
 
 /**
@@ -76,12 +101,6 @@ export function progress(run) {
   return h("span.progress", { "aria-hidden": "true" }, parts);
 }
 
-/** @type {(run: string) => [string, string][]} */
-export const trailTo = (run) => [
-  ["Runs", "#/"],
-  [run, addressOf(run)],
-];
-
 /** @param {Child[]} links */
 export function pageLinks(...links) {
   return h("nav.pages", { "aria-label": "Pages" }, links);
@@ -113,7 +132,7 @@ export function settlement(state, card, ...more) {
  */
 export function tabs(current, choices) {
   const links = Object.entries(choices).map(([tab, name]) => {
-    const href = withParams({ tab, at: null, find: null });
+    const href = withParams({ tab, at: null, find: null, page: null });
     return name && h("a", { href, "aria-current": tab === current && "page" }, name);
   });
   return h("nav.tabs", { "aria-label": "Parts of this view" }, links);
@@ -137,7 +156,13 @@ export function searchBox(label, onkeydown) {
   });
 }
 
-/** @param {{added: number, removed: number}} patch */
-export function lineCounts({ added, removed }) {
-  return h("span.line-counts", {}, h("span.plus", {}, `+${added}`), " ", h("span.minus", {}, `−${removed}`));
+/** @param {FileRow} file */
+export function fileChange({ how, added, removed }) {
+  const counts = added + removed > 0 && [h("span.plus", {}, `+${added}`), " ", h("span.minus", {}, `−${removed}`)];
+  return h("span.file-change", {}, how && h("span.sub", {}, how), how && counts && " ", counts);
+}
+
+/** @param {GrantRow} grant */
+export function grantLine({ kind, value, opens }) {
+  return h("span", {}, h("span.tag", {}, kind), " ", h("code", {}, value), " ", h("span.sub", {}, opens));
 }

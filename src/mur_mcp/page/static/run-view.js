@@ -1,11 +1,24 @@
 // One run: its questions, its jobs on a timeline, and a fleet's budget, channel and changes.
 
-import { questionCard, runActions } from "./actions.js";
-import { addressOf, numberParam, param, withParams } from "./address.js";
-import { changesPanel } from "./changes.js";
+import { runActions, serviceCard } from "./actions.js";
+import { addressOf, go, numberParam, param, withParams } from "./address.js";
+import { changeStrip, changesPanel } from "./changes.js";
 import { h } from "./dom.js";
 import { ago, clock, counted, dollars, duration, isLive, stateWord, timeTaken } from "./format.js";
-import { banner, facts, heading, pageLinks, searchBox, serverTrouble, settlement, tabs, tally } from "./parts.js";
+import {
+  banner,
+  facts,
+  folderLink,
+  pageLinks,
+  pager,
+  searchBox,
+  serverTrouble,
+  settlement,
+  tabs,
+  tally,
+  title,
+} from "./parts.js";
+import { questionList } from "./questions.js";
 import { read } from "./server.js";
 import { timeline } from "./timeline.js";
 
@@ -29,10 +42,10 @@ function overview({ run, now }) {
   return facts([
     ["Run", h("code", {}, run.run_id)],
     ["Started", h("span", { title: new Date(start * 1000).toLocaleString() }, ago(start, now))],
-    ["Time", timeTaken(run, now)],
+    ["Time", timeTaken(run)],
     ["Fleet", run.fleet && `${run.fleet}, ${counted(run.round ?? 0, "round")}`],
     ["Cost", run.cost_usd !== undefined && dollars(run.cost_usd)],
-    ["Folder", run.cwd && h("code", {}, run.cwd)],
+    ["Folder", run.cwd && folderLink(run.cwd)],
     ["Isolation", run.isolation !== "none" && run.isolation],
     ["Branch", run.branch && h("code", {}, run.branch)],
     ["Budget", cap && gauge("Budget left", money, cap, `${dollars(money)} left of ${dollars(cap)}`)],
@@ -47,21 +60,16 @@ function jobCount(run) {
 }
 
 /** @param {RunAnswer} answer */
-function jobList({ run, jobs, page, pages, first, total, now }) {
+function jobList({ run, jobs, paging, now }) {
   const all = { state: "", shownAs: "", count: jobCount(run) };
   const filters = [all, ...tally(run).filter(({ state }) => state !== "abandoned")].map(({ state, shownAs, count }) => {
     const look = { "data-state": shownAs || null, "aria-current": state === param("state") && "true" };
     const label = state ? `${count.toLocaleString()} ${stateWord(shownAs)}` : `All ${count.toLocaleString()}`;
     return h("a.chip", { key: state, href: withParams({ state, page: null }), ...look }, label);
   });
-  const turns = { First: 0, Previous: Math.max(0, page - 1), Next: Math.min(pages - 1, page + 1), Last: pages - 1 };
-  const links = Object.entries(turns).map(([label, to]) =>
-    h("a.button", { href: withParams({ page: to || null }), "aria-disabled": String(to === page) }, label),
-  );
-  const range = [first + 1, first + jobs.length].map((number) => number.toLocaleString()).join("–");
   return [
     h("div.toolbar", {}, h("nav.chips", { "aria-label": "Jobs by state" }, filters), searchBox("Find a job")),
-    pages > 1 && pageLinks(h("span", {}, `${range} of ${total.toLocaleString()}`), links),
+    pager(paging),
     jobs.length ? timeline(run, jobs, now) : h("p.none", {}, all.count ? "No job matches." : "No job has begun."),
   ];
 }
@@ -80,19 +88,24 @@ async function channelPanel(run) {
   ];
 }
 
-/** @param {RunAnswer} answer */
-function summary(answer) {
+/**
+ * @param {RunAnswer} answer
+ * @param {import("./dom.js").Child} questions
+ */
+function summary(answer, questions) {
   const { run } = answer;
   const canCompare = !run.fleet && run.isolation !== "none" && jobCount(run) > 1;
   const compare = canCompare && h("a.button", { href: `${addressOf(run.run_id)}/compare` }, "Compare");
   const unseen = isLive(run) ? (run.counts.blocked ?? 0) - run.questions.length : 0;
   const warnings = run.warnings.map((warning) => h("p", {}, warning));
   return [
-    heading(run.shown_as, run.title, [compare, runActions(run)]),
+    title(run.title, [compare, runActions(run)], run.shown_as),
+    questions,
+    unseen > 0 && banner("blocked", `${counted(unseen, "more job")} waiting for you`),
     overview(answer),
     serverTrouble(run) || (run.settlement && run.state !== "done" && settlement(run.state, run.settlement)),
-    run.questions.map((question) => questionCard(run.run_id, question, answer.may_approve)),
-    unseen > 0 && banner("blocked", `${counted(unseen, "more job")} waiting for you`),
+    answer.services.map((job) => serviceCard(run, job)),
+    answer.changes && changeStrip(answer.changes),
     warnings.length > 0 &&
       h(
         "details.warnings",
@@ -105,7 +118,7 @@ function summary(answer) {
         "": "Rounds",
         channel: "Channel",
         result: run.result !== null && "Result",
-        changes: run.has_diff && "Changes",
+        changes: answer.changes !== null && "Changes",
       }),
   ];
 }
@@ -113,15 +126,23 @@ function summary(answer) {
 /** @type {(run: string) => import("./page.js").View} */
 export const runView = (id) => {
   /** @type {Record<string, import("./parts.js").Panel>} */
-  const panels = { channel: () => channelPanel(id), changes: changesPanel({ run: id, what: "diff" }) };
+  const panels = {
+    channel: () => channelPanel(id),
+    changes: changesPanel({ run: id, job: null, attempt: numberParam("attempt") }),
+  };
+  const loadQuestions = questionList();
   return async () => {
     const tab = param("tab");
     const chosen = { state: param("state"), find: tab ? "" : param("find"), page: numberParam("page") };
     const answer = await read("run", { run: id, ...chosen });
     const { run } = answer;
+    // A filter that no job fits any more, as after a rerun, gives way to all.
+    if (chosen.state === param("state") && chosen.state && !run.counts[chosen.state])
+      go(withParams({ state: null }), true);
+    const questions = await loadQuestions(run.questions, answer);
     const plain = () => (tab === "result" ? h("pre.text", {}, run.result) : jobList(answer));
     const panel = Object.hasOwn(panels, tab) ? await panels[tab]() : plain;
-    const body = () => [summary(answer), h("div", { key: tab }, panel())];
+    const body = () => [summary(answer, questions()), h("div", { key: tab }, panel())];
     return {
       title: `${stateWord(run.shown_as)}: ${run.title}`,
       answer,

@@ -32,32 +32,40 @@ export function isActing() {
 export const read = (op, fields) => send({ op, ...fields }, false);
 
 /**
- * Shows its result, and resolves to its error, if any.
+ * Shows its result, if it has words, and resolves to its error, if any.
  * @param {ActionRequest} request
  */
-export async function attempt(request) {
-  acting = true;
-  redraw();
+export async function tell(request) {
   try {
     const { said, warnings } = /** @type {ActionResult} */ (await send(request, true));
-    notify(warnings.length ? "stopped" : "done", said, ...warnings);
+    if (said) notify(warnings.length ? "stopped" : "done", said, ...warnings);
     return null;
   } catch (error) {
     if (!(error instanceof Failure)) throw error;
     return error.kind === "lost" ? "The connection was lost, so this may or may not have been done." : error.message;
   } finally {
-    acting = false;
     refresh();
   }
 }
 
 /**
- * Shows its result or its error, and resolves to whether it was done.
+ * As `tell`, and no other action starts meanwhile.
+ * @param {ActionRequest} request
+ */
+export function attempt(request) {
+  acting = true;
+  redraw();
+  return tell(request).finally(() => {
+    acting = false;
+    redraw();
+  });
+}
+
+/**
+ * Shows its result or its error.
  * @param {ActionRequest} request
  */
 export async function act(request) {
-  if (acting) return false;
-  const error = await attempt(request);
+  const error = !acting && (await attempt(request));
   if (error) notify("failed", error);
-  return !error;
 }

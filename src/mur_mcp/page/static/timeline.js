@@ -59,7 +59,7 @@ function track(job, axis, now) {
   const bars = job.attempts.map((attempt) => {
     const { started_at, ready_at, shown_as: state } = attempt;
     const end = attempt.ended_at ?? now;
-    const title = `Attempt ${attempt.attempt}: ${state}, ${timeTaken(attempt, now)}`;
+    const title = `Attempt ${attempt.attempt}: ${state}, ${timeTaken(attempt)}`;
     if (!started_at) return null;
     return [
       h("span.bar", { "data-state": state, title, style: axis.box(started_at, ready_at ?? end) }),
@@ -100,8 +100,10 @@ function row(run, job, axis, now) {
     job.service && (attempt.shown_as === "ready" ? "service, ready" : "service"),
     leaders.length > 0 && `after ${leaders.join(", ")}`,
     job.attempts.length > 1 && counted(job.attempts.length, "attempt"),
+    !run.fleet && attempt.changes,
     attempt.flaky && "flaky",
   ];
+  const cost = job.attempts.reduce((sum, { cost_usd }) => sum + (cost_usd ?? 0), 0);
   const memory = attempt.peak_memory_bytes;
   return h(
     "a.row.job",
@@ -124,9 +126,9 @@ function row(run, job, axis, now) {
       ),
     ),
     track(job, axis, now),
-    h("span.figure.time", {}, timeTaken(attempt, now)),
+    h("span.figure.time", {}, timeTaken(...job.attempts)),
     h("span.figure.memory", {}, memory ? bytes(memory) : ""),
-    h("span.figure.cost", {}, attempt.cost_usd ? dollars(attempt.cost_usd) : ""),
+    h("span.figure.cost", {}, cost ? dollars(cost) : ""),
   );
 }
 

@@ -6,7 +6,7 @@ import { icon, pageLinks } from "./parts.js";
 import { read } from "./server.js";
 
 /** @param {AgentStep} step */
-function stepRow({ index, kind, title, gist, text, state, arguments: given = {} }) {
+function stepRow({ index, kind, title, gist, text, state, exit_code, arguments: given = {} }) {
   if (kind !== "call") {
     const line = h("div.line", {}, h("strong", {}, title), h("span.sub", {}, gist));
     return h("li.step", { key: index, class: kind }, line, text && h("p.words", {}, text));
@@ -18,7 +18,14 @@ function stepRow({ index, kind, title, gist, text, state, arguments: given = {} 
     h(
       "details",
       {},
-      h("summary", { "data-row": true }, state && icon(state), h("span.tag", {}, title), h("code", {}, gist)),
+      h(
+        "summary",
+        { "data-row": true },
+        state && icon(state),
+        h("span.tag", {}, title),
+        h("code", {}, gist),
+        exit_code ? h("span.trouble", {}, `exit\u00a0${exit_code}`) : null,
+      ),
       parts.map(([name, value]) => [h("span.sub", {}, name), h("pre.text", {}, value)]),
     ),
   );
