@@ -256,7 +256,7 @@ def _runner_for(capsule: Capsule) -> _Runner:
     if capsule.kind == "command":
         return run_command
     if capsule.agent_cli:
-        from mur_mcp.job.runners.agent_cli.runner import run_agent_cli
+        from mur_mcp.job.agent_cli.runner import run_agent_cli
 
         return run_agent_cli
     if capsule.kind == "agent":

@@ -14,8 +14,8 @@ from mur_mcp.errors import MurError, quoted
 from mur_mcp.job.agent.prompt import capsule_prompt
 from mur_mcp.job.agent.stops import AgentStops
 from mur_mcp.job.commands import advice_on
-from mur_mcp.job.runners.agent_cli.progress import Progress
-from mur_mcp.job.runners.agent_cli.traffic import ModelTraffic
+from mur_mcp.job.agent_cli.progress import Progress
+from mur_mcp.job.agent_cli.traffic import ModelTraffic
 from mur_mcp.job.seam import Noted, Settlement, Stop, Stopped
 from mur_mcp.job.session import Session
 from mur_mcp.models import prices
@@ -139,7 +139,7 @@ async def _drive(
         sandbox.spawn, [model.command, *model.args, *setup.args], split_stderr=True, env=setup.env
     )
     if model.transport == "acp":
-        from mur_mcp.job.runners.agent_cli.acp import AcpClient  # the library is slow to load
+        from mur_mcp.job.agent_cli.acp import AcpClient  # the library is slow to load
 
         client = AcpClient(await spawn(interactive=True), launch, setup, progress)
         ended, status = await client.run(str(sandbox.cwd), errors)

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from mur_mcp.agent_clis.base import CliLaunch, Setup, governing_tool
 from mur_mcp.agent_clis.reports import CliEnding, Json, JsonLines, Reporter, Verdict
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
-from mur_mcp.job.runners.agent_cli.progress import Progress
+from mur_mcp.job.agent_cli.progress import Progress
 from mur_mcp.models.prices import Usage
 from mur_mcp.process.process import Exit, Process
 from mur_mcp.records.logs import OutputLog

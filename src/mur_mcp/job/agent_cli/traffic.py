@@ -16,7 +16,7 @@ from mur_mcp.agent_clis.gemini import GeminiDraft
 from mur_mcp.agent_clis.keys import Service
 from mur_mcp.agent_clis.reports import CliEnding
 from mur_mcp.config.agent_clis import CliModel
-from mur_mcp.job.runners.agent_cli.progress import Progress
+from mur_mcp.job.agent_cli.progress import Progress
 from mur_mcp.models.client import draft_for
 from mur_mcp.models.draft import Draft
 from mur_mcp.models.exchange import FIRST_DELTA, IDLE, Trouble, exchange
