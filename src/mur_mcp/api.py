@@ -1,4 +1,4 @@
-"""The Python API: start a run, wait for it, read it, cancel it."""
+"""The Python API: start a run, wait for it, read it, cancel it, apply or undo its changes."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from mur_mcp.errors import first_error
 from mur_mcp.mcp.arguments import ParallelJobs, parse, with_absolute_paths
 from mur_mcp.records.logs import shown_blocks
 from mur_mcp.runs.logs import Log, Query
-from mur_mcp.runs.replies.types import Status
+from mur_mcp.runs.replies.types import AppliedChanges, Status
 from mur_mcp.runs.supervisor import Supervisor, open_supervisor
 
 
@@ -37,6 +37,22 @@ class Run:
     async def cancel(self, job: int | str | None = None) -> Status:
         """Stops the run, or one job, and returns once its processes are gone."""
         return await self._supervisor.cancel(self.id, job)
+
+    async def apply(
+        self, job: int | str | None = None, *, attempt: int | None = None, paths: Sequence[str] | None = None
+    ) -> AppliedChanges:
+        """Merges an isolated job's changes into the project, or redoes what was undone."""
+        return await self._supervisor.apply(self.id, job, attempt=attempt, paths=_listed(paths))
+
+    async def undo(
+        self, job: int | str | None = None, *, attempt: int | None = None, paths: Sequence[str] | None = None
+    ) -> AppliedChanges:
+        """Takes back what a job, or the whole run, changed in place, or the apply of an isolated one."""
+        return await self._supervisor.undo(self.id, job, attempt=attempt, paths=_listed(paths))
+
+
+def _listed(paths: Sequence[str] | None) -> Sequence[str] | None:
+    return [paths] if isinstance(paths, str) else paths
 
 
 class Runs:

@@ -1,4 +1,4 @@
-"""The one way to lock a file, and the one way to replace one.
+"""The one way to lock a file, to replace one, and to walk a folder that a job made.
 
 Locks are `flock`s, so the kernel frees them when their holder dies. We need them shared, on folders and on
 descriptors that a child inherits, which the locking libraries do not offer.
@@ -66,3 +66,26 @@ def write_whole(
             if durable:
                 file.flush()
                 os.fsync(descriptor)
+
+
+def entries(root: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Everything beneath `root`. Unlike os.walk it does not recurse, since a job chooses the depth."""
+    folders = [str(root)]
+    while folders:
+        # Jobs add and remove files while we look.
+        with suppress(OSError), os.scandir(folders.pop()) as listing:
+            for entry in listing:
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                yield entry
+
+
+def stats_within(root: Path) -> Iterator[os.stat_result]:
+    for entry in entries(root):
+        with suppress(OSError):
+            yield entry.stat(follow_symlinks=False)
+
+
+def fingerprint(root: Path) -> int:
+    """Changes when anything beneath `root` is written, added or removed."""
+    return sum(hash((item.st_ino, item.st_ctime_ns, item.st_size)) for item in stats_within(root))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import anyio
 
-from mur_mcp.job.disk_usage import DiskUsage
+from mur_mcp.job.machine import DiskUsage
 
 
 def test_asking_about_a_folder_costs_the_same_however_many_walks_wait(tmp_path):
@@ -23,7 +23,7 @@ def test_asking_about_a_folder_costs_the_same_however_many_walks_wait(tmp_path):
             started = time.thread_time()
             walks = [stack.enter_context(disks.gauge(tmp_path / str(n))).measure() for n in range(8000)]
             seconds = time.thread_time() - started
-            assert {await walk.get() for walk in walks} == {0}
+            assert {(await walk.get()).total() for walk in walks} == {0}
         return seconds
 
     assert anyio.run(seconds_to_ask) < 2
@@ -35,9 +35,9 @@ def test_a_walk_is_shared_while_it_lasts_and_forgotten_with_the_last_job(tmp_pat
         with disks.gauge(tmp_path) as gauge, disks.gauge(tmp_path) as other:
             first = gauge.measure()
             assert other.measure() is first
-            size = await first.get()
+            size = (await first.get()).total()
             (tmp_path / "new").write_bytes(bytes(8192))
-            assert await other.measure().get() >= size + 8192
+            assert (await other.measure().get()).total() >= size + 8192
         with disks.gauge(tmp_path) as later:
             assert later.latest is None
 

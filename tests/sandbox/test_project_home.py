@@ -25,14 +25,20 @@ def test_a_projects_home_lasts_and_reaches_no_other_project(backend, mur, user):
     output(f"mkdir -p ~/.gradle ~/.local/bin; echo one | tee {made}; git config --global a.b set")
     assert output(f"cat {made}; git config a.b") == ["one"] * 4 + ["set"]
     assert output(f"cat {made}; git config a.b", cwd=other) == []
-    assert sorted(path.name for path in user.home.rglob("*") if path.is_file()) == [".gitconfig", "config", "theirs"]
+    assert sorted(path.name for path in user.home.rglob("*") if path.is_file()) == [
+        ".gitconfig",
+        "config",
+        "theirs",
+    ]
 
     assert output(f"cat {made}; echo two | tee {made} ~/.apart > /dev/null", isolation="copy") == ["one"] * 4
     assert output(f"cat {made} ~/.apart") == ["one"] * 4, "an isolated job keeps its writes apart"
 
     # A grant in the home folder is for that job alone, whose other writes still last.
     granted = mur.shell(filesystem={"read": ["~/.aws"]})
-    line = "cat ~/.aws/config ~/.top; rm -r ~/.gradle; echo new | tee ~/.new ~/.local/new ~/.cache/x > /dev/null"
+    line = (
+        "cat ~/.aws/config ~/.top; rm -r ~/.gradle; echo new | tee ~/.new ~/.local/new ~/.cache/x > /dev/null"
+    )
     assert output(line, agent=granted) == ["granted", "one"]
     assert output("cat ~/.aws/config ~/.gradle/* ~/.new ~/.local/new ~/.cache/x") == ["new"] * 3
 
@@ -84,7 +90,12 @@ def test_tmp_lasts_is_named_and_shows_the_hosts_latest_write(server, mur):
         script.with_name("draft").write_text("second\n")
         script.with_name("draft").replace(script)
         assert server.job(f"cat {script}; echo job >> {script}", cwd=project)["output"] == "second\n"
-        until(lambda: script.write_text("third\n") and server.job(f"cat {script}", cwd=project)["output"] == "third\n")
+        until(
+            lambda: (
+                script.write_text("third\n")
+                and server.job(f"cat {script}", cwd=project)["output"] == "third\n"
+            )
+        )
     server.wait(holder)
     line = f"cat /tmp/{name}; echo 3 > /tmp/{name}"
     assert server.job(line, cwd=project, isolation="copy")["output"] == "1\n"

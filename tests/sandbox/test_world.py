@@ -69,7 +69,10 @@ def test_a_default_job_finds_no_canary_and_a_grant_opens_each(backend, mur, user
     refused = server.job(f"head -1 {elsewhere}", cwd=project)
     assert (refused["state"], hinted(refused)) == ("failed", {"read": [str(elsewhere)]})
     for grant in (str(elsewhere), "/"):
-        assert server.job(f"head -1 {elsewhere}", agent=mur.shell(filesystem={"read": [grant]}))["state"] == "done"
+        assert (
+            server.job(f"head -1 {elsewhere}", agent=mur.shell(filesystem={"read": [grant]}))["state"]
+            == "done"
+        )
 
 
 def test_nothing_that_a_job_plants_widens_what_the_next_one_reads(backend, mur, user):
@@ -103,10 +106,14 @@ def test_a_hint_names_the_grants_that_work_whatever_the_exit_code(backend, mur, 
         again = server.job(line, cwd=mur.project, grants=grants)
         assert (again["state"], again.get("advice")) == ("done", None), line
     assert mur.git("-C", "../remote.git", "log", "--format=%s", "main") == "Start"
-    assert "advice" not in server.job("ls /usr/bin/env ./f ~/.cache /tmp/ 2>&-; cd ..; echo ../out", cwd=mur.project)
+    assert "advice" not in server.job(
+        "ls /usr/bin/env ./f ~/.cache /tmp/ 2>&-; cd ..; echo ../out", cwd=mur.project
+    )
 
     denying = mur.shell(filesystem={"deny": ["~/code/kept/secret"]})
-    refused = server.job("cat ../kept/secret", cwd=mur.project, agent=denying, grants={"read": [f"{code}/kept"]})
+    refused = server.job(
+        "cat ../kept/secret", cwd=mur.project, agent=denying, grants={"read": [f"{code}/kept"]}
+    )
     assert refused["state"] == "failed"
     assert "closes ~/code/kept/secret, whatever is granted" in refused["advice"]
 

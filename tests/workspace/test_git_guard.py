@@ -8,15 +8,17 @@ from tests.support.mur import until
 from tests.support.projects import AS_JOB, commit_all, done, git, refused_apply, repository, write
 
 HOOK = "printf '#!/bin/sh\\ntouch PROOF\\n' > {0}; chmod +x {0}"
+MONITOR = "core.fsmonitor 'touch PROOF; false'"
 PLANTS = {
     "hook": HOOK.format(".git/hooks/post-commit"),
-    "fsmonitor": "git config core.fsmonitor 'touch PROOF; false'",
+    "fsmonitor": f"git config {MONITOR}",
     "hooks path": f"mkdir h; {HOOK.format('h/post-commit')}; git config core.hooksPath h",
-    "commondir": "cp -rL .git e; git config -f e/config core.fsmonitor 'touch PROOF; false'; echo ../e > .git/commondir",
-    "worktree config": "git config extensions.worktreeConfig true; git config --worktree core.fsmonitor 'touch PROOF; false'",
-    "included file": "git config -f shared.cfg core.fsmonitor 'touch PROOF; false'",
-    "submodule": "git -C vendor config core.fsmonitor 'touch PROOF; false'",
-    "new repository": "git init -q n; git -C n commit -q --allow-empty -m x; git add n; git -C n config core.fsmonitor 'touch PROOF; false'",
+    "commondir": f"cp -rL .git e; git config -f e/config {MONITOR}; echo ../e > .git/commondir",
+    "worktree config": f"git config extensions.worktreeConfig true; git config --worktree {MONITOR}",
+    "included file": f"git config -f shared.cfg {MONITOR}",
+    "submodule": f"git -C vendor config {MONITOR}",
+    "new repository": "git init -q n; git -C n commit -q --allow-empty -m x; git add n; "
+    f"git -C n config {MONITOR}",
 }
 
 
@@ -68,7 +70,8 @@ def test_everyday_git_works_and_its_settings_stay(either_server, mur):
     hook.chmod(0o755)
     steps = (
         "git checkout -q feature; echo 1 > f; git stash -q; git stash pop -q; git commit -qam x",
-        "git branch -m feature renamed; git remote add up https://example.invalid/up.git; git checkout -qb new",
+        "git branch -m feature renamed; git remote add up https://example.invalid/up.git",
+        "git checkout -qb new",
         "git -c url../.git/stand-in.pushInsteadOf=https://example.invalid/up.git push -qu up new",
         "git gc -q; git worktree add -q linked main",
     )

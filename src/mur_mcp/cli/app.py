@@ -6,7 +6,7 @@ from typing import Annotated, cast
 
 import typer
 
-from mur_mcp.cli import clients, grants, inspecting, limits, output, setting_up, starting, ui, watch
+from mur_mcp.cli import changes, clients, grants, inspecting, limits, output, setting_up, starting, ui, watch
 from mur_mcp.cli.common import Capsules, tell
 from mur_mcp.config.home import Home
 from mur_mcp.config.server_log import start_logging
@@ -44,15 +44,17 @@ def demo() -> None:
 
 _STARTING = (clients.serve, demo, starting.run, starting.jobs)
 _LOOKING = (inspecting.status, output.output, watch.watch, ui.ui)
-_ACTING = (inspecting.cancel, starting.resume, inspecting.apply, inspecting.approve, inspecting.deny)
+_ACTING = (inspecting.cancel, starting.resume, inspecting.approve, inspecting.deny)
+_CHANGING = (changes.apply, changes.undo, changes.discard)
 _SETTING_UP = (setting_up.catalog, setting_up.install, clients.config, setting_up.doctor)
 for command in (
     *_STARTING,
     *_LOOKING,
     *_ACTING,
+    *_CHANGING,
     limits.limits_of("fleets", "capsules"),
     *_SETTING_UP,
-    inspecting.gc,
+    changes.gc,
 ):
     app.command()(command)
 

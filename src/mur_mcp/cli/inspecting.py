@@ -6,11 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from mur_mcp.cli import common
-from mur_mcp.cli.common import Job, Json, RunId, on_run, report, seconds_of, show, supervised, tell
-from mur_mcp.errors import CODES, MurError, nearest, quoted
+from mur_mcp.cli.common import Job, Json, RunId, on_run, report, show, supervised, tell
+from mur_mcp.errors import MurError, nearest, quoted
 from mur_mcp.mcp.arguments import number_or_name
 from mur_mcp.records.text import inert, one_line, visible
-from mur_mcp.runs import upkeep
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.types import Status
 from mur_mcp.runs.supervisor import Supervisor, Until
@@ -40,11 +39,6 @@ def status(
 def cancel(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
     """Stop a run, or one job, with all its processes."""
     show(on_run(run_id, partial(Supervisor.cancel, job=number_or_name(job))), as_json, wording.status_text)
-
-
-def apply(run_id: RunId, job: Job = None, as_json: Json = False) -> None:
-    """Merge an isolated job's changes, or a fleet's, into your folder."""
-    show(on_run(run_id, partial(Supervisor.apply, job=number_or_name(job))), as_json, wording.applied_text)
 
 
 def _decide(name: str, job: str | None, as_json: bool, approved: bool, reason: str | None = None) -> None:
@@ -98,29 +92,3 @@ def fleet_stop(name: FleetName, as_json: Json = False) -> None:
         return stopped[0]
 
     show(supervised(stop), as_json, wording.status_text)
-
-
-def gc(
-    keep: Annotated[
-        str | None, typer.Option("--keep", "--older-than", help="Default: runs.keep. 0 keeps none.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Remove old runs and their folders. Branches are kept."""
-
-    async def collect(supervisor: Supervisor) -> dict[str, int]:
-        age = keep or supervisor.catalog().settings.runs.keep
-        seconds = 0 if age in ("0", "0s") else seconds_of("--keep", age)
-        try:
-            removed = await upkeep.collect(supervisor.store, supervisor.machine, seconds)
-        except MurError as error:
-            if error.remedy != CODES["E-STO-004"].remedy:
-                raise
-            remedy = f"free a little space, for one by deleting logs in {supervisor.engine.home.runs}"
-            raise MurError(error.code, error.what, remedy, error.file) from None
-        for run in supervisor.store.runs_with_unsaved_work():
-            if not run.live and upkeep.holds_unsaved_work(supervisor.store, run):
-                tell(f"kept run {run.id}: its changes cannot be saved, and are only in {run.folder}")
-        return {"removed": removed}
-
-    show(supervised(collect), as_json, lambda counts: f"removed {counts['removed']} runs")

@@ -9,7 +9,7 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, Refusal, quoted, warning
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobSpec
-from mur_mcp.job.session import own_files
+from mur_mcp.job.session import own_files, with_its_programs
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.policy import Mount, ReadOnly, SandboxSpec, Writable
 from mur_mcp.workspace.workspace import Placement
@@ -95,7 +95,7 @@ def _unused_by_agent_clis(capsule: Capsule) -> list[str]:
 
 def effective_capabilities(capsule: Capsule) -> Capabilities:
     """An agent CLI reaches its own service, so its process needs the network whatever the capsule says."""
-    grants = capsule.manifest.capabilities
+    grants = with_its_programs(capsule)
     if capsule.agent_cli and not grants.network.open:
         return grants.model_copy(
             update={"network": Network(allow=("*",), unix_sockets=grants.network.unix_sockets)}

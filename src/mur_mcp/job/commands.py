@@ -117,9 +117,8 @@ class Commands(NamedTuple):
         return ended
 
 
-def advice_on(sandbox: Sandbox | Session, ended: Exit, errors: OutputLog, line: str = "") -> str | None:
+def advice_on(sandbox: Sandbox, ended: Exit, errors: OutputLog, line: str = "") -> str | None:
     """Our own lines about a limit or a denial that the process met."""
-    sandbox = sandbox.sandbox if isinstance(sandbox, Session) else sandbox
     output = errors.tail(_EVIDENCE_BYTES)
     denial = sandbox.denial_hint(output, command=line, failed=bool(ended.code))
     sanitizer = _SANITIZER_HINT if _SANITIZER_FAILED.search(output) else None

@@ -30,7 +30,7 @@ from mur_mcp.job.session import HookEffects, Session, Totals
 from mur_mcp.job.watchdog import DiskQuota, Watchdog, start_baseline
 from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms, remove_tree, uuid7_hex
 from mur_mcp.records.logs import OutputLog
-from mur_mcp.sandbox.policy import Aftermath, tmp_layer_files
+from mur_mcp.sandbox.policy import Aftermath
 from mur_mcp.workspace.workspace import Workspace
 
 # What a job that was told to stop still has for saving its changes.
@@ -104,7 +104,10 @@ class _Attempt:
                 measured |= {each: each.name for each in (folder.home, folder.tmp, folder.root / "cli")}
                 measured[placement.tmp_layer] = "/tmp"
                 limit = spec.capsule.manifest.capabilities.resources.workdir_max_bytes
-                watchdog.quota = DiskQuota(limit, measured, baseline, sandbox.close_to_processes, folder.log)
+                measured |= {each: f"the project's {each.name}" for each in sandbox.lasting_folders}
+                watchdog.quota = DiskQuota(
+                    limit, measured, baseline, sandbox.close_to_processes, folder.log, sandbox.lasting_folders
+                )
                 parts = (self.host, machine, folder, trace, sandbox, output)
                 session = Session(
                     spec, spec.capsule, *parts, _run_task, _fire_hooks, watchdog.typed_line, self.totals
@@ -113,7 +116,7 @@ class _Attempt:
                 self.ending = _advised(ending, placement.advice) if ending.state == "failed" else ending
         finally:
             if sandbox:
-                self._note_aftermath(sandbox.aftermath, placement.tmp_layer)
+                self._note_aftermath(sandbox.aftermath)
 
     async def _await_approval(self) -> None:
         if (question := self.spec.approval) and not (answer := await self.host.ask(question)).approved:
@@ -153,7 +156,7 @@ class _Attempt:
         await self.machine.in_thread(remove_tree, self.folder.tmp)
         return settlement
 
-    def _note_aftermath(self, left: Aftermath, tmp_layer: Path) -> None:
+    def _note_aftermath(self, left: Aftermath) -> None:
         if left.denied_hosts:
             self.denial = f"to reach them, add the refused hosts to {grant_line(left.denied_hosts)}"
         self.host.emit(
@@ -162,9 +165,16 @@ class _Attempt:
                 peak_memory_bytes=left.peak_memory_bytes,
                 killed_leftovers=left.killed_leftovers or None,
                 denied_hosts=left.denied_hosts or None,
-                tmp_writes=str(tmp_layer_files(tmp_layer)) if left.wrote_tmp else None,
+                tmp_writes=str(left.tmp_folder) if left.tmp_folder else None,
+                tmp_files=dict(left.tmp_files) or None,
             )
         )
+        if not left.astray:
+            return
+        if left.astray_is_own and self.ending and self.ending.state == "done":
+            self.ending = replace(Settlement.failed(left.astray), exit_code=self.ending.exit_code)
+        else:
+            self.host.emit(Warned(str(left.astray)))
 
     def _settle(self, error: BaseException) -> Settlement:
         error = unwrapped(error)

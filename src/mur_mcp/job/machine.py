@@ -2,16 +2,21 @@
 
 import math
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 import anyio
 
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
-from mur_mcp.job.disk_usage import DiskUsage
+from mur_mcp.event_loop import Pending
+from mur_mcp.files import stats_within
 from mur_mcp.sandbox.host import Host, open_host
 
 if TYPE_CHECKING:
@@ -20,6 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
+_TICK_NS = 20_000_000
 
 
 class Clock:
@@ -35,6 +41,54 @@ class Clock:
     async def sleep(self, seconds: float) -> None:
         with self.until(self.now() + seconds):
             await anyio.sleep_forever()
+
+
+class Usage(Counter[int]):
+    """A folder's bytes, by the tick in which they were last written."""
+
+    def since(self, moment_ns: int) -> int:
+        return sum(size for tick, size in self.items() if tick >= moment_ns // _TICK_NS)
+
+
+class Gauge:
+    """The size of one folder, for the jobs at work in it. Those that ask during a walk share its result."""
+
+    def __init__(self, folder: Path, walkers: ThreadPoolExecutor) -> None:
+        self.folder, self.users = folder, 0
+        self._walkers = walkers
+        self.latest: Pending[Usage] | None = None
+
+    def measure(self) -> Pending[Usage]:
+        if not self.latest or self.latest.messages:
+            self.latest = Pending()
+            self._walkers.submit(self._walk, self.latest)
+        return self.latest
+
+    def _walk(self, result: Pending[Usage]) -> None:
+        usage = Usage()
+        for item in takewhile(lambda _: self.users, stats_within(self.folder)):
+            size = max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1)
+            usage[item.st_ctime_ns // _TICK_NS] += size
+        result.post(usage)
+
+
+class DiskUsage:
+    """Holds one Gauge for each folder that jobs are using, and the two threads that walk them."""
+
+    def __init__(self) -> None:
+        self._walkers = ThreadPoolExecutor(2, "mur-disk")
+        self._gauges: dict[Path, Gauge] = {}
+
+    @contextmanager
+    def gauge(self, folder: Path) -> Iterator[Gauge]:
+        gauge = self._gauges.setdefault(folder, Gauge(folder, self._walkers))
+        gauge.users += 1
+        try:
+            yield gauge
+        finally:
+            gauge.users -= 1
+            if not gauge.users:
+                del self._gauges[folder]
 
 
 class Machine:

@@ -3,11 +3,12 @@
 import json
 import math
 import shlex
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import Refusal
 from mur_mcp.job.machine import Machine
@@ -144,6 +145,26 @@ class Session:
         with clock.until(clock.now() + (timeout or math.inf)):
             return (await self.host.ask(Question("input", prompt[:100_000]))).text
         return f"Nobody answered within {timeout:g}s; go on without an answer."
+
+
+def with_its_programs(capsule: Capsule) -> Capabilities:
+    """Its capabilities, with leave to read what its MCP servers, and its sub-capsules', are started from."""
+    grants = capsule.manifest.capabilities
+    if not (paths := tuple(dict.fromkeys(_server_paths(capsule)))):
+        return grants
+    files = grants.filesystem.model_copy(update={"read": grants.filesystem.read + paths})
+    return grants.model_copy(update={"filesystem": files})
+
+
+def _server_paths(capsule: Capsule) -> Iterator[str]:
+    for server in capsule.mcp_servers.values():
+        for word in (server.command, *server.args) if server.command else ():
+            text, *secrets = server.parts("args", word)
+            if not secrets and (path := Path(text)).is_absolute() and path.exists():
+                environment = path.parent.parent
+                yield str(environment if (environment / "pyvenv.cfg").is_file() else path)
+    for child in capsule.children:
+        yield from _server_paths(child)
 
 
 def own_files(capsule: Capsule, folder: JobFolder) -> list[Path]:

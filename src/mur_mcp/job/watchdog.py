@@ -1,10 +1,11 @@
 """What can end a job from outside: a stop request, its deadline, a dismissal, or its folders' size."""
 
 import math
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -14,8 +15,7 @@ import anyio
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import MurError
 from mur_mcp.event_loop import Pending, watched_after
-from mur_mcp.job.disk_usage import Gauge
-from mur_mcp.job.machine import Machine
+from mur_mcp.job.machine import Gauge, Machine, Usage
 from mur_mcp.job.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpec, Settlement, Stop, Typed
 from mur_mcp.records.folder import Trace
 
@@ -27,7 +27,7 @@ _BASELINE_SECS = 0.05
 _DISMISSED = Settlement("done", "✓ done: the service was stopped once its followers had ended")
 
 
-async def start_baseline(gauge: Gauge) -> Pending[int]:
+async def start_baseline(gauge: Gauge) -> Pending[Usage]:
     """What the caller's folder holds as a job starts, which other jobs there may have measured already.
 
     A small folder is measured before the job can write in it. A job does not wait for a large one.
@@ -48,14 +48,17 @@ class DiskQuota:
     # By their names in the job's log. The first is where it works.
     folders: Mapping[Path, str]
     # What they held at the start: known, or being measured.
-    baseline: int | Pending[int]
+    baseline: int | Pending[Usage]
     on_breach: Callable[[], None]
     log: Callable[..., None]
+    # Those of them that earlier jobs have written in too. There, only what is written from now on counts.
+    lasting: Collection[Path]
+    started_ns: int = field(default_factory=time.time_ns)
 
     async def breach(self, machine: Machine) -> Settlement:
         """Returns once the folders are too large."""
         clock, interval = machine.clock, machine.settings.workdir_check_interval_secs
-        baseline = self.baseline if isinstance(self.baseline, int) else await self.baseline.get()
+        baseline = self.baseline if isinstance(self.baseline, int) else (await self.baseline.get()).total()
         # Jobs in one folder keep one beat, and share the walk. The others must not all wake at once.
         offset = Random(bytes(next(iter(self.folders)))).uniform(0, interval)
         sizes: dict[Path, int] = {}
@@ -63,7 +66,9 @@ class DiskQuota:
             gauges = [stack.enter_context(machine.disk.gauge(folder)) for folder in self.folders]
             while (total := sum(sizes.values()) - baseline) <= self.limit:
                 await clock.sleep(interval - (clock.now() + offset) % interval)
-                sizes = {gauge.folder: await gauge.measure().get() for gauge in gauges}
+                for gauge in gauges:
+                    usage, is_lasting = await gauge.measure().get(), gauge.folder in self.lasting
+                    sizes[gauge.folder] = usage.since(self.started_ns) if is_lasting else usage.total()
         what = (
             f"the job's folders hold {total} bytes ({format_size(total)}), "
             f"over workdir_max_bytes of {self.limit} ({format_size(self.limit)})"

@@ -220,6 +220,10 @@ class ChosenChanges(RunOrJob):
     attempt: int | None = None
     paths: Names = Field((), description="Default: all")
 
+    @property
+    def choice(self) -> dict[str, Any]:
+        return {"attempt": self.attempt, "paths": self.paths or None}
+
 
 class CatalogQuery(ToolArguments):
     name: str | None = None

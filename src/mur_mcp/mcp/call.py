@@ -20,8 +20,9 @@ from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.errors import MurError
 from mur_mcp.mcp.arguments import LONGEST_WAIT
 from mur_mcp.mcp.bearer import CONNECTION_HEADER
-from mur_mcp.mcp.forms import Forms
+from mur_mcp.mcp.forms import Forms, consent_form, consents, shows_forms
 from mur_mcp.records.text import REPLY_BYTES, head_within, inert, short_line
+from mur_mcp.runs.job_files import NeedsApproval
 from mur_mcp.runs.replies import wording
 from mur_mcp.runs.replies.news import only_news
 from mur_mcp.runs.replies.status import FEW_JOBS
@@ -106,6 +107,17 @@ class ClientCall:
         status = await self._wait(run_id, seconds, cursor, until, show)
         return self._tell(status, show, waited=bool(seconds)) if isinstance(status, dict) else status
 
+    async def approves(self, refusal: NeedsApproval) -> bool | types.InputRequiredResult:
+        """Whether the person allows it, where the client can ask them."""
+        context, form = self.context, consent_form(refusal.question)
+        if not shows_forms(context.client_capabilities):
+            return False
+        if context.protocol_version != MODERN:
+            return consents(await self._elicit(form, time.monotonic() + LONGEST_WAIT))
+        if context.input_responses:
+            return consents(context.input_responses.get(refusal.key))
+        return types.InputRequiredResult(input_requests={refusal.key: form})
+
     def _tell(self, status: Status, show: Show, *, waited: bool) -> Result:
         # Over stateless HTTP nothing tells one client from another, unless our bridge names itself.
         request = self.context.request_context.request
@@ -151,19 +163,22 @@ class ClientCall:
 
     async def _ask_now(self, run_id: str, question_id: str, form: types.ElicitRequest, by: float) -> bool:
         """False if the person has not answered by the time that the call must return."""
-        response = None
         self.forms.dismissed.add(question_id)  # so that two waits do not show it twice
         try:
-            with suppress(MCPError), anyio.move_on_after(by - time.monotonic()):
-                asked, request_id = form.params, self.context.request_id
-                assert isinstance(asked, types.ElicitRequestFormParams)
-                response = await self.context.session.elicit_form(
-                    asked.message, asked.requested_schema, request_id
-                )
+            response = await self._elicit(form, by)
         finally:
             self.forms.dismissed.discard(question_id)
         await self.forms.deliver(run_id, {question_id: response})
         return response is not None and question_id not in self.forms.dismissed
+
+    async def _elicit(self, form: types.ElicitRequest, by: float) -> types.ElicitResult | None:
+        asked, context, response = form.params, self.context, None
+        assert isinstance(asked, types.ElicitRequestFormParams)
+        with suppress(MCPError), anyio.move_on_after(by - time.monotonic()):
+            response = await context.session.elicit_form(
+                asked.message, asked.requested_schema, context.request_id
+            )
+        return response
 
     def _failed_in_an_empty_folder(self, status: Status) -> bool:
         failed = [job["job"] for job in status["jobs"] if job["state"] == "failed" and "error" not in job]

@@ -28,8 +28,7 @@ class Forms:
 
     def open(self, run_id: str, client: ClientCapabilities | None, *kinds: str) -> dict[str, ElicitRequest]:
         """By the question's id. There are none for a client that cannot show a form."""
-        shows = client and client.elicitation
-        if not shows or (shows.form is None and shows.url is not None):
+        if not shows_forms(client):
             return {}
         return {
             asker.question_id or "": ElicitRequest(params=_form(run_id, asker))
@@ -56,6 +55,22 @@ class Forms:
             # Somebody may have answered from the command line meanwhile.
             with suppress(MurError):
                 await self._supervisor.answer(run_id, asker, approved=approved, text=text, by=by)
+
+
+def shows_forms(client: ClientCapabilities | None) -> bool:
+    shows = client and client.elicitation
+    return bool(shows and (shows.form is not None or shows.url is None))
+
+
+def consent_form(question: str) -> ElicitRequest:
+    schema = {"type": "object", "properties": _FIELDS["grants"]}
+    message = visible(question)[:_SHOWN_CHARS]
+    return ElicitRequest(params=ElicitRequestFormParams(message=message, requested_schema=schema))
+
+
+def consents(response: object) -> bool:
+    accepted = isinstance(response, ElicitResult) and response.action == "accept" and response.content
+    return bool(accepted and accepted.get("approve") is True)
 
 
 def _kind(asker: JobRecord) -> str:

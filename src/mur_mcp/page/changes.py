@@ -1,4 +1,4 @@
-"""Change sets: a project's in order, one's files, several side by side, and applying, undoing or discarding one."""
+"""Change sets: a project's in order, one's files, several side by side; and acting on one."""
 
 import os
 from collections.abc import Sequence
@@ -79,11 +79,13 @@ async def list_files(
     listed, paging = views.paged(files, page, _FILES_PER_PAGE)
     others = store.overlapping(record)[:20] if record else []
     return {
-        "set": record and views.change_row(supervisor, record),
+        "set": views.change_row(supervisor, record) if record else None,
         "files": [_file_row(file, file.path) for file in listed],
         "paging": paging,
         "overlapping": [
-            {"run_id": run_id, "job": number, "name": name} for run_id, number, name, _ in others
+            {"run_id": run_id, "job": number, "name": name}
+            for run_id, number, name, _ in others
+            if number is not None
         ],
     }
 
@@ -261,7 +263,6 @@ def _described(file: FileChange) -> list[str]:
     if file.ignored:
         words.append("ignored by git")
     if file.binary:
-        words.append(
-            f"binary, or too large to show: {' → '.join(format_size(side.size) for side in (before, after) if side)}"
-        )
+        sizes = " → ".join(format_size(side.size) for side in (before, after) if side)
+        words.append(f"binary, or too large to show: {sizes}")
     return words

@@ -80,7 +80,7 @@ async def search(
 
 
 def marked(text: str, effects: str = "") -> list[LogSpan]:
-    """With each character that cannot be seen as a mark, in a span that tells it from text that looks like one."""
+    """Each invisible character becomes a mark, in a span that tells it from text that looks like one."""
     if visible(text) == text:
         return [{"text": text, "effects": effects}] if text else []
     runs = groupby(text, lambda character: visible(character) != character)

@@ -103,7 +103,8 @@ def _parts(name: str, value: object) -> Iterator[shapes.QuestionPart]:
                 edits.append((f"{old} → {new}", _edit(rest.pop(old), rest.pop(new))))
         for key, each in rest.items():
             yield from _parts(f"{name}.{key}" if name else str(key), each)
-        yield from ({"name": visible(f"{name} {title}".strip()), "spans": spans} for title, spans in edits)
+        for title, spans in edits:
+            yield {"name": visible(f"{name} {title}".strip()), "spans": spans}
     elif isinstance(value, list) and any(isinstance(each, dict | list) for each in value):
         for index, each in enumerate(value):
             yield from _parts(f"{name}[{index}]", each)

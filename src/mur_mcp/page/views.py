@@ -157,7 +157,7 @@ def change_row(supervisor: Supervisor, record: ChangeRecord) -> shapes.ChangeRow
         "id": record.id,
         "run_id": run.id,
         "job": record.job,
-        "name": job and _text(job.name),
+        "name": _text(job.name) if job else None,
         "attempt": record.attempt,
         "summary": one_line(job.task if job else store.request(run).goal or run.fleet or "", _LINE_CHARS),
         "project": shown_path(record.project),

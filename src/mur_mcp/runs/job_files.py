@@ -19,18 +19,22 @@ from mur_mcp.runs.request import Via
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.records import UNKNOWN, ChangeRecord, shared_tmp
 from mur_mcp.runs.upkeep import save_set
-from mur_mcp.sandbox.policy import tmp_layer_files
+from mur_mcp.sandbox.policy import lasting_folder
 from mur_mcp.workspace.applying import Applied, apply, needs_approval, undo
 from mur_mcp.workspace.changes import few
+from mur_mcp.workspace.in_place import project_of
 from mur_mcp.workspace.job_files import open_job_file
 from mur_mcp.workspace.kept import collect_copies
+from mur_mcp.workspace.store import short_hash
 
 
 def open_file(store: Store, run: RunRecord, job: JobRecord, name: str) -> Callable[[], BinaryIO]:
     """Returns what opens a file that the job made. That blocks, so call it in a thread."""
     folder = job_folder(run.folder, None if run.fleet else job.job)
-    tmp = Path(job.facts.get("tmp_writes") or tmp_layer_files(shared_tmp(run.folder)))
-    return cast(Callable[[], BinaryIO], partial(open_job_file, store.home, name, folder, tmp))
+    cwd = job.cwd or store.request(run).cwd
+    lasting = lasting_folder(store.home.root, project_of(Path(cwd).resolve()) if cwd else None)
+    layers = (folder.tmp_layer, shared_tmp(run.folder), lasting)
+    return cast(Callable[[], BinaryIO], partial(open_job_file, store.home, name, folder, layers))
 
 
 @contextmanager
@@ -42,6 +46,20 @@ def _naming(alternatives: str | None) -> Iterator[None]:
         if alternatives and error.code == "E-GIT-002":
             raise MurError(error.code, error.what, f"nothing was changed; {alternatives}") from None
         raise
+
+
+class NeedsApproval(Refusal):
+    """A model's apply would write files that run unconfined later."""
+
+    def __init__(self, sets: Sequence[ChangeRecord], files: Sequence[str], command: str) -> None:
+        what = f"{few(files)} would later run unconfined, so a person must approve; nothing was changed"
+        super().__init__(what, f"they read the diff, and run: {command}")
+        self.question = (
+            f"Apply the changes of run {sets[-1].run_id} to {sets[-1].project}? These files can run "
+            f"unconfined later: {', '.join(files)}"
+        )
+        # An approval holds for these sets and files alone.
+        self.key = short_hash(ascii(([each.id for each in sets], files)))
 
 
 class RunChanges:
@@ -66,26 +84,15 @@ class RunChanges:
         self._job = None if job is None or run.fleet else store.job(run, job)
         self._warnings: list[str] = []
 
-    async def needing_approval(self, catalog: Catalog, paths: Sequence[str] | None) -> tuple[str, ...]:
-        if self._via == "cli":
-            return ()
-        sets = await self._to_apply(catalog, paths)
-        with _naming(await self._mixed_with(sets[-1])):
-            return await needs_approval(self._machine, [each.kept(self._machine) for each in sets], paths)
-
     async def apply(self, catalog: Catalog, paths: Sequence[str] | None, approved: bool) -> AppliedChanges:
-        if not approved and (files := await self.needing_approval(catalog, paths)):
-            chosen = "".join(f" --path={shlex.quote(path)}" for path in paths or ())
-            what = f"{few(files)} would later run unconfined, so a person must approve; nothing was changed"
-            raise Refusal(
-                what, f"they read the diff, and run: {self._call('apply', self._job, 'cli')}{chosen}"
-            )
         sets = await self._to_apply(catalog, paths)
         kept = [each.kept(self._machine) for each in sets]
         with _naming(mixed := await self._mixed_with(sets[-1])):
-            applied = await self._merge(
-                sets, apply(self._machine, kept, paths, approved=approved or self._via == "cli")
-            )
+            approved = approved or self._via == "cli"
+            if not approved and (files := await needs_approval(self._machine, kept, paths)):
+                chosen = "".join(f" --path={shlex.quote(path)}" for path in paths or ())
+                raise NeedsApproval(sets, files, f"{self._call('apply', self._job, 'cli')}{chosen}")
+            applied = await self._merge(sets, apply(self._machine, kept, paths, approved=approved))
         if mixed and applied.files:
             self._warnings.append(f"⚠ the folder now holds a mix that no job tested: {mixed}")
         if not self._in_place and (state := self._ending(sets[0])) != "done":

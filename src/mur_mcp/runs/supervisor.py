@@ -206,17 +206,6 @@ class Supervisor:
         """Merges an isolated job's changes, or a fleet's, into the project. After an undo, it redoes."""
         return await (await self._changes(run_id, job, attempt)).apply(self.catalog(), paths, approved)
 
-    async def needs_approval(
-        self,
-        run_id: str,
-        job: int | str | None = None,
-        *,
-        attempt: int | None = None,
-        paths: Sequence[str] | None = None,
-    ) -> tuple[str, ...]:
-        """The files that this caller may apply only with `approved`, which is the person's word."""
-        return await (await self._changes(run_id, job, attempt)).needing_approval(self.catalog(), paths)
-
     async def undo(
         self,
         run_id: str,

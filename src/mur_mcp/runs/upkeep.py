@@ -12,6 +12,7 @@ from mur_mcp.records.folder import remove_tree
 from mur_mcp.runs.ownership.owners import remove_socket
 from mur_mcp.runs.store import RunRecord, Store
 from mur_mcp.runs.store.records import UNKNOWN, ChangeRecord
+from mur_mcp.sandbox.home_upkeep import collect_homes
 from mur_mcp.workspace.kept import collect_copies
 
 # A server that is leaving settles its runs before their jobs have stopped writing.
@@ -91,6 +92,7 @@ async def collect(store: Store, machine: Machine, keep: float) -> int:
             remove_socket(Path(owner.socket))
             store.roster.forget_if_idle(owner)
     await collect_copies(machine)
+    await machine.in_thread(collect_homes, store.home.root, keep, machine.settings.project_home_max_bytes)
     return removed
 
 

@@ -36,7 +36,7 @@ class Confinement(Protocol):
         return os.openpty()
 
     async def process_mark(self) -> str:
-        """What tells the job's processes where no cgroup holds them: their $TMPDIR, or their pid namespace."""
+        """Tells the job's processes where no cgroup holds them: their $TMPDIR, or their pid namespace."""
         return self.tmp
 
     async def close(self, *, emptied: bool) -> None:

@@ -134,7 +134,11 @@ class Defaults:
             yield cargo.source
         authorities = [environ.get(name, "") for name in CA_VARIABLES.split()] + self.settings.certificates()
         yield from filter(os.path.isfile, map(os.path.expanduser, authorities))
-        pass  # TEMP1
+        for path in self.settings.programs():
+            if os.path.isdir(path):
+                yield from self._installation(path)
+            elif way := way_to(path, trusted_only=True):
+                yield from (path, *self._installation(os.path.dirname(way[-1]), of_link=True))
 
     def _installation(self, folder: str, *, of_link: bool = False) -> Iterator[str]:
         """What it takes to run the programs in `folder`."""

@@ -70,10 +70,6 @@ class Environments:
 
     def __init__(self) -> None:
         self._own = _passed(os.environ)
-        self.redacted = [name for name, value in os.environ.items() if withholds(name, value)]
-
-    def prepare_cache(self, policy: Policy) -> None:
-        pass
 
     def withheld(self, spec: SandboxSpec) -> tuple[str, ...]:
         """The variables that a grant would add."""

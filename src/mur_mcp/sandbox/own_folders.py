@@ -16,10 +16,6 @@ from mur_mcp.sandbox.policy import SHORT_TMP, Policy
 _ABANDONED_SECS = 86400
 
 
-def furnish_home(policy: Policy) -> str:
-    return policy.home_plan.folder
-
-
 class ShortTmp:
     """A $TMPDIR whose real path leaves room for a socket's name. The job's `tmp` links to it meanwhile."""
 

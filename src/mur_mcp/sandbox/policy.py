@@ -144,10 +144,6 @@ class Aftermath:
     astray: MurError | None = None
     astray_is_own: bool = False
 
-    @property
-    def wrote_tmp(self) -> bool:
-        return bool(self.tmp_folder)
-
 
 @dataclass(frozen=True, eq=False)
 class Reach:
@@ -242,16 +238,6 @@ class Policy:
         """Equal for jobs to which `reach.rules` means the same files: one that was replaced is another."""
         return self.reach, *map(inode, self.reach.named)
 
-    @property
-    def cache(self) -> Path:
-        return Path(self.home_plan.folder, ".cache")
-
-    @property
-    def home_files(self) -> dict[str, str]:
-        return {}
-
-    home_entries = home_files
-
     def _given(self) -> Rules:
         """The job's own paths. Links among these are never followed: a job may have planted one."""
         spec, files, cwd, write = self.spec, self.spec.capabilities.filesystem, str(self.cwd), self._write
@@ -311,8 +297,7 @@ class Policy:
 
     def _plan_home(self, granted: Rules) -> "HomePlan":
         spec, home, rules = self.spec, self.home, self.reach.rules
-        name = hashlib.sha256(os.fsencode(spec.project or "")).hexdigest()[:16]
-        lasting = f"{homes_folder(self.private[0])}/{name}"
+        lasting = str(lasting_folder(self.private[0], spec.project))
         fresh = spec.fresh_home or self.sealed or not spec.starts_processes
         apart = fresh or bool(spec.copy) or "." in spec.capabilities.filesystem.read_only
         # Where the user's home folder itself may be written, a folder on top would take what is meant for it.
@@ -448,6 +433,10 @@ def is_tools(name: str) -> bool:
 
 def homes_folder(mur_home: str | Path) -> Path:
     return Path(mur_home, "mcp/homes")
+
+
+def lasting_folder(mur_home: str | Path, project: Path | None) -> Path:
+    return homes_folder(mur_home) / hashlib.sha256(os.fsencode(project or "")).hexdigest()[:16]
 
 
 def _with_variables(text: str, granted: tuple[str, ...]) -> str:

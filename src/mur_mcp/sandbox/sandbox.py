@@ -300,7 +300,7 @@ class Sandbox:
         job, most = self._job, self.spec.capabilities.resources.max_processes
         if failed and not job.scope and (hint := hints.process_limit_hint(output, most)):
             return hint
-        withheld = [name for name in job.environments.redacted if name not in self.spec.withheld]
+        withheld = job.environments.withheld(self.spec)
         steered = any(steers(name, command) for name in withheld)
         if not (failed or steered or _MAY_NAME.search(command) or _MAY_COMPLAIN.search(output)):
             return None

@@ -263,9 +263,8 @@ class ToolSettings:
                 value = os.path.realpath(path)
                 self._exists(value)
                 # A hook is often a link to its script.
-                self._programs += [value, *map(os.path.realpath, Path(value).glob("*"))] * (
-                    value != self._home
-                )
+                links = filter(os.path.islink, map(str, Path(value).glob("*")))
+                self._programs += [] if value == self._home else [value, *links]
             elif _GIT_UNUSABLE.fullmatch(key):
                 continue
             elif SECRET_NAME.search(f"{section}.{last}") or _is_secret([subsection, value]):

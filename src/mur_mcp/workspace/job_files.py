@@ -1,13 +1,14 @@
 """Opening a file that a job made: in its changes, its folder or its /tmp, and nowhere else."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.records.folder import JobFolder
+from mur_mcp.sandbox.policy import TMP_FOLDERS, tmp_layer_files
 from mur_mcp.workspace.changes import Record, load_record
 from mur_mcp.workspace.isolated import absorb_bundle, layer_of
 from mur_mcp.workspace.snapshot import LINK, Snapshot, is_file
@@ -18,14 +19,14 @@ _JOBS_OWN = ("home", "tmp", "logs", "out", "trace.jsonl", "attempts")
 _MOST_LINKS = 8
 
 
-def open_job_file(home: Home, name: str, folder: JobFolder, tmp_layer: Path | None) -> IO[bytes]:
-    """`name` is a path as the job saw it, or one in the job's folder."""
+def open_job_file(home: Home, name: str, folder: JobFolder, layers: Sequence[Path]) -> IO[bytes]:
+    """`name` is a path as the job saw it, or one in the job's folder. `layers` may hold its /tmp."""
     if not name or "\0" in name:
         raise MurError("E-ARG-001", f"file {quoted(name)} is not a path")
     record, written = load_record(folder.root), []
     record = record if record and record.copy else None
     in_project = _in_project(name, folder, record) if record else []
-    places = list(_places(name, folder, bool(record), tmp_layer))
+    places = list(_places(name, folder, bool(record), layers))
     if not in_project and not places:
         raise _outside(name)
     if record:
@@ -69,7 +70,7 @@ def _in_project(name: str, folder: JobFolder, record: Record) -> list[str]:
 
 
 def _places(
-    name: str, folder: JobFolder, isolated: bool, tmp_layer: Path | None
+    name: str, folder: JobFolder, isolated: bool, layers: Sequence[Path]
 ) -> Iterator[tuple[Path, str]]:
     if not isolated:
         yield from ((folder.work, path) for path in _relative(folder.work / name, folder.work))
@@ -77,9 +78,9 @@ def _places(
         first, _, rest = path.partition("/")
         if first in _JOBS_OWN or (first == "work" and not isolated):
             yield (folder.root / first, rest) if rest else (folder.root, first)
-    for seen_at, root in (("/tmp", tmp_layer), ("/tmp", folder.tmp), ("/run/tmp", folder.tmp)):
-        if root:
-            yield from ((root, path) for path in _relative(Path(name), Path(seen_at)))
+    temporary = [(seen_at, tmp_layer_files(layer, seen_at)) for layer in layers for seen_at in TMP_FOLDERS]
+    for seen_at, root in (*temporary, ("/tmp", folder.tmp), ("/run/tmp", folder.tmp)):
+        yield from ((root, path) for path in _relative(Path(name), Path(seen_at)))
 
 
 def _open_live(folder: JobFolder, record: Record, contents: Contents, path: str) -> IO[bytes] | None:

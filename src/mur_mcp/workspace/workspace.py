@@ -12,7 +12,7 @@ from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError, warning
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.host import Host
-from mur_mcp.sandbox.policy import Bind, Closed, Mount, Overlay, ReadOnly, Writable
+from mur_mcp.sandbox.policy import Bind, Closed, GitGuard, Mount, Overlay, ReadOnly, Writable
 from mur_mcp.workspace import isolated
 from mur_mcp.workspace.base import Wanted
 from mur_mcp.workspace.changes import Changes, Record, load_record
@@ -178,10 +178,10 @@ class Workspace:
     async def _join(self, place: InPlace, on_record: OnRecord, deny: tuple[str, ...]) -> tuple[Mount, ...]:
         own = Span.of(self._machine.home, place.group, place.cwd, place.git_folders, deny)
         span = Span.joined_by(place.part_of) or own
-        folder, record, _ = await span.join(self._folder, self._warn)
+        folder, record, guard = await span.join(self._folder, self._warn)
         self._span = span
         await on_record(folder, record.summary.number, record.project)
-        return ()
+        return tuple(GitGuard(Path(git_dir), private) for git_dir, (private, _) in guard.private.items())
 
     async def _open_copy(self, place: Isolated, on_record: OnRecord) -> Record:
         home, folder, follows = self._machine.home, self._folder, place.follows

@@ -8,6 +8,7 @@ import anyio
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.limits import ITERATION_CEILING
 from mur_mcp.errors import MurError
+from mur_mcp.files import fingerprint
 from mur_mcp.job.agent.conversation import Conversation, ModelCaller
 from mur_mcp.job.agent.prompt import settle_prefix
 from mur_mcp.job.agent.recorder import AgentRecorder, Mask
@@ -16,7 +17,6 @@ from mur_mcp.job.agent.toolbox import Toolbox
 from mur_mcp.job.agent.tools import ShellTools, artifact_tools, file_tools, spawn_tool, team_tools
 from mur_mcp.job.artifacts import Artifacts
 from mur_mcp.job.commands import Commands
-from mur_mcp.job.disk_usage import fingerprint
 from mur_mcp.job.seam import Settlement, Stopped
 from mur_mcp.job.session import Session
 from mur_mcp.models.client import ModelChain

@@ -31,7 +31,7 @@ from mur_mcp.job.artifacts import Artifacts
 from mur_mcp.job.commands import Commands, advice_on, shell_argv, split_words
 from mur_mcp.job.machine import Clock
 from mur_mcp.job.seam import Acted, JobHost, Posted, Settlement
-from mur_mcp.job.session import own_files
+from mur_mcp.job.session import own_files, with_its_programs
 from mur_mcp.models.messages import ToolSpec
 from mur_mcp.process.process import Exit
 from mur_mcp.records.folder import JobFolder, elapsed_ms
@@ -373,7 +373,7 @@ def spawn_tool(
                 f"{quoted(call.capsule)} is not in spawn.allow", f"choose from: {', '.join(by_name)}"
             )
         (records := folder.logs / f"{child.name}-{os.urandom(4).hex()}").mkdir()
-        confined = sandbox.narrowed(child.manifest.capabilities, read=tuple(own_files(child, folder)))
+        confined = sandbox.narrowed(with_its_programs(child), read=tuple(own_files(child, folder)))
         with OutputLog(records / "result.txt") as output:
             ending = await run_child(child, confined, output, call.task)
             report = "\n".join(

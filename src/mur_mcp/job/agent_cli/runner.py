@@ -13,9 +13,9 @@ from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.job.agent.prompt import capsule_prompt
 from mur_mcp.job.agent.stops import AgentStops
-from mur_mcp.job.commands import advice_on
 from mur_mcp.job.agent_cli.progress import Progress
 from mur_mcp.job.agent_cli.traffic import ModelTraffic
+from mur_mcp.job.commands import advice_on
 from mur_mcp.job.seam import Noted, Settlement, Stop, Stopped
 from mur_mcp.job.session import Session
 from mur_mcp.models import prices

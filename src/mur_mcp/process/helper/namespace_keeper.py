@@ -88,6 +88,12 @@ class NamespaceKeeper:
 
     def refresh(self, key: int) -> None:
         """Has a staged overlay look at its lower folder anew."""
+        if key in self._staged:
+            try:  # noqa: SIM105 (contextlib is a costly import)
+                calls.refresh(f"{calls.STAGE}/{key}")
+            except OSError:
+                # A kernel that cannot do this shows a job what its project's running jobs see.
+                pass
 
     def lend(self, what: str, key: int, family: int) -> int:
         """A new descriptor for the server: the namespace itself, the root in it, or a socket in it."""

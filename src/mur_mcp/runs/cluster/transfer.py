@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
-from mur_mcp.files import write_whole
-from mur_mcp.job.disk_usage import entries
+from mur_mcp.files import entries, write_whole
 from mur_mcp.job.seam import Event, JobSpec, Steering, Stop
 
 # By relative path: the content, and whether it is a program.

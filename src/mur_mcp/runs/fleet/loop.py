@@ -9,7 +9,7 @@ import anyio
 
 from mur_mcp.config.limits import ITERATION_CEILING, Bound
 from mur_mcp.errors import MurError, first_error
-from mur_mcp.job.disk_usage import fingerprint
+from mur_mcp.files import fingerprint
 from mur_mcp.job.machine import Machine
 from mur_mcp.job.seam import JobSpec, Settlement, Stop, Stopped, WorkspaceOpened
 from mur_mcp.runs.fleet import steps

@@ -31,6 +31,7 @@ from mur_mcp.runs.replies.types import Handle, JobStatus, RecentRuns, RunSummary
 from mur_mcp.runs.request import JobRequest, RunRequest, Via, resume_call
 from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.reader import LISTED_FIRST
+from mur_mcp.runs.store.records import ChangeRecord
 
 # In a run of up to this many, every job is shown in detail.
 FEW_JOBS = 20
@@ -46,7 +47,7 @@ _RESERVED_BYTES = 550
 _TROUBLES_PER_PAGE = 8
 # About what a job takes besides its output.
 _FIELD_BYTES = 560
-_FACT_BYTES = 400
+_FACT_BYTES, _NOTES_BYTES, _OVERLAP_BYTES = 400, 1200, 150
 _MOST_ALIKE, _MOST_FILES = 30, 4
 # The store keeps these for a job's latest attempt alone.
 _OF_THE_LATEST: dict[str, Any] = dict.fromkeys(("resource_limit", "error", "advice", "branch", "diffstat"))
@@ -91,6 +92,8 @@ class StatusReader:
         status = cast(Status, {**self._about(run)[0], **self._details(run), "jobs": []})
         first_page = _Cursor(self._store.last_change(run.key), show == "problems")
         at = _Cursor.parse(cursor) if cursor else first_page
+        if run.fleet or at.only_problems:
+            status.update(cast(Status, self._changes_of_run(run)))
         counts, jobs, retries = status["counts"], status["jobs"], self._store.request(run).retries
         if at.only_problems and counts.get("done") and not run.live:
             status["hint"] = "show=all gives the results of the jobs that passed"
@@ -100,8 +103,10 @@ class StatusReader:
         room = REPLY_BYTES - _RESERVED_BYTES - taken
         detailed = show == "details" or sum(counts.values()) <= FEW_JOBS
         leaders: dict[int, JobStatus] = {}
+        first_with_set: dict[int, int] = {}
         for group, job in rows[:_MOST_JOBS]:
             shown = self._job(run, job, detailed=detailed or job.state in _TROUBLE)
+            shown.update(cast(JobStatus, self._changes_of_job(run, job, first_with_set)))
             grouped = group < len(LISTED_FIRST) and (at.only_problems or job.state == "failed")
             alike = (
                 self._store.jobs_like(run.key, job, at.as_of) if grouped and job.job not in leaders else []
@@ -235,6 +240,55 @@ class StatusReader:
             "round": run.round,
         }
         return cast(RunSummary, without_blanks(summary))
+
+    def _changes_of_job(
+        self, run: RunRecord, job: JobRecord, first_with: dict[int, int]
+    ) -> dict[str, object]:
+        """A set that jobs share is described once. `first_with` has the job that did that, by the set's id."""
+        record = self._store.change_set(run.key, job.job) if job.cwd and not run.fleet else None
+        if not (record and (record.state or record.notes)):
+            return {}
+        if (first := first_with.setdefault(record.id, job.job)) == job.job:
+            return self._changes(record)
+        return without_blanks({"changes": record.state, "shares_changes_with": first})
+
+    def _changes(self, record: ChangeRecord) -> dict[str, object]:
+        others = [
+            f"job {name or number}" if run_id == record.run_id else f"{run_id}/{name or number or 0}"
+            for run_id, number, name, _ in self._store.overlapping(record)
+        ]
+        changed = [short_line(path, 100, 150) for path in record.paths]
+        facts = {
+            "changes": record.state,
+            "diffstat": record.diffstat,
+            "changed": changed or None,
+            "changed_count": record.count if record.count > len(changed) else None,
+            "change_notes": fitting_warnings(record.notes, _NOTES_BYTES) or None,
+            "in_place": record.in_place or None,
+            "overlapped": fitting_items(others, _OVERLAP_BYTES) or None,
+        }
+        return without_blanks(facts)
+
+    def _changes_of_run(self, run: RunRecord) -> dict[str, object]:
+        """A fleet's own, or what the jobs that a list of problems leaves out did to the user's folder."""
+        if run.fleet:
+            record = self._store.change_set(run.key, None)
+            return self._changes(record) if record and (record.state or record.notes) else {}
+        if self._store.request(run).isolation != "none":
+            return {}
+        if not (sets := [each for each in self._store.change_sets(run.key) if each.state or each.notes]):
+            return {}
+        paths = sorted((path for each in sets for path in each.paths), key=lambda path: path[:7] != "deleted")
+        states = {each.state for each in sets if each.state}
+        whole = replace(
+            sets[0],
+            state="partly applied" if len(states) > 1 else next(iter(states), None),
+            diffstat=f"{len(sets)} change sets" if sets[1:] else sets[0].diffstat,
+            paths=list(dict.fromkeys(paths))[:_MOST_FILES],
+            count=sum(each.count for each in sets),
+            notes=list(dict.fromkeys(note for each in sets for note in each.notes)),
+        )
+        return {name: fact for name, fact in self._changes(whole).items() if name != "overlapped"}
 
     def _details(self, run: RunRecord) -> dict[str, object]:
         warnings = run.warnings

@@ -21,7 +21,24 @@ class Handle(TypedDict):
     warnings: NotRequired[list[str]]
 
 
-class JobStatus(Facts, total=False):
+class ChangeFacts(TypedDict, total=False):
+    """What is said of a change set."""
+
+    branch: str
+    diffstat: str
+    # unapplied, applied, undone, partly applied, half done or discarded.
+    changes: str
+    # The first few paths, deletions first, and how many there are if not all are listed.
+    changed: list[str]
+    changed_count: int
+    # What is not kept, and which refs moved.
+    change_notes: list[str]
+    # The set holds whatever changed in the user's folder meanwhile, and these jobs worked there too.
+    in_place: bool
+    overlapped: list[str]
+
+
+class JobStatus(Facts, ChangeFacts, total=False):
     """One job in a status."""
 
     job: Required[int]
@@ -54,8 +71,8 @@ class JobStatus(Facts, total=False):
     question: str
     answer_with: str
     folder: str
-    branch: str
-    diffstat: str
+    # The earlier job on this page whose change set it shares.
+    shares_changes_with: int
     cost_usd: float
 
 
@@ -79,7 +96,7 @@ class RunSummary(TypedDict):
     cwd: NotRequired[str]
 
 
-class Status(RunSummary, total=False):
+class Status(RunSummary, ChangeFacts, total=False):
     """A run, with as many of its jobs as fit."""
 
     jobs: Required[list[JobStatus]]
@@ -92,8 +109,6 @@ class Status(RunSummary, total=False):
     next_cursor: str
     activity: str
     result: str
-    branch: str
-    diffstat: str
     # The job number of a fleet's latest check.
     check: int
     flaky_jobs: list[int]
@@ -134,7 +149,7 @@ class LogPage(LogFacts, total=False):
 
 
 class AppliedChanges(TypedDict):
-    """What an apply did to the user's folder."""
+    """What an apply or an undo did to the user's folder."""
 
     run_id: str
     job: NotRequired[int]

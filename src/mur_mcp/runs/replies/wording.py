@@ -14,7 +14,6 @@ _MOST_RANGE_CHARS = 60
 _JOB_FACTS = ("exit_code", "stop_reason", "ready", "attempts", "flaky", "killed_leftovers", "cost_usd")
 _JOB_DETAILS = ("agent", "seconds", "seconds_left", "cpu_seconds", "peak_memory_bytes", "output_bytes")
 _JOB_NOTES = ("answer_with", "note", "activity", "url", "wrong_port", "secret_input", "denied_hosts")
-_JOB_EFFECTS = ("refused_calls", "branch", "diffstat", "ignored")
 
 
 def _labelled(fields: Fields, *names: str) -> list[str]:
@@ -45,7 +44,8 @@ def run_lines(run: Fields, details: bool = False) -> str:
     if details or "fleet" in run or not (repeats or is_plain):
         lines += filter(None, [run.get("settlement")])
     lines += run.get("warnings", ())
-    lines += _labelled(run, "description", "cwd", "activity", "branch", "diffstat", "flaky_jobs", "hint")
+    lines += _labelled(run, "description", "cwd", "activity", "flaky_jobs", "hint")
+    lines += _change_lines(run)
     if "check" in run:
         lines.append(f"check: its output is job {run['check']}")
     if "result" in run:
@@ -67,11 +67,24 @@ def job_lines(job: Fields, details: bool = False, *, alone: bool = False) -> str
         lines += _ending_lines(job, details)
     if "question" in job:
         lines += ["question:", fenced(job["question"])]
-    lines += _labelled(job, *_JOB_NOTES, *_JOB_EFFECTS)
+    lines += _labelled(job, *_JOB_NOTES, "refused_calls") + _change_lines(job)
     if "tmp_files" in job:
         files = (f"{seen} → {path}" for seen, path in job["tmp_files"].items())
         lines += ["tmp_files, each with its path on the host:", fenced("\n".join(files))]
     return "\n".join(lines + (_labelled(job, "tmp_writes", "folder") if details else []))
+
+
+def _change_lines(owner: Fields) -> list[str]:
+    if "shares_changes_with" in owner:
+        return []
+    state = f" · changes: {owner['changes']}" if "changes" in owner else ""
+    subject = "changed while it ran" if "in_place" in owner else "diffstat"
+    lines = _labelled(owner, "branch")
+    lines += [f"{subject}: {owner['diffstat']}{state}"] if "diffstat" in owner else []
+    if named := owner.get("changed"):
+        rest = owner.get("changed_count", len(named)) - len(named)
+        lines.append(f"changed: {', '.join(named)}{f', and {rest} more' * bool(rest)}")
+    return [*lines, *_labelled(owner, "overlapped", "ignored"), *owner.get("change_notes", ())]
 
 
 def _job_heading(job: Fields, details: bool) -> str:
@@ -161,10 +174,19 @@ def page_text(page: Fields) -> str:
 
 
 def applied_text(applied: Fields) -> str:
-    facts = _labelled(applied, "job", "cwd", "files_count", "already_applied")
-    lines = [" · ".join([f"run {applied['run_id']} — applied", *facts])]
-    lines += [fenced("\n".join(applied["files"]))] if applied["files"] else []
-    return "\n".join([*lines, *applied.get("warnings", ())])
+    return _merge_text(applied, "applied")
+
+
+def undone_text(undone: Fields) -> str:
+    return _merge_text(undone, "undone, but see below" if "warnings" in undone else "undone")
+
+
+def _merge_text(merge: Fields, outcome: str) -> str:
+    facts = _labelled(merge, "job", "cwd", "files_count")
+    facts += [f"{merge['already_applied']} were so already"] if merge["already_applied"] else []
+    lines = [" · ".join([f"run {merge['run_id']} — {outcome}", *facts])]
+    lines += [fenced("\n".join(merge["files"]))] if merge["files"] else []
+    return "\n".join([*lines, *merge.get("warnings", ())])
 
 
 def _entry_lines(entry: Fields) -> str:

@@ -13,7 +13,7 @@ from mur_mcp.sandbox import landlock_rules, mounts
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.backends.landlock_guard import Guard
 from mur_mcp.sandbox.landlock_rules import CONNECT, SCOPES_ABI, TRUNCATE_ABI, UNIX_ABI, abi, rights_for
-from mur_mcp.sandbox.own_folders import ShortTmp, furnish_home
+from mur_mcp.sandbox.own_folders import ShortTmp
 from mur_mcp.sandbox.policy import CHANGE, LIST, SERVICE_MANAGERS, SHORT_TMP, Policy, access_at, inside
 
 WAY_OUT = (
@@ -77,7 +77,7 @@ class LandlockConfinement(Confinement):
         if outer:
             self._short, self.home, self.tmp = None, outer.home, outer.tmp
         else:
-            self.home, self._short = furnish_home(policy), ShortTmp(policy)
+            self.home, self._short = policy.home_plan.folder, ShortTmp(policy)
             self.tmp = self._short.path
         # Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
         self._rules = policy.rules | {SHORT_TMP: LIST, self.tmp: policy.access(str(policy.spec.tmp))}

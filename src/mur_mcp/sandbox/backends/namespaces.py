@@ -84,7 +84,7 @@ class Keeper:
     def refresh(self, kept: Kept) -> None:
         """An overlay does not notice changes to its layers. It is told to look again as each job starts."""
         if isinstance(kept.name, tuple) and kept.name[0] == "overlay":
-            pass  # TEMP3
+            self._spawner.tell("refresh", kept.key)
 
     async def lend(self, what: str, kept: Kept, family: int = 0) -> int:
         """A descriptor of the `namespace`, of the `root` in it, or of a new `socket` in it."""
