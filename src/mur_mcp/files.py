@@ -14,6 +14,7 @@ from pathlib import Path
 from anyio import NoEventLoopError
 from anyio.from_thread import check_cancelled
 
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _LONGEST_PAUSE_SECS = 0.05
 
 
@@ -66,6 +67,19 @@ def write_whole(
             if durable:
                 file.flush()
                 os.fsync(descriptor)
+
+
+@contextmanager
+def folder_within(root: str | Path, path: str) -> Iterator[int]:
+    """A descriptor of the folder at `path`, reached through no link, since a job may have planted one."""
+    descriptor = os.open(root, FOLDER_FLAGS)
+    try:
+        for name in filter(None, path.split("/")):
+            outer, descriptor = descriptor, os.open(name, FOLDER_FLAGS, dir_fd=descriptor)
+            os.close(outer)
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def entries(root: str | Path) -> Iterator[os.DirEntry[str]]:

@@ -27,7 +27,7 @@ def test_tools_are_small_plain_and_annotated(mur, mode):
         for tool in tools
         if not tool.name.startswith("capsule_")
     ]
-    assert len(core) == 8
+    assert len(core) == 9
     assert len(json.dumps(core)) <= 7500
     listed = [tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in tools]
     assert len(json.dumps(listed)) < 14_000

@@ -168,21 +168,21 @@ def test_output_can_be_paged_tailed_and_searched(server):
     assert json.loads(server.output(run_id, what="trace", tail=1))["exit_status"] == "ok"
 
 
-def test_only_granted_variables_reach_a_job(mur):
+def test_a_secret_variable_reaches_a_job_only_if_granted(mur):
     secrets = {
         "MY_TOKEN": "s1",
         "PLAIN": "s2",
-        "GRANTED": "yes",
+        "GRANTED_TOKEN": "yes",
         "BASE_A": "yes",
         "BASE_SECRET": "s3",
         "OPENAI_API_KEY": "s4",
     }
     server = mur.serve(env=secrets)
-    assert not set(secrets) & set(server.job("compgen -e")["output"].split())
+    assert set(secrets) & set(server.job("compgen -e")["output"].split()) == {"PLAIN", "BASE_A"}
     shell = {"allow": ["bash"], "baseline_env": ["BASE_*"], "strip_env": ["LANG"]}
-    custom = mur.shell(shell=shell, env={"allow": ["GRANTED", "OPENAI_API_KEY"]})
+    custom = mur.shell(shell=shell, env={"allow": ["GRANTED_TOKEN", "OPENAI_API_KEY"]})
     seen = set(server.job("compgen -e", agent=custom)["output"].split())
-    assert seen & {*secrets, "LANG"} == {"GRANTED", "BASE_A"}
+    assert seen & {*secrets, "LANG"} == {"GRANTED_TOKEN", "BASE_A", "PLAIN"}
 
 
 def test_capsule_tools_wait_or_give_a_handle(server):

@@ -67,10 +67,11 @@ def test_gc_spares_work_that_cannot_be_saved_until_it_can(server, mur):
     assert mur.cli("gc", "--keep", "0", "--json")["removed"] == 1
 
 
-def test_a_runs_jobs_share_what_they_write_to_tmp(server):
+def test_a_projects_jobs_share_what_they_write_to_tmp(server, mur):
     jobs = [{"name": "a", "description": "cd /tmp && echo passed on > $MUR_JOB_NAME-shared-by-a-run"}]
     status = server.run(*jobs, {"description": "cat /tmp/a-shared-by-a-run", "after": ["a"]})
     if "tmp_writes" not in server.all_jobs(status["run_id"])[0]:
         pytest.skip("this host gives jobs no layer over /tmp")
     assert status["jobs"][1]["output"] == "passed on\n"
-    assert server.job("cat /tmp/a-shared-by-a-run")["state"] == "failed"
+    assert server.job("cat /tmp/a-shared-by-a-run")["state"] == "done"
+    assert server.job("cat /tmp/a-shared-by-a-run", cwd=mur.project)["state"] == "failed"

@@ -8,7 +8,7 @@ from threading import Thread
 
 import pytest
 
-from mur_mcp.sandbox.mounts import cgroups_of
+from mur_mcp.process.kernel import cgroups_of
 from tests.support.mur import Gate, new_marker, processes_with, trace, until
 
 pytestmark = pytest.mark.needs("files", "network")

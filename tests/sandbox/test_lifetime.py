@@ -174,8 +174,8 @@ def test_two_servers_share_one_store(mur):
 
 def test_old_runs_are_collected_but_not_live_ones(server, mur):
     old, live = server.job("mkdir -p a/b; chmod 500 a"), server.start("sleep 600")
-    assert mur.cli("gc", "--json") == {"removed": 0}
-    assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 1}
+    assert mur.cli("gc", "--json")["removed"] == 0
+    assert mur.cli("gc", "--keep", "0", "--json")["removed"] == 1
     assert not Path(old["folder"]).exists()
     assert [run["run_id"] for run in server.call("mur_job_status")["runs"]] == [live]
 
@@ -186,7 +186,7 @@ def test_a_very_deep_tree_breaks_neither_its_job_nor_collection(server, mur):
     job = server.job(f"{deep}; cd $TMPDIR; {deep}", cwd=mur.repository({"f": ""}), isolation="worktree")
     assert (job["state"], job["diffstat"]) == ("done", "no changes")
     assert server.job(deep)["state"] == "done"
-    assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 2}
+    assert mur.cli("gc", "--keep", "0", "--json")["removed"] == 2
     assert not list(mur.home.glob("mcp/runs/*"))
 
 

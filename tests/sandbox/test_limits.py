@@ -39,7 +39,7 @@ def assert_named(server, job, field):
 
 
 def kernel_value(gate_pid, v2_file, v1_controller, v1_file):
-    from mur_mcp.sandbox.mounts import cgroups_of
+    from mur_mcp.process.kernel import cgroups_of
 
     folders = cgroups_of(gate_pid)
     file = Path(folders[v1_controller], v1_file) if v1_controller in folders else Path(folders[""], v2_file)

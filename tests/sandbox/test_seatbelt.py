@@ -35,7 +35,7 @@ RULES = {
 HOSTILE = ['a") (allow default) ("', "b\\", "c\n(allow default)", "d=e ;f", "-D $(g) 'h' é*"]
 CONFINES_NOTHING = """#!/bin/bash
 printf '%s\\0' "$@" >"$0.arguments"
-echo "$http_proxy $JAVA_TOOL_OPTIONS" >"$0.variables"
+echo "$http_proxy $MAVEN_OPTS" >"$0.variables"
 while [ "$1" != -- ]; do shift; done
 shift
 exec "$@"

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.sandbox.test_world import hinted
+
 pytestmark = pytest.mark.needs("files")
 
 SETTINGS = {
@@ -59,9 +61,8 @@ def test_mirrors_and_proxies_come_along_without_their_logins(backend, mur, user)
     assert server.job("git config alias.st")["output"] == "status\n"
     assert server.job("echo ${NO_PROXY:-none}", agent="offline")["output"] == "none\n"
 
-    advice = server.job("echo npm error code E401; false")["advice"]
-    assert "capabilities.filesystem.read: [~/.npmrc]" in advice
-    assert "capabilities.env.allow: [PIP_INDEX_URL]" in server.job("echo pip: 401; false")["advice"]
+    assert hinted(server.job("echo npm error code E401; false"))["read"] == [f"{user.home}/.npmrc"]
+    assert "PIP_INDEX_URL" in hinted(server.job("echo pip: 401; false"))["env"]
     granted = mur.shell(filesystem={"read": ["~/.npmrc"]}, env={"allow": ["PIP_INDEX_URL"]})
     assert server.job("(cat ~/.npmrc; env) | grep -c SECRET", agent=granted)["output"] == "4\n"
     by_variable = mur.shell(env={"allow": ["NPM_TOKEN"]})

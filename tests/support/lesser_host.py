@@ -9,7 +9,6 @@ import sys
 from mur_mcp.cli.entry import main
 from mur_mcp.process import kernel, seccomp
 from mur_mcp.process.helper.fork_server import Linux
-from mur_mcp.sandbox import mounts
 
 UNSHARE, MOUNT = {"x86_64": (272, 165), "aarch64": (97, 40)}[os.uname().machine]
 
@@ -20,8 +19,8 @@ def refuse(call):
 
 
 def no_cgroup():
-    table = mounts.mounts
-    mounts.mounts = lambda: [mount for mount in table() if not mount.type.startswith("cgroup")]
+    table = kernel.mounts
+    kernel.mounts = lambda: [mount for mount in table() if not mount.type.startswith("cgroup")]
 
 
 def docker():
@@ -40,12 +39,12 @@ def wsl():
     refuse(UNSHARE)
     system = os.uname()
     os.uname = lambda: os.uname_result((*system[:2], "6.6.87.2-microsoft-standard-WSL2", *system[3:]))
-    mounts.holding = lambda path: mounts.MountEntry("/", "/mnt/c", "9p", "C:", [])
+    kernel.mount_holding = lambda path: kernel.MountEntry("/", "/mnt/c", "9p", "C:", [])
 
 
 def not_linux():
     kernel.LINUX = False
-    kernel.read = kernel.write = mounts.mounts = None
+    kernel.read = kernel.write = kernel.mounts = None
     for name in ("O_PATH", "pipe2", "pidfd_open", "memfd_create", "eventfd", "sched_getaffinity", "splice"):
         vars(os).pop(name, None)
     vars(select).pop("epoll", None)

@@ -63,7 +63,7 @@ def new_marker():
 
 
 def cgroups_left_by(pid):
-    from mur_mcp.sandbox.mounts import cgroups_of
+    from mur_mcp.process.kernel import cgroups_of
 
     manager = f"/sys/fs/cgroup/user.slice/user-{os.getuid()}.slice/user@{os.getuid()}.service/app.slice"
     places = {*cgroups_of(os.getpid()).values(), manager}

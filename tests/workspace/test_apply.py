@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from mcp.types import ElicitResult
 
 from tests.support.projects import apply, done, git, large, refused_apply, repository, tree, write
 
@@ -64,7 +65,11 @@ def test_files_that_later_run_unconfined_are_flagged(server, mur):
     task = (
         "mkdir -p tools/hooks sub; touch tools/hooks/pre-push sub/.envrc .mcp.json plain; ln -s sub .vscode"
     )
-    (flag,) = apply(server, done(server, task, project))["warnings"]
+    job = done(server, task, project)
+    command = refused_apply(server, job).partition("run: mur-mcp ")[2]
+    assert not (project / "plain").exists()
+    assert apply(server, job, paths=["plain"])["files"] == ["plain"]
+    (flag,) = mur.cli(*command.split(), "--json")["warnings"]
     assert "W-RUN-001]: '.mcp.json', '.vscode', 'sub/.envrc', 'tools/hooks/pre-push' came" in flag
 
 
@@ -95,3 +100,19 @@ def test_a_fleets_members_share_one_copy_which_is_applied_with_no_job(either_ser
     assert either_server.call("mur_job_apply", run_id=status["run_id"])["files"] == ["f"]
     assert (project / "f").read_text() == "a\nb\n"
     assert os.listdir(project / "node_modules") == ["bulk"]
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+def test_the_person_approves_such_an_apply_in_the_editors_form(mur, mode):
+    shown, answers = [], iter([False, True])
+
+    async def person(_, form):
+        shown.append(form.message)
+        return ElicitResult(action="accept", content={"approve": next(answers)})
+
+    server = mur.serve(mode=mode, elicitation_callback=person)
+    job = done(server, "echo planted > .envrc", repository(mur.project, {"f": ""}))
+    assert "a person must approve" in refused_apply(server, job)
+    assert not (mur.project / ".envrc").exists()
+    assert apply(server, job)["files"] == [".envrc"]
+    assert [".envrc" in message for message in shown] == [True, True]

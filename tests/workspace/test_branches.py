@@ -134,11 +134,11 @@ def test_work_that_cannot_be_saved_fails_the_job_and_is_kept(server, mur):
     job = server.job("echo work > f", cwd=project, isolation="worktree")
     assert job["state"] == "failed"
     assert "'refs/heads/mur-mcp' exists" in job["error"]
-    assert mur.cli("gc", "--keep", "0", "--json") == {"removed": 0}
+    assert mur.cli("gc", "--keep", "0", "--json")["removed"] == 0
     apply(server, job)
     assert (project / "f").read_text() == "work\n"
     git(project, "branch", "-D", "mur-mcp")
-    until(lambda: mur.cli("gc", "--keep", "0", "--json") == {"removed": 1})
+    until(lambda: mur.cli("gc", "--keep", "0", "--json")["removed"] == 1)
     assert git(project, "show", git(project, "branch", "--list", "mur-mcp/*") + ":f") == "work"
 
 

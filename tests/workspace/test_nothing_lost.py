@@ -104,7 +104,7 @@ def test_new_ignored_files_come_but_never_over_the_users_and_builds_are_named(ei
         ("git stash -qu", "'f', 'new'"),
         ("git clean -qf", "'new'"),
         (
-            "git stash -q; touch x; git stash -q pop; sed -i s/9/job/ f; mv new moved; echo more >> moved",
+            "git stash -q; touch x; git stash pop -q; sed -i s/9/job/ f; mv new moved; echo more >> moved",
             None,
         ),
     ],

@@ -93,7 +93,7 @@ def test_large_ignored_folders_and_moved_refs_are_reported_and_never_claimed(ser
     write(project, {"f": "stashed\n"})
     git(project, "stash", "-q")
     refs, grow = git(project, "show-ref", "--head"), "rm small/a; touch small/{1..600}"
-    moves = "git checkout -qb new; git branch -qD side; git stash -q drop; "
+    moves = "git checkout -qb new; git branch -qD side; git stash drop -q; "
     moves += "git branch -qf main $(git commit-tree -m x HEAD:)"
     job = done(
         server, f"{AS_JOB}; rm -r deps; {grow}; echo 2 > f; {moves}; git commit -qam job", project, "none"

@@ -1,4 +1,4 @@
-"""The `capabilities` block of a manifest: what a capsule may use, and how much of it."""
+"""What a job may use, and how much of it: a manifest's `capabilities`, and a call's `grants`."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from mur_mcp.config import hosts
 from mur_mcp.config.secrets import SecretList
@@ -14,6 +14,8 @@ from mur_mcp.config.units import Count, Duration, Size
 from mur_mcp.config.yaml_file import Bounds, Section
 from mur_mcp.errors import MurError, quoted
 
+GrantKind = Literal["read", "write", "env"]
+GRANT_KINDS: tuple[GrantKind, ...] = ("read", "write", "env")
 MIB, GIB = 1 << 20, 1 << 30
 SHELLS = ("bash", "sh", "zsh", "fish", "dash", "ksh")
 _WILDCARD = re.compile(r"[*?[\\]")
@@ -263,3 +265,24 @@ class Capabilities(Section):
             "env": Allowed(allow=tuple(name for name in self.env.allow if name in outer.env.allow)),
         }
         return self.model_copy(update=both)
+
+
+class Grants(BaseModel):
+    """What one call opens to its jobs, beyond their capsule and their project: paths, and variables."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.read or self.write or self.env)
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[GrantKind, str]]) -> "Grants":
+        unique = list(dict.fromkeys(pairs))
+        return cls(**{kind: tuple(value for its, value in unique if its == kind) for kind in GRANT_KINDS})
+
+    def pairs(self) -> list[tuple[GrantKind, str]]:
+        return [(kind, value) for kind in GRANT_KINDS for value in getattr(self, kind)]

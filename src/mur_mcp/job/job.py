@@ -120,7 +120,7 @@ class _Attempt:
 
     async def _await_approval(self) -> None:
         if (question := self.spec.approval) and not (answer := await self.host.ask(question)).approved:
-            wanted = ", ".join(f"{kind} {quoted(value)}" for kind, value in question.grants.pairs())
+            wanted = ", ".join(f"{kind} {quoted(value, 300)}" for kind, value in question.grants.pairs())
             raise Refusal(f"the grants were not approved: {wanted}", answer.text or "go on without them")
 
     async def _put_on_record(self, folder: Path, number: int, project: Path) -> None:

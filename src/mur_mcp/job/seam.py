@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from mur_mcp.config.capabilities import Grants
 from mur_mcp.config.capsule import Capsule
-from mur_mcp.config.grants import Grants
 from mur_mcp.config.limits import Bound
 from mur_mcp.errors import MurError
 from mur_mcp.workspace.changes import Changes

@@ -2,12 +2,14 @@
 
 import json
 import math
+import os
 import shlex
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.capabilities import Capabilities
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import Refusal
@@ -148,23 +150,24 @@ class Session:
 
 
 def with_its_programs(capsule: Capsule) -> Capabilities:
-    """Its capabilities, with leave to read what its MCP servers, and its sub-capsules', are started from."""
+    """Its capabilities, with leave to read the paths on the command lines of its CLI and MCP servers."""
     grants = capsule.manifest.capabilities
-    if not (paths := tuple(dict.fromkeys(_server_paths(capsule)))):
+    if not (paths := tuple(dict.fromkeys(_program_paths(capsule)))):
         return grants
     files = grants.filesystem.model_copy(update={"read": grants.filesystem.read + paths})
     return grants.model_copy(update={"filesystem": files})
 
 
-def _server_paths(capsule: Capsule) -> Iterator[str]:
-    for server in capsule.mcp_servers.values():
-        for word in (server.command, *server.args) if server.command else ():
-            text, *secrets = server.parts("args", word)
-            if not secrets and (path := Path(text)).is_absolute() and path.exists():
-                environment = path.parent.parent
-                yield str(environment if (environment / "pyvenv.cfg").is_file() else path)
+def _program_paths(capsule: Capsule) -> Iterator[str]:
+    words = [word for model in capsule.models if isinstance(model, CliModel) for word in model.args]
+    for server in (server for server in capsule.mcp_servers.values() if server.command):
+        split = (server.parts("args", word) for word in (server.command or "", *server.args))
+        words += [text for text, *secrets in split if not secrets]
+    for path in (Path(word) for word in words if os.path.isabs(word) and os.path.exists(word)):
+        environment = path.parent.parent
+        yield str(environment if (environment / "pyvenv.cfg").is_file() else path)
     for child in capsule.children:
-        yield from _server_paths(child)
+        yield from _program_paths(child)
 
 
 def own_files(capsule: Capsule, folder: JobFolder) -> list[Path]:

@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from mur_mcp.config.grants import Grants
+from mur_mcp.config.capabilities import Grants
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.units import problem_text
 from mur_mcp.errors import MurError, nearest, quoted

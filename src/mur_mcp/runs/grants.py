@@ -14,10 +14,10 @@ from typing import Literal
 import anyio
 from pydantic import BaseModel, ValidationError
 
+from mur_mcp.config.capabilities import GrantKind, Grants
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.cwd import checked_cwd
-from mur_mcp.config.grants import GrantKind, Grants
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, Refusal, quoted
 from mur_mcp.files import locked, write_whole

@@ -17,6 +17,7 @@ from mur_mcp.records.text import REPLY_BYTES, inert, on_screen, one_line, timest
 from mur_mcp.runs.replies.types import LogFacts, LogPage
 from mur_mcp.runs.store import UNFINISHED, AttemptRecord, JobRecord, RunRecord, Store, job_folder
 from mur_mcp.runs.store.records import kept_file
+from mur_mcp.workspace.changes import diff_file
 
 What = Literal["output", "trace", "diff", "channel"]
 
@@ -91,7 +92,7 @@ class Log:
             lines = (f"{timestamp(e.at)} {e.kind} {e.sender}: {text}\n" for e, text in indented)
             self._content = "".join(lines).encode()
         elif what == "diff" and run.fleet:
-            self.path = JobFolder(run.folder).diff
+            self.path = _diff_in_place(store, run, None, attempt) or JobFolder(run.folder).diff
         else:
             self._choose_job(store, run, job, what, attempt)
 
@@ -100,7 +101,7 @@ class Log:
         await store.catch_up()
         log = cls(store, store.run(query.run_id), query.job, query.what, query.attempt)
         if query.what == "diff" and log.stamp() == "absent":
-            remedy = "a diff is kept when a job with isolation 'copy' or 'worktree' has ended"
+            remedy = "a job has one once it has ended, if it changed files in its cwd"
             raise MurError("E-ARG-006", f"run {query.run_id} has no diff to show", remedy)
         return log
 
@@ -141,6 +142,9 @@ class Log:
         self.path = _latest_file(folder, what)
         if what == "trace":
             return
+        if what == "diff" and (diff := _diff_in_place(store, run, job.job, number)):
+            self.path = diff
+            return
         # An attempt's files are moved when the next one begins.
         if os.path.exists(kept_file(folder, attempt.attempt, folder.result)):
             self.path = kept_file(folder, attempt.attempt, self.path)
@@ -150,6 +154,11 @@ class Log:
             written = attempt.output_bytes or bytes_written(self.path)
             if (dropped := written - _size(self.path)) > 0:
                 self.facts["dropped_bytes"] = dropped
+
+
+def _diff_in_place(store: Store, run: RunRecord, job: int | None, attempt: int | None) -> Path | None:
+    record = store.change_set(run.key, job, attempt)
+    return diff_file(record.folder, record.number) if record and record.in_place else None
 
 
 def _attempt(store: Store, run: RunRecord, job: JobRecord, number: int | None) -> AttemptRecord:

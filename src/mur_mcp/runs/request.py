@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from mur_mcp.config.grants import Grants
+from mur_mcp.config.capabilities import Grants
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.units import Size, problem_text
 from mur_mcp.errors import MurError, nearest, quoted

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mur_mcp.process import kernel
 from mur_mcp.process.helper.mount_calls import (
     CREATE,
     NO_DEVICES,
@@ -19,7 +20,6 @@ from mur_mcp.process.helper.mount_calls import (
     ROOT_ALIAS,
     Entry,
 )
-from mur_mcp.sandbox import mounts
 from mur_mcp.sandbox.defaults import INSTALLS
 from mur_mcp.sandbox.policy import (
     CHANGE,
@@ -346,7 +346,7 @@ def _is_own(policy: Policy, path: str) -> bool:
 
 
 def _holds_mounts(folder: str) -> bool:
-    return any(inside(parent_of(mount.point), folder) for mount in mounts.mounts())
+    return any(inside(parent_of(mount.point), folder) for mount in kernel.mounts())
 
 
 def _with_folders(contents: dict[str, bytes | str | int], top: str, mode: int = _OPEN) -> list[Entry]:

@@ -11,7 +11,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from mur_mcp.config.grants import GrantKind, Grants
+from mur_mcp.config.capabilities import GrantKind, Grants
 from mur_mcp.config.hosts import grant_line
 from mur_mcp.sandbox.backend import Backend
 from mur_mcp.sandbox.environment import steers
@@ -125,14 +125,12 @@ class Evidence:
                 )
                 if not writes:
                     continue
-            writes |= complained and not exists and self._is_refused(path)
+            writes |= complained and not exists and (self._is_refused(path) or self._was_redirected(path))
             if inside(path, str(policy.spec.work)) or any(inside(path, top) for top in policy.denied):
                 denied += [self._shown(path)] * (complained or not writes)
             elif writes:
                 needs["write", self._to_write(path)] = self._shown(path)
-            elif exists and (
-                complained or not inside(str(policy.cwd), path) or path == parent_of(str(policy.cwd))
-            ):
+            elif exists and (complained or self._lists or not inside(str(policy.cwd), path)):
                 needs["read", path] = self._shown(path)
         return {need: name for need, name in needs.items() if need[1] != "/"}, denied
 
@@ -196,7 +194,21 @@ class Evidence:
             return made or not os.path.lexists(path)
         if policy.remaps and any(inside(path, top) for top in TMP_FOLDERS) and not inside(path, policy.home):
             return not any(inside(path, top) for top in policy.reach.named)
-        return path == policy.home and not re.search(r"\b(ls|find|du|grep|rg|tree)\b", self._command)
+        return path == policy.home and not self._lists
+
+    @property
+    def _lists(self) -> bool:
+        """Whether it looks into a folder above its own. `cd ..` alone needs no grant."""
+        return bool(
+            re.search(r"\b(ls|find|du|grep|rg|tree)\b[^;&|]*\s(\.\.|~|\$HOME)/?(\s|;|$)", self._command)
+        )
+
+    def _was_redirected(self, path: str) -> bool:
+        """The shell could not make a file, in a folder that only the host has."""
+        by_shell = re.search(
+            rf": (line )?\d+: (cannot create )?\S*/{re.escape(os.path.basename(path))}: ", self._output
+        )
+        return bool(by_shell) and os.path.isdir(parent_of(path)) and not self._policy.access(path)
 
     def _is_refused(self, path: str) -> bool:
         lines = (line for line in self._output.splitlines() if os.path.basename(path) in line)

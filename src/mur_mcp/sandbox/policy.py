@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from mur_mcp.config.capabilities import Capabilities
-from mur_mcp.config.grants import Grants
+from mur_mcp.config.capabilities import Capabilities, Grants
 from mur_mcp.errors import MurError
 from mur_mcp.sandbox.defaults import Defaults, way_to
 
@@ -370,14 +369,16 @@ def _reach(
     rules = _denying(rules | given, denied)
     rules = _common(rules, outer.rules) if outer else rules
     rules = {path: access for path, access in rules.items() if not any(inside(path, top) for top in private)}
-
-    return _with_home(rules, defaults, sealed, granted, (*granted, *given), denied, variables)
+    # A sealed job's home has only the names that lead to something of its own.
+    reached = (*private, *(path for path, access in rules.items() if access))
+    shown = [n for n in defaults.names if not sealed or any(inside(path, f"{home}/{n}") for path in reached)]
+    return _with_home(rules, defaults, shown, granted, (*granted, *given), denied, variables)
 
 
 def _with_home(
     rules: Rules,
     defaults: Defaults,
-    sealed: bool,
+    shown: list[str],
     granted: Rules,
     named: tuple[str, ...],
     denied: tuple[str, ...],
@@ -391,7 +392,7 @@ def _with_home(
     plain = [name for name in defaults.names if not is_tools(name)]
     usual = (*plain, *filter(is_tools, in_home(defaults.toolchains)))
     opened = [name for name in in_home(rules) if is_tools(name) and rules[f"{home}/{name}"] & READ_FILES]
-    entries = {name: f"{home}/{name}" for name in (*plain * (not sealed), *opened)}
+    entries = {name: f"{home}/{name}" for name in (*(name for name in shown if not is_tools(name)), *opened)}
     files, usual_files, redacted = {}, {}, []
     for name, copy in defaults.settings.copies.items():
         source = defaults.settings_sources[name]

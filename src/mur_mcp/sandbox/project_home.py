@@ -20,7 +20,7 @@ from typing import Any
 import anyio
 
 from mur_mcp.errors import MurError
-from mur_mcp.files import locked, replacing, try_lock, write_whole
+from mur_mcp.files import FOLDER_FLAGS, locked, replacing, try_lock, write_whole
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.sandbox.defaults import INSTALLS
 from mur_mcp.sandbox.policy import (
@@ -39,7 +39,6 @@ _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state", ".npm", "
 CACHES = (".cache", ".npm", ".m2", ".gradle", "Library")
 _MOST_COPIED_CACHE_BYTES = 256 << 20
 _MOST_NAMED, _MOST_LOOKED_AT = 8, 2000
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class JobHome:
@@ -329,7 +328,7 @@ def _mode(path: str) -> int:
 @contextmanager
 def _opened(top: str | Path, name: str | Path, *, make: bool = False) -> Iterator[int]:
     """A descriptor of a folder beneath `top`. With `make`, anything else in its way is renamed."""
-    folder = os.open(top, _FOLDER)
+    folder = os.open(top, FOLDER_FLAGS)
     try:
         for part in Path(name).parts:
             if make:
@@ -338,7 +337,7 @@ def _opened(top: str | Path, name: str | Path, *, make: bool = False) -> Iterato
                         _set_aside(part, folder)
                 with suppress(FileExistsError):
                     os.mkdir(part, dir_fd=folder)
-            outer, folder = folder, os.open(part, _FOLDER, dir_fd=folder)
+            outer, folder = folder, os.open(part, FOLDER_FLAGS, dir_fd=folder)
             os.close(outer)
         yield folder
     finally:
@@ -393,7 +392,7 @@ def _uncover_in(upper: int, lower: str) -> None:
             theirs, ours = os.lstat(f"{lower}/{name}"), os.lstat(name, dir_fd=upper)
             if stat.S_ISDIR(ours.st_mode) and stat.S_ISDIR(theirs.st_mode):
                 with ExitStack() as stack:
-                    stack.callback(os.close, inner := os.open(name, _FOLDER, dir_fd=upper))
+                    stack.callback(os.close, inner := os.open(name, FOLDER_FLAGS, dir_fd=upper))
                     _uncover_in(inner, f"{lower}/{name}")
             elif theirs.st_ctime_ns > ours.st_ctime_ns:
                 os.unlink(name, dir_fd=upper)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.files import locked, replacing, write_whole
+from mur_mcp.files import folder_within, locked, replacing, write_whole
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.workspace.changes import open_guards, store_kept
 from mur_mcp.workspace.git import (
@@ -29,7 +29,6 @@ from mur_mcp.workspace.git import (
     read_control_file,
 )
 from mur_mcp.workspace.snapshot import is_among
-from mur_mcp.workspace.store import folder_within
 
 _FILTER = re.compile(r"filter\..*\.(clean|process)", re.DOTALL)
 _ADDRESS = re.compile(r"(remote|submodule)\..*\.(url|pushurl)|branch\..*\.(push)?remote|remote\.pushdefault")

@@ -229,6 +229,7 @@ def _scan(
     start = "" if cwd == project else str(cwd.relative_to(project))
     try:
         snapshot = scanner.take(start).id if before is None or cwd.is_dir() else ""
+        contents.flush()
     except PastTheBound:
         contents.forget_seen(lambda tree: tree != scanner.tree)
         what = f"there is no undo in {cwd}: it holds over {MOST_FILES:,} files or {MOST_BYTES >> 30} GiB"

@@ -7,12 +7,13 @@ from typing import IO
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
+from mur_mcp.files import folder_within
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.policy import TMP_FOLDERS, tmp_layer_files
 from mur_mcp.workspace.changes import Record, load_record
 from mur_mcp.workspace.isolated import absorb_bundle, layer_of
 from mur_mcp.workspace.snapshot import LINK, Snapshot, is_file
-from mur_mcp.workspace.store import Contents, folder_within, open_file, project_contents
+from mur_mcp.workspace.store import Contents, open_file, project_contents
 
 # The rest of a job's folder is a workspace's records, which hold files that the job was only given.
 _JOBS_OWN = ("home", "tmp", "logs", "out", "trace.jsonl", "attempts")

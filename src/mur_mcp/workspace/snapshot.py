@@ -23,8 +23,9 @@ from typing import NamedTuple
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
+from mur_mcp.files import FOLDER_FLAGS, folder_within
 from mur_mcp.workspace.git import Checkout, Repository
-from mur_mcp.workspace.store import FOLDER_FLAGS, Contents, Seen, checkpoint, folder_within, open_file
+from mur_mcp.workspace.store import Contents, Seen, checkpoint, open_file
 
 LINK = stat.S_IFLNK | 0o777
 FOLDER = stat.S_IFDIR | 0o755

@@ -28,7 +28,6 @@ from mur_mcp.files import locked, replacing
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Starts the name of a content that was taken without being read, and so is not its hash.
 UNREAD = "unread-"
@@ -72,19 +71,6 @@ def explained(what: str, remedy: str) -> Iterator[None]:
 
 def short_hash(*parts: object) -> str:
     return hashlib.sha256(os.fsencode("\0".join(map(str, parts)))).hexdigest()[:20]
-
-
-@contextmanager
-def folder_within(root: str | Path, path: str) -> Iterator[int]:
-    """A descriptor of the folder at `path`, reached through no link, since a job may have planted one."""
-    descriptor = os.open(root, FOLDER_FLAGS)
-    try:
-        for name in filter(None, path.split("/")):
-            outer, descriptor = descriptor, os.open(name, FOLDER_FLAGS, dir_fd=descriptor)
-            os.close(outer)
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def open_file(path: str | Path, folder: int | None = None) -> IO[bytes]:

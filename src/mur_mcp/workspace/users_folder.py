@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.files import folder_within
 from mur_mcp.workspace.changes import ChangeSet
 from mur_mcp.workspace.snapshot import (
     LINK,
@@ -33,7 +34,7 @@ from mur_mcp.workspace.snapshot import (
     parents,
     same,
 )
-from mur_mcp.workspace.store import UNREAD, Contents, checkpoint, chunks, folder_within, name_of, open_file
+from mur_mcp.workspace.store import UNREAD, Contents, checkpoint, chunks, name_of, open_file
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _RENAME, _NO_REPLACE = ("renameat2", 1) if sys.platform == "linux" else ("renameatx_np", 4)

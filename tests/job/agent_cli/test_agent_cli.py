@@ -226,7 +226,7 @@ def test_a_login_is_renewed_once_outside_the_jobs_and_followed_while_they_run(mu
     renews = (
         f"echo >> {mur.folder}/renewals; sleep 0.2; echo '{json.dumps(login('renewed', 2**42))}' > {file}"
     )
-    again = f"[ $task = again ] && {gate.command} && {asking('/v1/models')}"
+    again = f"[ $task = again ] && cat gate && {asking('/v1/models')}"
     beyond = f"{asking('/api/oauth/key')}; {asking('/v1/models/../../api')}"
     server = stand_in(mur, "claude", [DONE], f"{asking('/v1/models')}; {beyond}; {again}", outside=renews)
     run_id = server.start("a", "b", "again", agent="agent", cwd=mur.project)

@@ -46,7 +46,8 @@ def test_the_app_approves_only_where_the_model_may(mur, model):
     assert not shown["may_approve"]
     answer = {"run": run, "job": 0, "question": shown["run"]["questions"][0]["id"], "approved": True}
     assert server.error("mur_page", op="answer", **answer).startswith("not authorized:")
-    assert server.error("mur_page", op="resume", run=run, message="approve").startswith("not authorized:")
+    refusal = server.error("mur_page", op="resume", run=run, job=0, attempt=1, message="approve")
+    assert refusal.startswith("not authorized:")
     assert not (mur.project / "file").exists()
     mur.configure(parallel_jobs={"allow_yes": True})
     assert not ask(server, "answer", **answer).is_error

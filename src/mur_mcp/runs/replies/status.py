@@ -244,7 +244,7 @@ class StatusReader:
     def _changes_of_job(
         self, run: RunRecord, job: JobRecord, first_with: dict[int, int]
     ) -> dict[str, object]:
-        """A set that jobs share is described once. `first_with` has the job that did that, by the set's id."""
+        """A set that jobs share is described once. `first_with` has the job that did so, by the set's id."""
         record = self._store.change_set(run.key, job.job) if job.cwd and not run.fleet else None
         if not (record and (record.state or record.notes)):
             return {}

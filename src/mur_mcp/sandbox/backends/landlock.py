@@ -9,7 +9,7 @@ import socket
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process import kernel, seccomp
 from mur_mcp.process.spawner import Launch, Spawner
-from mur_mcp.sandbox import landlock_rules, mounts
+from mur_mcp.sandbox import landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.backends.landlock_guard import Guard
 from mur_mcp.sandbox.landlock_rules import CONNECT, SCOPES_ABI, TRUNCATE_ABI, UNIX_ABI, abi, rights_for
@@ -131,5 +131,5 @@ def windows_drive(path: str) -> str | None:
     """The Windows drive that holds `path` under WSL. Landlock's grants are reported to fail there."""
     if not abi() or "microsoft" not in os.uname().release.lower():
         return None
-    mount = mounts.holding(path)
+    mount = kernel.mount_holding(path)
     return mount.point if mount.type in ("9p", "drvfs", "virtiofs") else None

@@ -22,7 +22,7 @@ from mur_mcp.sandbox import file_tree, landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.file_tree import TMPDIR, FileTree, MountStep
 from mur_mcp.sandbox.landlock_rules import CONNECT, REFER, SCOPES_ABI, UNIX_ABI, abi
-from mur_mcp.sandbox.policy import CHANGE, Policy, inode
+from mur_mcp.sandbox.policy import CHANGE, Overlay, Policy, inode
 
 # Root owns these, so its jobs could change the kernel's settings without any capability.
 _ROOT_WRITES_IN_PROC = "sys sysrq-trigger irq bus fs acpi scsi asound mtrr dynamic_debug"
@@ -228,6 +228,11 @@ class JobNamespaces(Confinement):
         keys = tuple(kept.key for kept in (self._pids, self._ipc, self._network, self._mounts) if kept)
         unix = bool(sockets) or abi() >= UNIX_ABI
         filtered = seccomp.for_sockets("internet" if self._network else "all", unix=unix)
+        views = self._policy.spec.views
+        if any(isinstance(view, Overlay) for view in views) and seccomp.can_trap():
+            from mur_mcp.sandbox.backends.removable import remove_overlay
+
+            launch = launch._replace(traps=seccomp.trapping("rmdir"), on_call=partial(remove_overlay, views))
         return launch._replace(namespaces=keys, seccomp=filtered, rulesets=tuple(rulesets))
 
     async def _own_sockets_alone(self) -> int:

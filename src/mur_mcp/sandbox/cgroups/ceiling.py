@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 from mur_mcp.process import kernel
-from mur_mcp.sandbox import mounts
 from mur_mcp.sandbox.cgroups.scopes import Tree, TreeV1, TreeV2
 
 
@@ -48,7 +47,7 @@ class MemoryCeiling:
     def _default(self) -> int:
         """Three quarters of what the machine, or a cgroup above us, gives."""
         sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-        own = mounts.cgroups_of(os.getpid()) if kernel.LINUX else {}
+        own = kernel.cgroups_of(os.getpid()) if kernel.LINUX else {}
         start = Path(own.get("memory") or own.get("", "/"))
         for folder in (start, *start.parents) if own else ():
             with suppress(OSError, ValueError):

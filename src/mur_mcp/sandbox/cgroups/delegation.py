@@ -13,11 +13,10 @@ import anyio
 from mur_mcp.errors import MurError
 from mur_mcp.process import kernel
 from mur_mcp.process.helper.fork_server import remove_cgroups
-from mur_mcp.process.kernel import process_identity
+from mur_mcp.process.kernel import cgroups_of, process_identity
 from mur_mcp.process.spawner import Spawner
 from mur_mcp.sandbox.cgroups import systemd
 from mur_mcp.sandbox.cgroups.scopes import Tree, TreeV1, TreeV2, destroy, enable_controllers
-from mur_mcp.sandbox.mounts import cgroups_of
 
 _V1_NAMES = {"pids": "pids", "memory": "memory", "cpu": "cpu", "io": "blkio", "cpuacct": "cpuacct"}
 _OURS = re.compile(r"mur-mcp-([0-9]+)-([0-9]+)-([0-9a-f.]+)-[0-9]+(\.scope)?")

@@ -15,7 +15,6 @@ from mur_mcp.config.capabilities import Resources
 from mur_mcp.errors import MurError
 from mur_mcp.process import kernel
 from mur_mcp.process.helper.fork_server import remove_cgroups
-from mur_mcp.sandbox import mounts
 
 _CPU_PERIOD = 100_000
 _MOST_PIDS = 4_194_304
@@ -147,7 +146,7 @@ class Tree(ABC):
         while not folder.exists():
             folder = folder.parent
         if (device := folder.stat().st_dev) not in self._disks:
-            self._disks[device] = mounts.whole_disk(folder)
+            self._disks[device] = kernel.whole_disk(folder)
         return self._disks[device]
 
     def set_ceiling(self, size: int) -> bool:
