@@ -54,6 +54,7 @@ bench: .venv/.ray
 	$(BIN)/python -m bench
 
 soak: $(READY)
+	$(BIN)/pytest -m soak -n 2 tests/workspace
 	$(BIN)/python -m bench.soak $(SOAK)
 
 $(READY): pyproject.toml constraints.txt

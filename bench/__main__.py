@@ -2,7 +2,18 @@
 
 import sys
 
-from bench import agents, cluster, commands, components, footprint, isolation, network, peers, workflows
+from bench import (
+    afternoon,
+    agents,
+    cluster,
+    commands,
+    components,
+    footprint,
+    isolation,
+    network,
+    peers,
+    workflows,
+)
 
 MEASURES = {
     "batch": commands.batch,
@@ -13,8 +24,10 @@ MEASURES = {
     "graphs": workflows.graph_scaling,
     "reply": workflows.problems_reply,
     "tools": workflows.tool_sizes,
-    "isolation": isolation.copies,
+    "afternoon": afternoon.replay,
+    "files": isolation.records_and_copies,
     "proxy": network.download,
+    "gateway": network.gateway,
     "handle": commands.handle,
     "wake": commands.wake,
     "start": footprint.start,

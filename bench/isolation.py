@@ -1,13 +1,14 @@
-"""Isolated jobs: against `git worktree add`, and as the project and its ignored folders grow."""
+"""The record of a job in place, and isolated jobs: against git, and as the project grows."""
 
 import shutil
 import time
 from statistics import median
 
-from bench.measuring import against, finish, new_home, timed, warm_server
+from bench.measuring import against, finish, new_home, peak_megabytes, timed, under, warm_server
 from tests.support.projects import git, repository, write
 
-JOBS, ROUNDS = 8, 5
+JOBS, ROUNDS, SMALL = 8, 5, 10_000
+WORKTREE = "one `git worktree add`"
 
 
 def _files(folder, count):
@@ -41,22 +42,67 @@ def _worktree_add(mur):
     return seconds
 
 
-def copies(files=10_000):
-    name = f"{JOBS} warm isolated jobs on {files:,} files"
-    with new_home() as mur, warm_server(mur) as wire:
-        _project(mur, files)
-        baseline = median(_worktree_add(mur) for _ in range(ROUNDS))
-        cold = _batch(mur, wire)
-        warm = _warm(mur, wire)
-        yield against(name, warm, baseline, "one `git worktree add`", 3)
-        yield against("the same with `copy`", _warm(mur, wire, "copy"), baseline, "one `git worktree add`", 3)
-        yield against("the same, the first time", cold, baseline, "one `git worktree add`", None)
-        write(mur.project, _files("deps", 5 * files))
-        _batch(mur, wire)
-        yield against(f"the same with {5 * files:,} ignored files", _warm(mur, wire), warm, "with none", 1.2)
+def _chain(mur, wire):
+    jobs = [
+        {"name": f"j{n}", "description": f"echo {n} >> src/0/0/{n}.txt", "after": [f"j{n - 1}"] * bool(n)}
+        for n in range(JOBS)
+    ]
+    started = time.perf_counter()
+    status = wire.wait(
+        wire.call("parallel_jobs", jobs=jobs, cwd=str(mur.project), isolation="copy")["run_id"]
+    )
+    assert status["counts"] == {"done": JOBS}, status
+    return time.perf_counter() - started
+
+
+def _in_place(mur, wire, size, checkout):
+    def job(**options):
+        return timed(finish, wire, ["echo 1 >> note"], **options)
+
+    def batch(**options):
+        return timed(finish, wire, ["true"] * 200, **options)
+
+    here, first = {"cwd": str(mur.project)}, job(cwd=str(mur.project))
+    rounds = [(job(**here), job(), timed(git, mur.project, "status")) for _ in range(3 * ROUNDS)]
+    recorded, bare, status = map(median, zip(*rounds, strict=True))
+    yield against(f"{size}: what the record adds to a warm job", recorded - bare, status, "`git status`", 5)
+    yield against(f"{size}: a project's first record", first - bare, checkout, WORKTREE, 1.5)
+    recorded, bare = map(median, zip(*[(batch(**here), batch()) for _ in range(ROUNDS)], strict=True))
+    yield against(f"{size}: 200 short jobs in one `cwd`", recorded, bare, "with no `cwd`", 1.5)
+
+
+def _on(files):
+    """Yields its rows, and returns the times of a warm batch and of a chain."""
+    size = f"{files:,} files"
     with new_home() as mur:
         mur.configure(host={"spare_copies_max_bytes": 10 << 30})
+        _project(mur, files)
+        checkout = median(_worktree_add(mur) for _ in range(3))
         with warm_server(mur) as wire:
-            _project(mur, 10 * files)
-            _batch(mur, wire)
-            yield against(f"the same on {10 * files:,} files", _warm(mur, wire), warm, f"{files:,} files", 10)
+            yield from _in_place(mur, wire, size, checkout)
+            memory = peak_megabytes(wire)
+        # So that the first isolated jobs find nothing stored.
+        shutil.rmtree(mur.home / "mcp")
+        with warm_server(mur) as wire:
+            yield against(
+                f"{size}: {JOBS} isolated jobs, the first time", _batch(mur, wire), checkout, WORKTREE, 10
+            )
+            warm = _warm(mur, wire)
+            yield against(f"{size}: {JOBS} isolated jobs, warm", warm, checkout, WORKTREE, 2)
+            yield against(f"{size}: the same with `copy`", _warm(mur, wire, "copy"), checkout, WORKTREE, 2)
+            chain = median(_chain(mur, wire) for _ in range(3))
+            yield under(f"{size}: the server's peak memory", max(memory, peak_megabytes(wire)), 200, "MB")
+            if files == SMALL:
+                write(mur.project, _files("deps", 5 * files))
+                _batch(mur, wire)
+                work = f"{size}: warm isolated jobs, with {5 * files:,} ignored files"
+                yield against(work, _warm(mur, wire), warm, "with none", 1.2)
+    return warm, chain
+
+
+def records_and_copies():
+    small, large = (yield from _on(SMALL)), (yield from _on(10 * SMALL))
+    yield against("10x the files: warm isolated jobs", large[0], small[0], f"{SMALL:,} files", 10)
+    yield against(
+        f"10x the files: a chain of {JOBS} isolated jobs", large[1], small[1], f"{SMALL:,} files", 11
+    )

@@ -4,6 +4,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from tests.support.wire import Wire
 
 CACHE = Path(os.environ.get("MUR_TEST_CACHE") or Path.home() / ".cache/mur-mcp-test")
 MUR = [str(Path(sys.executable).with_name("mur-mcp"))]
+PROJECT, VERSION = "more-itertools", "10.8.0"
 EMPTY_SERVER = """
 from mcp.server import MCPServer
 server = MCPServer("empty", log_level="ERROR")
@@ -84,6 +86,25 @@ def is_at_rest(wire):
 def megabytes(wire):
     """Of the server alone: helpers come and go, which would hide its growth."""
     return psutil.Process(wire.process.pid).memory_info().rss / 1e6
+
+
+def peak_megabytes(wire):
+    facts = Path(f"/proc/{wire.process.pid}/status").read_text()
+    return int(facts.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def public_project(folder):
+    """Unpacks more-itertools there, and returns its top."""
+    sdist = CACHE / f"{PROJECT.replace('-', '_')}-{VERSION}.tar.gz"
+    if not sdist.exists():
+        options = ["--quiet", "--no-deps", "--no-binary", PROJECT, "--dest", CACHE]
+        subprocess.run(
+            [sys.executable, "-m", "pip", "download", *options, f"{PROJECT}=={VERSION}"], check=True
+        )
+    with tarfile.open(sdist) as archive:
+        archive.extractall(folder, filter="data")
+    (top,) = folder.iterdir()
+    return top
 
 
 def _shown(value, unit):

@@ -1,12 +1,15 @@
-"""A 1 GB download from loopback, through the proxy and directly."""
+"""The proxy and the gateway, each against a direct connection to loopback."""
 
+import socket
+import time
 from statistics import median
 
 from bench.measuring import against, finish, megabytes, new_home, p99, timed, under, warm_server
 from tests.support.network import Site
 
 SIZE_MIB = 1024
-ROUNDS = 5
+ROUNDS, REQUESTS, STREAMS = 5, 300, 100
+RATE, STREAM_SECS = 20, 15
 
 
 def _curl(url, *options):
@@ -56,3 +59,37 @@ def download():
     yield under("server memory added by those, at its peak", max(memory) - before, 10, "MB")
     work = "status beside four such downloads, p99"
     yield against(work, p99(waits["CONNECT"]), p99(waits["direct"]), "beside direct ones", None)
+
+
+def _streaming(connection):
+    """One chunk for /first, and else a chunk at each beat, as a model sends them."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    beats = 1 if b"/first" in connection.recv(65536) else RATE * STREAM_SECS
+    connection.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n")
+    for _ in range(beats):
+        connection.sendall(b"c\r\ndata: word\n\n\r\n")
+        time.sleep((beats > 1) / RATE)
+    connection.sendall(b"0\r\n\r\n")
+
+
+def gateway():
+    def first_byte(base):
+        times = f"curl -sSf {key} -o /dev/null -w '%{{time_starttransfer}}\\n' {base}/first?[1-{REQUESTS}]"
+        status = finish(
+            wire, [f"set -o pipefail; {times} | sort -n | sed -n {REQUESTS // 2}p"], agent=capsule
+        )
+        return float(status["jobs"][0]["output"])
+
+    with new_home() as mur:
+        mur.env["ACME_KEY"], key = "a-made-up-key-of-the-usual-length", '-H "Authorization: $ACME_KEY"'
+        url = f"http://127.0.0.1:{Site(mur.stack, _streaming).port}"
+        secret = {"env": "ACME_KEY", "url": url, "url_env": "ACME_URL"}
+        capsule = mur.shell(network={"allow": ["*"]}, secrets=[secret])
+        with warm_server(mur) as wire:
+            added = median(first_byte("$ACME_URL") - first_byte(url) for _ in range(ROUNDS))
+            whole = f"test $(curl -sSfN {key} $ACME_URL/stream | grep -c word) = {RATE * STREAM_SECS}"
+            run_id = wire.start([whole] * STREAMS, agent=capsule, max_concurrency=STREAMS)
+            waits = _status_times(wire, run_id, [])
+            assert wire.wait(run_id)["counts"] == {"done": STREAMS}
+    yield under("what the gateway adds to the first byte, p50", added, 0.005)
+    yield under(f"status beside {STREAMS} streams through the gateway, p99", p99(waits), 0.1)

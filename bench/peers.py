@@ -5,13 +5,12 @@ import json
 import shlex
 import subprocess
 import sys
-import tarfile
 from statistics import median
 
-from bench.measuring import CACHE, against, finish, new_home, timed, warm_server
+from bench.measuring import CACHE, PROJECT, against, finish, new_home, public_project, timed, warm_server
 
 SANDBOXES = ("@anthropic-ai/sandbox-runtime@0.0.84", "@openai/codex@0.177.3")
-PROJECT, VERSION, SHARDS = "more-itertools", "10.8.0", 8
+SHARDS = 8
 LAUNCHES = 15
 # Timed from inside, so that making the namespace is not held against them.
 TIMER = """
@@ -61,16 +60,8 @@ def _shards(folder):
 
 
 def real_suite():
-    sdist = CACHE / f"{PROJECT.replace('-', '_')}-{VERSION}.tar.gz"
-    if not sdist.exists():
-        options = ["--quiet", "--no-deps", "--no-binary", PROJECT, "--dest", CACHE]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "download", *options, f"{PROJECT}=={VERSION}"], check=True
-        )
     with new_home() as mur, warm_server(mur) as wire:
-        with tarfile.open(sdist) as archive:
-            archive.extractall(mur.project, filter="data")
-        (folder,) = mur.project.iterdir()
+        folder = public_project(mur.project)
         shards = _shards(folder)
 
         def xargs():

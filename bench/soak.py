@@ -15,10 +15,12 @@ import psutil
 from bench.measuring import MUR, family, is_at_rest, new_home
 from tests.support.model import Say, ScriptedModel, call
 from tests.support.mur import cgroups_left_by, new_marker, processes_with, until
+from tests.support.projects import contents, write
 from tests.support.wire import Wire
 
-KINDS = ("command", "worktree", "copy", "graph", "service", "retry", "agent", "wasm")
+KINDS = ("command", "worktree", "copy", "in place", "graph", "service", "retry", "agent", "wasm")
 RETRIES = 1
+ORIGINAL = {f"old/{number}": b"%d\n" % number for number in range(40)}
 
 
 @dataclass
@@ -67,6 +69,8 @@ class Soak:
         job = {"name": token, "description": token if kind in ("agent", "wasm") else self.command(token)}
         if kind == "copy":
             job["description"] = self.command(token, file=f"f-{token}")
+        elif kind == "in place":
+            job["description"] = self.command(token, "rm -rf old", file=f"f-{token}")
         elif kind == "retry":
             job["description"] = self.command(token, f"test $(wc -c < {tallies}/{token}) -gt 1 || exit 1")
         elif kind == "service" and number == 0:
@@ -89,10 +93,13 @@ class Soak:
         options = {
             "worktree": {"cwd": str(self.repository), "isolation": "worktree"},
             "copy": {"cwd": str(self.plain_folder), "isolation": "copy"},
+            "in place": {"cwd": str(self.mur.folder / "places" / tokens[0])},
             "retry": {"retries": RETRIES},
             "agent": {"agent": "coder"},
             "wasm": {"agent": "wordcount"},
         }.get(kind, {})
+        if kind == "in place":
+            write(options["cwd"], ORIGINAL)
         jobs = [self.job(kind, tokens, number) for number in range(len(tokens))]
         try:
             run_id = wire.call("parallel_jobs", jobs=jobs, max_concurrency=2, **options)["run_id"]
@@ -155,6 +162,21 @@ class Soak:
             run.applied.add(number)
             self.tally["applies"] += 1
 
+    def undo(self, wire, run):
+        """As an apply, it is left under way."""
+        if self.check(wire, run)["liveness"] in ("dead", "n/a"):
+            wire.post("tools/call", name="mur_job_undo", arguments={"run_id": run.id})
+            self.tally["undos"] += 1
+
+    def require_undone(self, run):
+        """However its jobs, and earlier undos, were cut short."""
+        try:
+            self.servers[0].call("mur_job_undo", run_id=run.id)
+        except RuntimeError as refusal:
+            assert "no changes on record" in str(refusal), refusal
+        found = contents(self.mur.folder / "places" / run.tokens[0])
+        assert found == ORIGINAL, f"{run.id} was not undone: {set(found) ^ set(ORIGINAL)}"
+
     def require_applied(self, run):
         for number in run.applied:
             wire, token = self.servers[0], run.tokens[number]
@@ -185,6 +207,9 @@ class Soak:
         if copies := [run for run in self.runs if run.kind == "copy"]:
             self.apply(self.random.choice(self.servers), self.random.choice(copies[-3:]))
             time.sleep(self.random.choice([0, 0.005, 0.02]))
+        if in_place := [run for run in self.runs if run.kind == "in place"]:
+            self.undo(self.random.choice(self.servers), self.random.choice(in_place[-3:]))
+            time.sleep(self.random.choice([0, 0.005, 0.02]))
         self.kill()
 
     def settle(self):
@@ -196,7 +221,7 @@ class Soak:
         self.settle()
         until(lambda: not processes_with(self.marker))
         for run in self.runs:
-            self.require_applied(run)
+            self.require_undone(run) if run.kind == "in place" else self.require_applied(run)
         left = [
             *self.plain_folder.glob(".mur-apply-*"),
             *self.mur.home.glob("mcp/runs/*/*/work/.git"),

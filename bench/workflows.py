@@ -2,9 +2,8 @@
 
 import json
 import time
-from pathlib import Path
 
-from bench.measuring import against, new_home, under, warm_server
+from bench.measuring import against, new_home, peak_megabytes, under, warm_server
 
 _FAILING = (
     "for n in $(seq 40); do echo tests/test_$n.py ..........; done; "
@@ -29,7 +28,9 @@ def problems_reply():
 
 def tool_sizes():
     with new_home() as mur, warm_server(mur) as wire:
-        tools = [tool for tool in wire.request("tools/list")["tools"] if "capsule_" not in tool["name"]]
+        listed = wire.request("tools/list")
+    yield under("`tools/list`", _size(listed) / 1000, 14, "KB")
+    tools = [tool for tool in listed["tools"] if "capsule_" not in tool["name"]]
     size = _size([[tool["name"], tool["description"], tool["inputSchema"]] for tool in tools])
     yield under("names, descriptions and input schemas of the core tools", size / 1000, 7.5, "KB")
 
@@ -45,8 +46,7 @@ def _graph(shape, count):
         status = wire.wait(wire.call("parallel_jobs", jobs=jobs)["run_id"])
         seconds = time.perf_counter() - started
         assert status["counts"] == {"done": count}, status
-        facts = Path(f"/proc/{wire.process.pid}/status").read_text()
-    return seconds, int(facts.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        return seconds, peak_megabytes(wire)
 
 
 def graph_scaling(count=10_000):

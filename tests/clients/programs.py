@@ -78,7 +78,11 @@ class Opencode:
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": f"{url}/v1"},
             "models": {
-                "m": {"cost": {"input": 3, "output": 15}, "limit": {"context": 99000, "output": 9000}}
+                "m": {
+                    "cost": {"input": 3, "output": 15},
+                    "limit": {"context": 99000, "output": 9000},
+                    "modalities": {"input": ["text", "image"], "output": ["text"]},
+                }
             },
         }
         settings = {"model": "scripted/m", "provider": {"scripted": provider}}

@@ -101,7 +101,10 @@ def test_the_gateway_knows_what_an_acp_agent_does_not_say(server, cli, model):
     assert "400" in server.job("go", agent=cli.name)["error"]
     model.script, model.requests[:] = lambda request: cli.runs(f"echo {len(request.results)}"), []
     status = server.run("go", agent=cli.name, cost_usd=0.001)
-    assert (status.get("stop_reason"), len(model.requests)) == ("cost_usd", 1), status
+    assert status.get("stop_reason") == "cost_usd", status
+    # opencode may spend it all on a title for the session, before its first request of the task.
+    assert len(model.requests) <= 1
+    assert status["cost_usd"] > 0.001
     assert "not enforced" not in str(status.get("warnings"))
 
 

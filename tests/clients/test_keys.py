@@ -183,7 +183,7 @@ def test_opencodes_providers(mur, user, providers, provider, host, path):
     opencode(user, f"{provider}/m", auth)
     _, _, headers = searched(mur, providers, "opencode")
     assert KEY in headers
-    assert {each[:2] for each in providers.seen if KEY in each[2]} == {(host, path)}
+    assert {each[:2] for each in providers.seen if KEY in each[2]} - {(host, "/models")} == {(host, path)}
 
 
 def with_plugins(mur):

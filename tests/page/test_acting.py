@@ -165,7 +165,11 @@ def test_an_agent_clis_approvals_show_its_whole_command_and_its_edit(mur, server
             "command": sys.executable,
             "args": [str(REPOSITORY / "tests/support/asking_cli.py")],
         },
-        capabilities={"shell": {"allow": ["bash"]}, "network": {"allow": ["*"]}},
+        capabilities={
+            "shell": {"allow": ["bash"]},
+            "network": {"allow": ["*"]},
+            "filesystem": {"read": [str(REPOSITORY / "tests/support")]},
+        },
         entitlements={"tools": [{"pattern": "*", "policy": "ask"}]},
     )
     script = "".join(f'echo "step {number}"\n' for number in range(400)) + "rm -r x\u200b # \x1b[8mhidden"

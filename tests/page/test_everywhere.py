@@ -19,6 +19,8 @@ pytestmark = pytest.mark.page
 @pytest.fixture(params=["standing", "host"])
 def seen(request, mur, page):
     """The page, the server whose runs it shows, and whether it has a person's authority."""
+    (user := mur.folder / "user").mkdir()
+    mur.env["HOME"] = str(user)
     if request.param == "host":
         host = request.getfixturevalue("host")
         host.show("parallel_jobs", jobs=[{"description": "true"}])

@@ -102,7 +102,7 @@ def test_compare_isolated_jobs_and_apply_one(mur, server, page, visit):
     tasks = ("echo 1 > value", "echo 2 > value; echo new > 'é x'", "echo 1 > value")
     run_id = server.run(*tasks, cwd=project, isolation="worktree")["run_id"]
     visit(f"runs/{run_id}")
-    page.get_by_role("link", name="Compare").click()
+    page.get_by_role("link", name="Compare", exact=True).click()
     expect(page.get_by_role("row", name="value").locator("td")).to_have_text(
         ["+1 −1", "+1 −1", "+1 −1 same as job 0"]
     )

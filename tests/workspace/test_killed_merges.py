@@ -39,7 +39,7 @@ TASK = "sed -i s/1/new/ a; mv moved/x y; rmdir moved; rm -r c d; mkdir c; echo n
     [
         ("copy", "apply", 5),
         *(
-            pytest.param(*case, 1, marks=pytest.mark.large)
+            pytest.param(*case, 1, marks=pytest.mark.soak)
             for case in itertools.product(("copy", "none"), ("apply", "undo"))
         ),
     ],

@@ -220,6 +220,8 @@ def job_rows(supervisor: Supervisor, run: RunRecord, jobs: list[JobRecord]) -> l
     def attempt_row(job: JobRecord, attempt: AttemptRecord, turns_before: int) -> shapes.AttemptRow:
         status, lost = views.job(run, job, attempt), dead and attempt.state in UNFINISHED
         state = "ready" if attempt.state == "running" and attempt.ready_at else attempt.state
+        if state == "ready" and job.ports and not lost:
+            status.setdefault("url", f"http://localhost:{job.ports[0][1]}")
         return {
             **status,
             "attempt": attempt.attempt,

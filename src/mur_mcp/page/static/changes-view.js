@@ -21,7 +21,12 @@ function row(set, now) {
     h("span.sub", {}, `${set.diffstat}: ${firstPaths(set)}`),
     h("span.sub", {}, where.filter(Boolean).join(" · ")),
   );
-  return h("li.change", { key: set.id }, link, h("div.actions", {}, when, set.state && badge(set.state), changeButtons(set)));
+  return h(
+    "li.change",
+    { key: set.id },
+    link,
+    h("div.actions", {}, when, set.state && badge(set.state), changeButtons(set)),
+  );
 }
 
 /** @type {import("./page.js").View} */

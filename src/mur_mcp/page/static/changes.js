@@ -44,9 +44,7 @@ export function firstPaths({ paths, count }) {
  */
 export function changeButtons(set, paths) {
   const { run_id: run, job, attempt, state, in_place } = set;
-  const offers = (OFFERS[state] ?? []).filter(
-    (op) => op !== "discard" || (set.may_discard && !paths),
-  );
+  const offers = (OFFERS[state] ?? []).filter((op) => op !== "discard" || (set.may_discard && !paths));
   return offers.map((op) => {
     const [verb, effect] = WORDING[op];
     const what = paths ? `${counted(paths.length, "file")} of` : in_place ? "what changed during" : "the changes of";
@@ -58,7 +56,9 @@ export function changeButtons(set, paths) {
         in_place &&
         !paths &&
         h("p", {}, "Your own edits of that time are among them. To keep some, choose files under Changes."),
-      op === "apply" && paths && h("p", {}, "A file that you choose is applied even if it would be held back otherwise."),
+      op === "apply" &&
+        paths &&
+        h("p", {}, "A file that you choose is applied even if it would be held back otherwise."),
       set.notes.map((note) => h("p.caution", {}, note)),
     ];
     const label = paths ? `${verb} ${counted(paths.length, "file")}` : verb;

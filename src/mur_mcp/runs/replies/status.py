@@ -3,10 +3,8 @@
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, cast
 
 from mur_mcp.config.units import format_duration
@@ -187,7 +185,7 @@ class StatusReader:
             "description": _brief_task(job.task) if detailed or job.state == "running" else None,
             "after": fitting_items(job.after, _FACT_BYTES) if detailed and job.after else None,
             "attempts": job.attempt - (not job.started) if job.attempt > 1 else None,
-            "seconds": _seconds(job, _last_sign_of_life(run, folder.result) if dead else time.time()),
+            "seconds": _seconds(job, run.last_sign_of_life(job.job) if dead else time.time()),
             "output": "",
             "output_bytes": job.output_bytes or (bytes_written(folder.result) if job.started else 0),
             "exit_code": job.exit_code,
@@ -370,12 +368,6 @@ def _add_output(job: JobStatus, run: RunRecord, size: int) -> None:
 
 def _left(deadline: float) -> int:
     return max(0, round(deadline - time.monotonic()))
-
-
-def _last_sign_of_life(run: RunRecord, log: Path) -> float:
-    with suppress(OSError):
-        return max(run.owner.beat_wall, log.stat().st_mtime)
-    return run.owner.beat_wall
 
 
 def _seconds(job: JobRecord, now: float) -> float | None:

@@ -144,7 +144,9 @@ class Store:
             f"FROM (SELECT *, {before} AS before "
             f"FROM ({spans.format('jobs')} UNION ALL {spans.format('earlier_attempts')}))"
         )
-        return float(self._db.rows(sql, run.key, time.time() if run.live else run.owner.beat_wall)[0][0])
+        lost = [] if run.live else self.jobs_in(run.key, ("running", "blocked"))
+        until = max((run.last_sign_of_life(job.job) for job in lost), default=time.time())
+        return float(self._db.rows(sql, run.key, until)[0][0])
 
     def has_order(self, key: int) -> bool:
         return bool(self._db.rows("SELECT 1 FROM jobs WHERE run = ? AND after != '[]' LIMIT 1", key))

@@ -123,6 +123,12 @@ class RunRecord:
     def live(self) -> bool:
         return self.liveness() in ("alive", "stalled")
 
+    def last_sign_of_life(self, job: int) -> float:
+        """Of a job whose server has died: its last heartbeat, or its last output."""
+        with suppress(OSError):
+            return max(self.owner.beat_wall, job_folder(self.folder, job).result.stat().st_mtime)
+        return self.owner.beat_wall
+
 
 class ErrorLine(TypedDict):
     """A line of a log that reports an error, and the byte at which it starts."""
