@@ -91,7 +91,7 @@ def test_a_grant_is_shown_approved_by_a_person_alone_and_revoked(mur, seen):
         button(app, "Approve").click()
     else:
         expect(button(app, "Approve")).to_have_count(0)
-        mur.cli("approve", run_id)
+        assert mur.popen("approve", run_id).wait() == 0
     expect(badge(app)).to_have_text("done")
     assert server.output(run_id) == "canary"
     assert read()["state"] == "done"

@@ -55,8 +55,14 @@ class Terminal:
     def _take(self, data: bytes) -> None:
         self._screen.feed(data)
         if self._log.observer:
+            # Whoever learns that the awaited text has come must find it in the log.
+            self._show()
             self._log.observer(data)
         self._stir()
+
+    def _show(self) -> None:
+        self._screen.flush()
+        self._log.show(self._masked(self._screen.text()).encode())
 
     def _stir(self) -> None:
         self._active_at = anyio.current_time()
@@ -101,8 +107,7 @@ class Terminal:
             await anyio.sleep(_TICK_SECS)
             if self._changed.is_set():
                 self._changed = anyio.Event()
-                self._screen.flush()
-                self._log.show(self._masked(self._screen.text()).encode())
+                self._show()
             if hidden != self._input.hides_typing:
                 self._emit(Noted(secret_input=(hidden := not hidden)))
             if self._answered == (typed := self._typed):

@@ -83,7 +83,7 @@ def _change_lines(owner: Fields) -> list[str]:
     lines += [f"{subject}: {owner['diffstat']}{state}"] if "diffstat" in owner else []
     if named := owner.get("changed"):
         rest = owner.get("changed_count", len(named)) - len(named)
-        lines.append(f"changed: {', '.join(named)}{f', and {rest} more' * bool(rest)}")
+        lines.append(", ".join(named) + f", and {rest} more" * bool(rest))
     return [*lines, *_labelled(owner, "overlapped", "ignored"), *owner.get("change_notes", ())]
 
 
