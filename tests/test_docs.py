@@ -91,6 +91,7 @@ def test_the_settings_table():
         ("agents", [ModelsFile]),
         ("fleets", [FleetFile]),
         ("wasm", [Manifest]),
+        ("secrets", [Manifest]),
         ("cluster", [Settings]),
     ],
 )

@@ -70,7 +70,7 @@ CODES = {
     "W-SEC-019": Code("A key is unknown", "correct or remove it"),
     "W-SEC-021": Code("The disk throughput limit is not applied", "run `mur-mcp doctor`"),
     "W-MAN-001": Code("A known key is not implemented", "remove it"),
-    "W-GIT-001": Code("A copy or a branch lacks something", "see docs/isolation.md"),
+    "W-GIT-001": Code("A record, a copy or a branch lacks something", "see docs/changes.md"),
     "W-RUN-001": Code(
         "A job changed a file that later runs unconfined", "review it before you use the folder"
     ),

@@ -11,10 +11,13 @@ cache=${MUR_TEST_CACHE:-$HOME/.cache/mur-mcp-test}
 }
 # Reftables need git 2.45.
 [ -x "$cache/git/bin/git" ] || micromamba create -q -y -p "$cache/git" -c conda-forge 'git>=2.45'
-export PATH=$cache/node22/bin:$cache/npm/node_modules/.bin:$PATH:$cache/installers/bin
+[ -x "$cache/mise/bin/mise" ] || micromamba create -q -y -p "$cache/mise" -c conda-forge mise
+export PATH=$cache/node22/bin:$cache/npm/node_modules/.bin:$PATH:$cache/installers/bin:$cache/mise/bin
 npm install --silent --ignore-scripts --prefix "$cache/npm" \
   @modelcontextprotocol/inspector@2.12.0 @modelcontextprotocol/conformance@0.2.0-alpha.12
 PATH=$cache/git/bin:$PATH .venv/bin/pytest -m interop tests/interop --timeout 600 -n 2 --dist loadfile
-# PostgreSQL, and Chromium with its own sandbox, refuse to run as root.
+# Users are not root, and PostgreSQL and Chromium with its own sandbox refuse to run as root.
 .venv/bin/python tests/support/as_user.py \
-  .venv/bin/python -m pytest -p no:cacheprovider -m interop tests/interop/test_ordinary_work.py --timeout 600 -n 2
+  .venv/bin/python -m pytest -p no:cacheprovider -m 'interop or not interop' --timeout 600 -n 2 \
+  tests/interop/test_{ordinary_work,users_tools}.py tests/sandbox/test_{world,project_home,user_setup}.py \
+  tests/process/test_landlock_guard.py tests/workspace/test_git_guard.py

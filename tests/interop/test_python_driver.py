@@ -61,7 +61,7 @@ def test_the_manuals_agent_works_and_only_the_provider_sees_the_key(keyed, mur, 
         call("write_file", path="made", content="é" * 5000),
         lambda asked: f"I was sent {asked.headers['Authorization']}",
     )
-    job = keyed.wait(keyed.start("go", agent="helper", cwd=mur.project), wait_seconds=45)["jobs"][0]
+    job = keyed.job("go", agent="helper", cwd=mur.project)
     assert (job["state"], (mur.project / "made").read_text()) == ("done", "é" * 5000)
     assert [asked.headers["Authorization"] for asked in model.requests] == [f"Bearer {KEY}"] * 2
     assert not model.requests[0].headers.get("User-Agent", "").startswith("python-httpx")

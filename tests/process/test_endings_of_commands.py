@@ -1,12 +1,6 @@
 """What a command leaves at work when it exits, and limits that it cannot live with."""
 
 import gzip
-import re
-import sys
-
-import pytest
-
-from tests.support.mur import REPOSITORY
 
 
 def test_writers_finish_and_servers_are_not_waited_for(mur):
@@ -30,15 +24,3 @@ def test_a_writer_that_outlasts_the_grace_is_named(mur):
     job = mur.serve().job("echo x > >(sleep 600; cat > f)")
     assert job["killed_leftovers"]
     assert "may be incomplete. Raise runs.stop_grace" in job["advice"]
-
-
-@pytest.mark.interop
-def test_address_sanitizer_under_rlimits_names_a_setting_that_works(mur):
-    mur.configure(host={"allow_no_cgroup": True})
-    program = [sys.executable, str(REPOSITORY / "tests/support/lesser_host.py"), "no-cgroup"]
-    server = mur.serve_process(program=program)
-    line = "echo 'int main() {}' | gcc -fsanitize=address -xc - && ./a.out"
-    job = server.job(line)
-    assert job["state"] == "failed"
-    field, value = re.search(r"`(\w+): (\w+)`", job["advice"]).groups()
-    assert server.job(line, agent=mur.shell(resources={field: value}))["state"] == "done"

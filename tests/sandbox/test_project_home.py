@@ -76,7 +76,7 @@ def test_a_plain_file_in_the_home_folder_fails_loudly_and_the_hinted_grant_works
 
 
 @pytest.mark.needs("sandbox")
-def test_tmp_lasts_is_named_and_shows_the_hosts_latest_write(server, mur):
+def test_tmp_lasts_is_named_and_shows_the_hosts_latest_write(user, server, mur):
     script, project = mur.folder / "script", mur.repository({"f": ""})
     name = f"made-{os.urandom(4).hex()}"
     script.write_text("first\n")

@@ -1,10 +1,12 @@
 """The user's settings come along, and their secrets do not."""
 
+import os
 import re
 
 import pytest
 
-from tests.sandbox.test_world import hinted
+from tests.sandbox.test_world import hinted, program
+from tests.support.projects import AS_JOB
 
 pytestmark = pytest.mark.needs("files")
 
@@ -103,3 +105,49 @@ def test_tmpdir_is_short_and_the_bundled_capsules_have_many_files(backend, serve
     for capsule in ("shell", "offline"):
         assert server.job("ulimit -n 4096", agent=capsule)["state"] == "done"
     assert server.job("ulimit -n 4096", agent=mur.shell())["state"] == "failed"
+
+
+def test_a_global_hook_runs_confined_and_can_stop_a_commit(backend, mur, user):
+    user.write(
+        {".gitconfig": "[core]\nhooksPath = ~/.githooks\n", "private": "CANARY", ".githooks/README": ""}
+    )
+    program(user.home / "tools/scan", f"cat {user.home}/private; ! git diff --cached | grep -q AKIA")
+    (user.home / ".githooks/pre-commit").symlink_to(user.home / "tools/scan")
+    server, project = mur.serve(), mur.repository({"f": ""})
+    for text, state in (("AKIA", "failed"), ("harmless", "done")):
+        job = server.job(f"{AS_JOB}; echo {text} > f; git commit -qam {text}", cwd=project)
+        assert (job["state"], "CANARY" in job["output"]) == (state, False)
+    assert mur.git("log", "--format=%s") == "harmless\nStart"
+
+
+# As each manager's installer leaves it: the line in ~/.bashrc, and where its programs lie.
+MANAGERS = {
+    "pyenv": ('export PYENV_ROOT="$HOME/.pyenv"\neval "$(pyenv init -)"', ".pyenv/shims"),
+    "nvm": ('export NVM_DIR="$HOME/.nvm"\n[ -s "$NVM_DIR/nvm.sh" ] && \\. "$NVM_DIR/nvm.sh"', ".nvm/v1/bin"),
+    "asdf": ('export PATH="${ASDF_DATA_DIR:-$HOME/.asdf}/shims:$PATH"', ".asdf/shims"),
+    "mise": ('eval "$(~/.local/bin/mise activate bash)"', ".local/share/mise/shims"),
+    "conda": ('. "$HOME/miniforge3/etc/profile.d/conda.sh"', "miniforge3/condabin"),
+    "sdk": (
+        '[[ -s "$HOME/.sdkman/bin/sdkman-init.sh" ]] && source "$HOME/.sdkman/bin/sdkman-init.sh"',
+        ".sdkman/c/bin",
+    ),
+    "own": ("PATH=~/opt/tool/bin:$PATH", "opt/tool/bin"),
+}
+SCRIPTS = {
+    "nvm": ".nvm/nvm.sh",
+    "conda": "miniforge3/etc/profile.d/conda.sh",
+    "sdk": ".sdkman/bin/sdkman-init.sh",
+}
+
+
+def test_a_login_shell_finds_each_version_manager_and_no_secret_of_the_profile(backend, mur, user):
+    lines = [line for line, _ in MANAGERS.values()]
+    user.write({".bashrc": "\n".join([*lines, "export GH_TOKEN=SECRET"]), ".profile": ". ~/.bashrc\n"})
+    user.write({path: f"PATH={user.home}/{MANAGERS[name][1]}:$PATH\n" for name, path in SCRIPTS.items()})
+    for name, (_, folder) in MANAGERS.items():
+        program(user.home / folder / f"by-{name}", f"echo {name}")
+    program(user.home / "envs/active/bin/by-venv", "echo $VIRTUAL_ENV")
+    active = {"VIRTUAL_ENV": f"{user.home}/envs/active", "PATH": f"{user.home}/envs/active/bin:{os.defpath}"}
+    calls = "; ".join(f"by-{name}" for name in (*MANAGERS, "venv"))
+    job = mur.serve(env=active).job(f"bash -lc '{calls}; echo ${{GH_TOKEN:-none}}'")
+    assert job["output"].split() == [*MANAGERS, active["VIRTUAL_ENV"], "none"]

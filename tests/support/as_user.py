@@ -44,6 +44,9 @@ def main(command):
         ):
             Path(home, name).write_text(f"{Path('/etc', name).read_text()}{line}\n")
             mount_calls.attach(mount_calls.clone(f"{home}/{name}"), f"/etc/{name}")
+        if os.path.isdir(includes := "/etc/ssh/ssh_config.d"):
+            setting = ("mur-test.conf", b"Host included.invalid\n  Port 2202\n")
+            mount_calls.attach(mount_calls.new_folder(0o755, (setting,)), includes)
         os.chown(home, UID, UID)
         env = os.environ | {
             "HOME": home,

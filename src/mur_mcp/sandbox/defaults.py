@@ -47,14 +47,15 @@ _INSTALLS = (
 INSTALLS = _INSTALLS.split()
 _IN_HOME = (
     ".tool-versions .python-version .nvmrc .venv .cargo/env .npm-global .pixi/bin .pixi/envs .local/pipx "
-    ".local/share/mise .local/state/mise .local/share/fnm .local/share/virtualenvs .local/share/hatch "
+    ".local/share/mise .local/share/fnm .local/share/virtualenvs .local/share/hatch "
+    ".local/state/mise/trusted-configs "
     ".config/nvm .cache/ms-playwright .cache/puppeteer .cache/Cypress .cache/selenium Library/Python "
     "Library/Java Library/Caches/ms-playwright Library/Android/sdk Android/Sdk"
 )
 # What the programs in a `bin` need of the folder above it. Logins lie there too, so it is not all opened.
 _BESIDE_PROGRAMS = (
     "lib lib64 libexec include share pyvenv.cfg conda-meta condabin envs pkgs ssl etc/conda etc/profile.d "
-    "conf jmods release"
+    "etc/gitconfig etc/gitattributes etc/fonts etc/ca-certificates conf jmods release"
 )
 # Closed even where a toolchain or a grant holds them, unless a grant names them.
 _LOGINS = (

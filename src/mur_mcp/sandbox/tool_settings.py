@@ -218,6 +218,7 @@ class ToolSettings:
 
         def expanded(word: str) -> str:
             word = re.sub(r"(^|(?<=:))~", "$HOME", word)
+            word = re.sub(r"\$\{(\w+):-([^}]*)\}", lambda name: values.get(name[1]) or name[2], word)
             return re.sub(r"\$\{?(\w+)\}?", lambda name: values.get(name[1], ""), word)
 
         scripts: list[str] = []

@@ -383,11 +383,11 @@ def _ignored(
 
 
 def _ignored_summary(record: Record, kept: CopyRecord, contents: Contents) -> str | None:
-    """The outermost ignored paths that were written in."""
+    """The outermost ignored paths that were written in, less the caches that nearly every job writes."""
     ignored = {*kept.base.ignored, *record.changes.ignored}
     names = {f"{path}/" for path, layer in kept.layers.items() if layer and not in_git_folder(path)}
     for path, change in record.changes.paths(contents).items():
         if change.ignored and change.after and not is_folder(change.after):
             folders = [parent for parent in parents(path) if parent in ignored]
             names.add(f"{folders[-1]}/" if folders else path)
-    return few(sorted(names, key=lambda name: (name.endswith("__pycache__/"), name))) or None
+    return few(sorted(name for name in names if not cache_around(name))) or None

@@ -115,7 +115,10 @@ class StatusReader:
                 shown |= {"alike": alike[:_MOST_ALIKE]} if alike else {}
                 shown |= {"alike_count": len(alike)} if len(alike) > _MOST_ALIKE else {}
             elif show != "details" and self._via == "mcp":
-                size = min(size, _worth(job, shown, is_repeated=bool(alike), repeats=job.job in leaders))
+                one_of_several = bool(alike) or (counts.get("failed", 0) > 1 and "first_errors" in shown)
+                size = min(
+                    size, _worth(job, shown, one_of_several=one_of_several, repeats=job.job in leaders)
+                )
             _add_output(shown, run, size)
             while not jobs and size > _LEAST_OUTPUT and _cost(shown) > room:
                 _add_output(shown, run, size := max(_LEAST_OUTPUT, size // 2))
@@ -335,9 +338,9 @@ def _output_share(coming: list[JobRecord], room: int, already_shown: int) -> int
     return max(_LEAST_OUTPUT * weights[0], spare * weights[0] // sum(weights))
 
 
-def _worth(job: JobRecord, shown: JobStatus, *, is_repeated: bool, repeats: bool) -> int:
+def _worth(job: JobRecord, shown: JobStatus, *, one_of_several: bool, repeats: bool) -> int:
     """How much of its output a model needs for its next step. An agent's output is its answer."""
-    if repeats or is_repeated:
+    if repeats or one_of_several:
         return _GLIMPSE_BYTES if repeats else _ALIKE_BYTES
     if job.iterations or shown["output_bytes"] <= _SHORT_BYTES:
         return REPLY_BYTES
