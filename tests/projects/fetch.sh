@@ -28,7 +28,7 @@ apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::Source
 "${apt[@]}" update
 for project in lz4 libcommons-codec-java; do
   "${apt[@]}" source --download-only "$project"
-  dpkg-source -q --no-check --no-copy -x "$project"_*.dsc "../$project"
+  dpkg-source -q --skip-patches --no-check --no-copy -x "$project"_*.dsc "../$project"
 done
 # Its Rust and Go libraries are shipped as source, tests included.
 apt-get -qq -o APT::Sandbox::User="$(id -un)" download librust-semver-dev golang-github-spf13-pflag-dev \

@@ -34,7 +34,10 @@ class ShortTmp:
 
     async def remove(self) -> None:
         if self.path != self._usual:
-            await anyio.to_thread.run_sync(remove_tree, Path(self.path))
+            try:
+                os.rmdir(self.path)
+            except OSError:
+                await anyio.to_thread.run_sync(remove_tree, Path(self.path))
             with suppress(OSError):
                 os.unlink(self._usual)
                 os.mkdir(self._usual)

@@ -436,6 +436,7 @@ def homes_folder(mur_home: str | Path) -> Path:
     return Path(mur_home, "mcp/homes")
 
 
+@lru_cache(64)
 def lasting_folder(mur_home: str | Path, project: Path | None) -> Path:
     return homes_folder(mur_home) / hashlib.sha256(os.fsencode(project or "")).hexdigest()[:16]
 

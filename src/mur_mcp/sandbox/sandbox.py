@@ -6,7 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -197,7 +197,7 @@ class Sandbox:
         """What is achieved: `advisory`, `scoped` or `sealed`."""
         return self._protection.achieved
 
-    @property
+    @cached_property
     def lasting_folders(self) -> tuple[Path, ...]:
         """The project's home and temporary folders, if this job writes in them."""
         plan = self._policy.home_plan

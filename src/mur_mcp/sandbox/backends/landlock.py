@@ -5,6 +5,8 @@ It uses whichever of the two the kernel has, so with neither it is also how a jo
 
 import os
 import socket
+from collections.abc import Hashable
+from itertools import chain
 
 from mur_mcp.config.capabilities import Network
 from mur_mcp.process import kernel, seccomp
@@ -12,9 +14,28 @@ from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox import landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
 from mur_mcp.sandbox.backends.landlock_guard import Guard
-from mur_mcp.sandbox.landlock_rules import CONNECT, SCOPES_ABI, TRUNCATE_ABI, UNIX_ABI, abi, rights_for
+from mur_mcp.sandbox.landlock_rules import (
+    CONNECT,
+    SCOPES_ABI,
+    TRUNCATE_ABI,
+    UNIX_ABI,
+    HeldRules,
+    abi,
+    grants,
+    rights_for,
+)
 from mur_mcp.sandbox.own_folders import ShortTmp
-from mur_mcp.sandbox.policy import CHANGE, LIST, SERVICE_MANAGERS, SHORT_TMP, Policy, access_at, inside
+from mur_mcp.sandbox.policy import (
+    CHANGE,
+    LIST,
+    NONE,
+    SERVICE_MANAGERS,
+    SHORT_TMP,
+    Policy,
+    Rules,
+    access_at,
+    inside,
+)
 
 WAY_OUT = (
     "a job with Unix sockets can ask the systemd user manager (systemd-run --user) to start a process "
@@ -24,6 +45,8 @@ WAY_OUT = (
 _UNGUARDED = (
     "seccomp cannot hand calls to the server here, so a job can chmod or touch any file of the user's"
 )
+# Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
+_SHORT_TMP_NAMES = {SHORT_TMP: LIST}
 ON_WINDOWS = "a Windows drive, where Landlock is reported to deny what it grants"
 OFF_WINDOWS = "keep the project and $MUR_HOME in WSL's own file system, such as ~"
 
@@ -32,6 +55,9 @@ class Landlock(Backend):
     """Gives each process one ruleset, made from its policy."""
 
     name = "landlock"
+
+    def __init__(self) -> None:
+        self._held: tuple[Hashable, HeldRules] | None = None
 
     async def start(self, spawner: Spawner) -> None:
         """It needs nothing of the fork server, and names what the kernel lacks in `gaps`."""
@@ -58,7 +84,25 @@ class Landlock(Backend):
         return found + [_UNGUARDED] * (bool(abi()) and not _guards())
 
     def confine(self, policy: Policy, outer: Confinement | None) -> Confinement:
-        return LandlockConfinement(policy, outer)
+        return LandlockConfinement(self, policy, outer)
+
+    def tidy(self) -> None:
+        if self._held:
+            self._held[1].close()
+        self._held = None
+
+    def shared_rules(self, policy: Policy) -> HeldRules:
+        """All but the job's own folders. The jobs of a batch have the same, so the last are kept."""
+        key = policy.shared_key
+        if not (self._held and self._held[0] == key and self._held[1].is_current()):
+            self.tidy()
+            rules = policy.reach.rules | dict.fromkeys(policy.private, NONE) | _SHORT_TMP_NAMES
+            self._held = key, HeldRules(_as_rights(rules), kernel.most_jobs() // 2)
+        return self._held[1]
+
+
+def _as_rights(rules: Rules) -> dict[str, int]:
+    return {path: rights_for(access) for path, access in rules.items()}
 
 
 def _guards() -> bool:
@@ -72,15 +116,15 @@ def _tells_sockets_apart() -> bool:
 class LandlockConfinement(Confinement):
     """One policy as a Landlock ruleset, seccomp filters, and the guard that answers their traps."""
 
-    def __init__(self, policy: Policy, outer: Confinement | None) -> None:
-        self._policy = policy
+    def __init__(self, backend: Landlock, policy: Policy, outer: Confinement | None) -> None:
+        self._backend, self._policy = backend, policy
         if outer:
             self._short, self.home, self.tmp = None, outer.home, outer.tmp
         else:
             self.home, self._short = policy.home_plan.folder, ShortTmp(policy)
             self.tmp = self._short.path
-        # Names in the short temporary folders stay visible: hiding them would close /var to `ls`.
-        self._rules = policy.rules | {SHORT_TMP: LIST, self.tmp: policy.access(str(policy.spec.tmp))}
+        self._private = policy.own | {self.tmp: policy.access(str(policy.spec.tmp))}
+        self._rules = policy.rules | _SHORT_TMP_NAMES | self._private
         # Each command is its own Landlock domain, and must reach the sockets that the job's others made.
         self._own = [
             path
@@ -107,12 +151,13 @@ class LandlockConfinement(Confinement):
     def _ruleset(self) -> int:
         """A new descriptor, for the caller to close."""
         parts = [
-            {path: rights_for(access) for path, access in self._rules.items()},
-            dict.fromkeys(self._own, CONNECT),
+            self._backend.shared_rules(self._policy).grants(),
+            grants(_as_rights(self._private)),
+            grants(dict.fromkeys(self._own, CONNECT)),
         ]
         if self._hosts_sockets and abi() >= UNIX_ABI:
-            parts.append({"/": CONNECT} | dict.fromkeys(self._closed, 0))
-        return landlock_rules.ruleset(parts, abstract_sockets=self._hosts_sockets)
+            parts.append(grants({"/": CONNECT} | dict.fromkeys(self._closed, 0)))
+        return landlock_rules.ruleset(chain(*parts), abstract_sockets=self._hosts_sockets)
 
     def _may_change(self, path: str) -> bool:
         return bool(access_at(self._rules, path) & CHANGE)

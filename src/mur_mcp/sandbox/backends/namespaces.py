@@ -242,7 +242,9 @@ class JobNamespaces(Confinement):
         rules = {f"{root}/.": REFER} | {
             f"{root}{path}": CONNECT for path in (TMPDIR, "/dev/shm", self.home, *own)
         }
-        return landlock_rules.ruleset([rules], abstract_sockets=bool(self._network), handled=CONNECT | REFER)
+        return landlock_rules.ruleset(
+            landlock_rules.grants(rules), abstract_sockets=bool(self._network), handled=CONNECT | REFER
+        )
 
     async def root(self) -> int:
         if self._root is None:
