@@ -27,7 +27,7 @@ from mur_mcp.job.seam import (
     WorkspaceSaved,
 )
 from mur_mcp.job.session import HookEffects, Session, Totals
-from mur_mcp.job.watchdog import DiskQuota, Watchdog, start_baseline
+from mur_mcp.job.watchdog import Baseline, DiskQuota, Watchdog, start_baseline
 from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms, remove_tree, uuid7_hex
 from mur_mcp.records.logs import OutputLog
 from mur_mcp.sandbox.policy import Aftermath
@@ -93,11 +93,10 @@ class _Attempt:
         )
         try:
             async with AsyncExitStack() as stack:
-                gauge, given = (
-                    stack.enter_context(machine.disk.gauge(placement.on_host)),
-                    placement.given_bytes,
-                )
-                baseline = await start_baseline(gauge) if given is None else given
+                gauge = stack.enter_context(machine.disk.gauge(placement.on_host))
+                baseline: Baseline = placement.given_bytes
+                if baseline is None and not placement.is_large:
+                    baseline = await start_baseline(gauge)
                 confined = machine.host.sandbox(sandbox_spec(spec, folder, placement))
                 sandbox = await stack.enter_async_context(confined)
                 measured = dict.fromkeys(placement.measured, f"work{' (growth)' * (baseline != 0)}")
@@ -140,8 +139,8 @@ class _Attempt:
         unsaved: MurError | None = MurError("E-GIT-001", what, "`mur-mcp gc` or an apply saves them")
         async with watchdog.over_tidying(_SAVE_SECS):
             try:
-                if changes := await self.workspace.close():
-                    self.host.emit(WorkspaceSaved(changes))
+                if saved := await self.workspace.close():
+                    self.host.emit(WorkspaceSaved(*saved))
                 unsaved = None
             except MurError as error:
                 unsaved = error

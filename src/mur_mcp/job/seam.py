@@ -209,6 +209,8 @@ class WorkspaceOpened:
 class WorkspaceSaved:
     """The job's changes are safe."""
 
+    # As in WorkspaceOpened.
+    folder: Path
     changes: Changes
 
 

@@ -23,8 +23,11 @@ from mur_mcp.records.folder import Trace
 WATCH_AFTER_SECS = 0.05
 # A deadline seen this late passed while the server was suspended; so may the job's own end have.
 _LATE_SECS, _CATCH_UP_SECS = 0.02, 0.25
-_BASELINE_SECS = 0.05
+_BASELINE_SECS, _LATE_BASELINE_SECS = 0.05, 1
 _DISMISSED = Settlement("done", "✓ done: the service was stopped once its followers had ended")
+
+# What a job's folders held at its start: known, being measured, or left until the job has lasted a while.
+Baseline = int | Pending[Usage] | None
 
 
 async def start_baseline(gauge: Gauge) -> Pending[Usage]:
@@ -47,8 +50,7 @@ class DiskQuota:
     limit: int
     # By their names in the job's log. The first is where it works.
     folders: Mapping[Path, str]
-    # What they held at the start: known, or being measured.
-    baseline: int | Pending[Usage]
+    baseline: Baseline
     on_breach: Callable[[], None]
     log: Callable[..., None]
     # Those of them that earlier jobs have written in too. There, only what is written from now on counts.
@@ -58,12 +60,15 @@ class DiskQuota:
     async def breach(self, machine: Machine) -> Settlement:
         """Returns once the folders are too large."""
         clock, interval = machine.clock, machine.settings.workdir_check_interval_secs
-        baseline = self.baseline if isinstance(self.baseline, int) else (await self.baseline.get()).total()
         # Jobs in one folder keep one beat, and share the walk. The others must not all wake at once.
         offset = Random(bytes(next(iter(self.folders)))).uniform(0, interval)
         sizes: dict[Path, int] = {}
         with ExitStack() as stack:
             gauges = [stack.enter_context(machine.disk.gauge(folder)) for folder in self.folders]
+            if (given := self.baseline) is None:
+                await anyio.sleep(min(interval, _LATE_BASELINE_SECS))
+                given = gauges[0].latest or gauges[0].measure()
+            baseline = given if isinstance(given, int) else (await given.get()).total()
             while (total := sum(sizes.values()) - baseline) <= self.limit:
                 await clock.sleep(interval - (clock.now() + offset) % interval)
                 for gauge in gauges:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from mur_mcp.config.home import Home
@@ -16,21 +17,23 @@ from mur_mcp.workspace.snapshot import (
     Scanner,
     Snapshot,
     Stats,
+    Turns,
     Version,
     add_listing,
     disk_size,
+    is_file,
     is_folder,
     joined,
     list_folder,
     mode_of,
     names_and_marks,
     read_listing,
-    taking_turns,
 )
-from mur_mcp.workspace.store import Contents, Seen, projects_folder, short_hash
+from mur_mcp.workspace.store import LARGE_BYTES, Contents, Seen, projects_folder, short_hash
 
 # An overlay sets it on a folder that was removed and made again, so that it hides the one beneath.
 OPAQUE = "user.overlay.opaque"
+_BATCH_FILES, _BATCH_FOLDERS, _WORTH_A_PROCESS = 4000, 500, 400
 _LONGEST_SPARE_NS = 14 * 86400 * 10**9
 
 
@@ -80,34 +83,59 @@ class Copy(Scanner):
         held = held.edited({path: e._replace(mtime_ns=-1) for path in stale if (e := held.at(path))})
         pending, modes = [("", held.id, wanted.id)], []
         news: dict[str, Seen | None] = {}
-        while pending:
-            folder, before, after = pending.pop()
-            old, new = read_listing(self.contents, before), read_listing(self.contents, after)
-            with taking_turns():
-                for name, entry in old.items():
-                    if entry != new.get(name) and not (is_folder(entry) and is_folder(new.get(name))):
-                        place = Path(self.root, folder, name)
-                        remove_tree(place) if is_folder(entry) else place.unlink()
-                for name, entry in new.items():
-                    path, was = joined(folder, name), old.get(name)
-                    if entry == was:
-                        continue
+        # Small files are written in batches, and their folders are looked at once that is done.
+        small, filled = dict[str, Version](), dict[str, dict[str, Version]]()
+        with Turns() as turns:
+            while pending:
+                turns.pause()
+                folder, before, after = pending.pop()
+                old, filled[folder] = read_listing(self.contents, before), read_listing(self.contents, after)
+                for path, was, entry in self._cleared(folder, old, filled[folder]):
                     if was and is_folder(was) and is_folder(entry):
                         os.chmod(f"{self.root}/{path}", 0o700)
+                    elif is_file(entry) and entry.size < LARGE_BYTES:
+                        small[path] = entry
                     else:
                         self.make(path, entry)
                     if is_folder(entry):
                         pending.append((path, was.content if was and is_folder(was) else "", entry.content))
                         modes.append((path, entry.mode))
-                files = list_folder(f"{self.root}/{folder}")[0]
-            folders = {name: entry for name, entry in new.items() if is_folder(entry)}
-            news[folder] = Seen(
-                add_listing(self.contents, new), disk_size(files), *names_and_marks(files, folders)
-            )
+                if len(small) >= _BATCH_FILES or len(filled) >= _BATCH_FOLDERS or not pending:
+                    self._make_all(small, turns)
+                    news |= {each: self._seen_now(each, listing) for each, listing in filled.items()}
+                    small, filled = {}, {}
         # Last, since a folder may be read-only.
         for path, mode in reversed(modes):
             os.chmod(f"{self.root}/{path}", stat.S_IMODE(mode))
         self.contents.note_seen(self.tree, news if self.tree else {})
+
+    def _cleared(
+        self, folder: str, old: dict[str, Version], new: dict[str, Version]
+    ) -> list[tuple[str, Version | None, Version]]:
+        """Removes what is to go or be replaced. Returns each path that is to change, with both versions."""
+        for name, entry in old.items():
+            if entry != new.get(name) and not (is_folder(entry) and is_folder(new.get(name))):
+                place = Path(self.root, folder, name)
+                remove_tree(place) if is_folder(entry) else place.unlink()
+        return [
+            (joined(folder, name), old.get(name), each) for name, each in new.items() if each != old.get(name)
+        ]
+
+    def _make_all(self, files: dict[str, Version], turns: Turns) -> None:
+        if len(files) < _WORTH_A_PROCESS:
+            for path, entry in files.items():
+                self.make(path, entry)
+            return
+        orders = [
+            (each.content, f"{self.root}/{path}", stat.S_IMODE(each.mode), each.mtime_ns)
+            for path, each in files.items()
+        ]
+        turns.pause(partial(self.contents.write_many, orders))
+
+    def _seen_now(self, folder: str, listing: dict[str, Version]) -> Seen:
+        files = list_folder(f"{self.root}/{folder}")[0]
+        folders = {name: entry for name, entry in listing.items() if is_folder(entry)}
+        return Seen(add_listing(self.contents, listing), disk_size(files), *names_and_marks(files, folders))
 
     def make(self, path: str, entry: Version) -> None:
         place = f"{self.root}/{path}"

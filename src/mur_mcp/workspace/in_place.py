@@ -91,7 +91,9 @@ class _Scanner(ProjectScanner):
         self._denies = any(
             project.is_relative_to(each) or Path(each).is_relative_to(project) for each in places
         )
-        self._files = self._bytes = self._read_bytes = 0
+        self.files = self._bytes = self._read_bytes = 0
+        # Where a first scan began, until it has grown large enough to be measured ahead.
+        self._unmeasured: str | None = None
         self._answers, self._marks = contents.folder / "ignored.json", set[str]()
         self._known_marks: set[str] = set()
         with suppress(OSError, ValueError):
@@ -102,9 +104,8 @@ class _Scanner(ProjectScanner):
     def take(self, start: str) -> Snapshot:
         if start or not self._is_known(".git/index", ".git/info/exclude"):
             self.ask_git()
-        # Finding out by reading would take long, and fill the store.
         if not self._before and not self.contents.has_seen(self.tree, start):
-            self._measure(start)
+            self._unmeasured = start
         snapshot = self.scan(start)
         if self.checkouts and not start:
             # Only git knows of a git folder that has another name, so that has it asked each time.
@@ -114,12 +115,14 @@ class _Scanner(ProjectScanner):
         return snapshot
 
     def _measure(self, start: str) -> None:
-        pending = [start]
+        """Finding out by reading that it is past the bound would take long, and fill the store."""
+        pending, so_far = [start], (self.files, self._bytes)
+        self._unmeasured, self.files, self._bytes = None, 0, 0
         while pending:
             with suppress(OSError):
                 for name, found in self.listed(folder := pending.pop())[1].items():
                     pending += [joined(folder, name)] * is_folder(self.stand_in(joined(folder, name), found))
-        self._files = self._bytes = 0
+        self.files, self._bytes = so_far
 
     def _is_known(self, *paths: str) -> bool:
         """Whether these are as they were when git was last asked."""
@@ -156,9 +159,12 @@ class _Scanner(ProjectScanner):
             if is_among(path := joined(folder, name), self.ignored) and not is_file(self._held(path)):
                 folders[name] = files.pop(name)
                 size -= folders[name].st_size
-        self._files, self._bytes = self._files + len(files) + 1, self._bytes + size
-        if not self._before and (self._files > MOST_FILES or self._bytes > MOST_BYTES):
+        self.files, self._bytes = self.files + len(files) + 1, self._bytes + size
+        share = max(self.files / MOST_FILES, self._bytes / MOST_BYTES)
+        if not self._before and share > 1:
             raise PastTheBound
+        if self._unmeasured is not None and share > 0.1:
+            self._measure(self._unmeasured)
         return files, folders
 
     def stand_in(self, path: str, found: os.stat_result) -> Version:
@@ -214,6 +220,7 @@ class _Look:
     repositories: tuple[str, ...]
     unkept: tuple[str, ...] = ()
     problem: str | None = None
+    files: int = MOST_FILES
 
 
 def project_of(cwd: Path) -> Path:
@@ -238,7 +245,7 @@ def _scan(
         )
         return _Look(project, None, tuple(set(scanner.repositories)), problem=problem)
     unkept = tuple(path for path in sorted(scanner.large) if not cache_around(path))
-    return _Look(project, snapshot, tuple(set(scanner.repositories)), unkept)
+    return _Look(project, snapshot, tuple(set(scanner.repositories)), unkept, files=scanner.files)
 
 
 def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
@@ -396,33 +403,42 @@ class Span:
             return (await self._look(folder, arrived)).problem
 
     async def join(self, folder: Path, warn: Callable[[str], None]) -> tuple[Path, Record, Guard]:
-        """Returns the record that the job in `folder` is part of, and the folder in which that lies."""
-        arrived = self._scans
+        """Returns the job's record and the folder that holds it. However it ends, `leave` must follow."""
+        # It counts from now, so that the record is not ended and begun again just before its turn.
+        arrived, self._jobs, _spans[folder] = self._scans, self._jobs + 1, self
         async with self._turn:
             look = await self._look(folder, arrived)
             if not self._open:
                 with explained("the job's record cannot be begun", "mend that, then resume the job"):
                     self._open = folder, *await in_own_thread(_begin, self._home, folder, self, look)
-            self._jobs, _spans[folder] = self._jobs + 1, self
         if look.problem:
             warn(look.problem)
         return self._open
 
-    async def leave(self) -> Changes | None:
-        """Git's files are put back for each job. Only the last one out gets the changes."""
-        self._jobs -= 1
-        async with self._turn:
-            if not self._open:
-                return None
-            folder, record, guard = self._open
-            if self._jobs:
-                await in_own_thread(self._guard_between, folder, record, guard)
-                return None
-            self._open = None
-            record, look = await in_own_thread(finish, self._home, folder, record.summary.number)
-            if look:
-                self._latest, self._scans = look, self._scans + 1
-        return record.summary
+    @property
+    def files(self) -> int:
+        """How many the last scan found."""
+        return self._latest.files if self._latest else 0
+
+    async def leave(self) -> tuple[Path, Changes] | None:
+        """Git's files are put back for each job. Only the last one out gets the changes, and their folder."""
+        try:
+            async with self._turn:
+                if not self._open:
+                    return None
+                folder, record, guard = self._open
+                if self._jobs > 1:
+                    await in_own_thread(self._guard_between, folder, record, guard)
+                # The others may have left meanwhile without a turn, if they were cancelled.
+                if self._jobs > 1:
+                    return None
+                self._open = None
+                record, look = await in_own_thread(finish, self._home, folder, record.summary.number)
+                if look:
+                    self._latest, self._scans = look, self._scans + 1
+                return folder, record.summary
+        finally:
+            self._jobs -= 1
 
     def _guard_between(self, folder: Path, record: Record, guard: Guard) -> None:
         known = dict(record.held_back)

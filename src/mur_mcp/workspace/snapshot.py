@@ -15,11 +15,11 @@ import threading
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
@@ -36,7 +36,7 @@ BLOCK_BYTES = 4096
 _MOST_SMALL_ENTRIES, MOST_SMALL_BYTES = 500, 32 << 20
 _MARK = attrgetter("st_ino", "st_ctime_ns", "st_mtime_ns", "st_size")
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-_turn = threading.Lock()
+_turn, _TURN_SECS, _LONGEST_WAIT_SECS = threading.Lock(), 0.03, 0.5
 
 Stats = dict[str, os.stat_result]
 
@@ -220,17 +220,27 @@ def reachable(contents: Contents, snapshots: Iterable[str]) -> set[str]:
     return files | listings
 
 
-@contextmanager
-def taking_turns() -> Iterator[None]:
-    """Threads that handle files at once fight for the interpreter's lock, and take far longer."""
-    checkpoint()
-    # Only for a moment, so that a slow disk holds up nobody else.
-    held = _turn.acquire(timeout=0.2)
-    try:
-        yield
-    finally:
-        if held:
+class Turns:
+    """Threads that handle files at once fight for the interpreter's lock, so they take turns."""
+
+    def __enter__(self) -> Self:
+        checkpoint()
+        # Only for a moment, so that a slow disk holds up nobody else.
+        self._held = _turn.acquire(timeout=_LONGEST_WAIT_SECS)
+        self._ends = time.monotonic() + _TURN_SECS
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._held:
             _turn.release()
+        self._held = False
+
+    def pause(self, meanwhile: Callable[[], object] | None = None) -> None:
+        """Lets the others go first, if this turn is over or there is something to wait for."""
+        if meanwhile or time.monotonic() > self._ends:
+            self.__exit__()
+            meanwhile() if meanwhile else time.sleep(0.0001)
+            self.__enter__()
 
 
 def list_folder(folder: str) -> tuple[Stats, Stats]:
@@ -280,15 +290,17 @@ class Scanner:
         self._started, self._room = time.time_ns(), shutil.disk_usage(contents.folder).free
 
     def scan(self, start: str = "") -> Snapshot:
-        self._seen = self.contents.seen(self.tree)
         stack, listing = [self._scan_folder(start)], None
-        while stack:
-            try:
-                stack.append(self._scan_folder(stack[-1].send(listing)))
-                listing = None
-            except StopIteration as done:
-                stack.pop()
-                listing = done.value
+        with Turns() as turns:
+            self._seen = self.contents.seen(self.tree)
+            while stack:
+                turns.pause()
+                try:
+                    stack.append(self._scan_folder(stack[-1].send(listing)))
+                    listing = None
+                except StopIteration as done:
+                    stack.pop()
+                    listing = done.value
         self._news |= {gone: None for gone in self._seen if not start or is_among(gone, (start,))}
         self.remember(self._news)
         if start:
@@ -327,8 +339,7 @@ class Scanner:
     def _scan_folder(self, folder: str) -> Generator[str, str | None, str | None]:
         """Yields each folder in it, to be sent that one's listing. Returns its own, or None if it is gone."""
         with self._unless_gone(folder):
-            with taking_turns():
-                files, folders = self.listed(folder)
+            files, folders = self.listed(folder)
             others = {}
             for name, found in folders.items():
                 entry = self.stand_in(path := joined(folder, name), found)
@@ -340,7 +351,7 @@ class Scanner:
                     others[name] = entry_for
             seen, now = self._seen.pop(folder, None), names_and_marks(files, others)
             if not seen or seen[2:] != now:
-                with taking_turns(), folder_within(self.root, folder) as opened:
+                with folder_within(self.root, folder) as opened:
                     self._news[folder] = seen = self._read_folder(folder, opened, files, others, seen, now)
             self.size += seen.size
             return seen.listing

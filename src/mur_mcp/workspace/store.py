@@ -4,11 +4,14 @@ Making a file costs more than filling one, so small contents are rows of one SQL
 are files beside it, which can be streamed and reflinked.
 """
 
+import errno
 import fcntl
 import hashlib
+import marshal
 import os
 import sqlite3
 import stat
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +27,7 @@ from anyio.from_thread import check_cancelled
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 from mur_mcp.files import locked, replacing
+from mur_mcp.workspace import unpacker
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -31,7 +35,7 @@ Args = TypeVarTuple("Args")
 NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Starts the name of a content that was taken without being read, and so is not its hash.
 UNREAD = "unread-"
-_LARGE_BYTES, _BATCH_BYTES, _NAME_CHARS = 1 << 18, 4 << 20, 40
+LARGE_BYTES, _BATCH_BYTES, _NAME_CHARS = 1 << 18, 4 << 20, 40
 _FICLONE = 0x40049409
 _SCHEMA = """
 PRAGMA page_size = 16384; PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;
@@ -83,7 +87,7 @@ def open_file(path: str | Path, folder: int | None = None) -> IO[bytes]:
 
 
 def chunks(file: IO[bytes]) -> Iterator[bytes]:
-    while chunk := file.read(_LARGE_BYTES):
+    while chunk := file.read(LARGE_BYTES):
         checkpoint()
         yield chunk
 
@@ -155,7 +159,7 @@ class Contents:
 
     def add(self, source: IO[bytes]) -> str:
         size = os.fstat(source.fileno()).st_size
-        if size < _LARGE_BYTES and len(content := source.read(size + 1)) == size:
+        if size < LARGE_BYTES and len(content := source.read(size + 1)) == size:
             return self.add_bytes(content)
         draft = f"{self._large}/draft-{os.urandom(8).hex()}"
         try:
@@ -173,7 +177,7 @@ class Contents:
     def take(self, path: str, *, unread: bool = False) -> str:
         """Adds a file of ours that nobody will write again. A large one is linked, not copied."""
         with open_file(path) as file:
-            if os.fstat(file.fileno()).st_size < _LARGE_BYTES:
+            if os.fstat(file.fileno()).st_size < LARGE_BYTES:
                 return self.add(file)
             name = UNREAD + os.urandom(16).hex() if unread else name_of(chunks(file))
         with suppress(FileExistsError):
@@ -212,6 +216,18 @@ class Contents:
                 content = content[os.write(made, content) :]
         finally:
             os.close(made)
+
+    def write_many(self, orders: list[unpacker.Order]) -> None:
+        """As `write`, with each file's mode and time, for contents that are smaller than LARGE_BYTES."""
+        self.flush()
+        command = [sys.executable, "-IS", unpacker.__file__, f"{self.folder}/pack.sqlite3"]
+        done = subprocess.run(command, input=marshal.dumps(orders), capture_output=True)
+        if done.returncode:
+            raise OSError(errno.EIO, f"the unpacker failed: {os.fsdecode(done.stderr[-200:])}")
+        if done.stdout:
+            code, number = map(int, done.stdout.split())
+            name, path, *_ = orders[number]
+            raise self.damaged(name) if code == errno.ENODATA else OSError(code, os.strerror(code), path)
 
     def has(self, name: str) -> bool:
         return self._packed(name) is not None or os.path.exists(f"{self._large}/{name}")

@@ -20,6 +20,8 @@ from mur_mcp.workspace.git import Repository
 from mur_mcp.workspace.in_place import Span, project_of
 from mur_mcp.workspace.store import explained, in_own_thread
 
+_QUICKLY_MEASURED_FILES = 2000
+
 
 @dataclass(frozen=True)
 class Scratch:
@@ -101,6 +103,8 @@ class Placement:
     env: tuple[tuple[str, str], ...] = ()
     # For the reader of a job that failed.
     advice: str | None = None
+    # Whether the caller's folder is known to be too large to measure before the job starts.
+    is_large: bool = False
 
     @property
     def on_host(self) -> Path:
@@ -154,17 +158,21 @@ class Workspace:
         _require_unmoved(cwd := place.cwd)
         if isinstance(place, InPlace):
             mounts = () if read_only else await self._join(place, on_record, tuple(deny))
-            return Placement(cwd, tmp, (cwd,), None, mounts, place.git_folders, project_of(cwd))
+            large = bool(self._span and self._span.files > _QUICKLY_MEASURED_FILES)
+            return Placement(
+                cwd, tmp, (cwd,), None, mounts, place.git_folders, project_of(cwd), is_large=large
+            )
         if isinstance(place, Isolated):
             return _in_copy(self._folder, await self._open_copy(place, on_record), cwd, tmp)
         if (record := await in_own_thread(load_record, place.owner)) and record.copy:
             return _in_copy(place.owner, record, cwd, tmp)
         return Placement(cwd, tmp, (cwd,))
 
-    async def close(self) -> Changes | None:
-        """For when the job's processes are gone, however far `open` came."""
+    async def close(self) -> tuple[Path, Changes] | None:
+        """For when the job's processes are gone, however far `open` came. Returns a record that it ended."""
         if not self._span:
-            return await save(self._machine, self._folder) if self._has_copy else None
+            changes = await save(self._machine, self._folder) if self._has_copy else None
+            return (self._folder, changes) if changes else None
         try:
             with explained("the job's changes are not recorded yet", "mend that, and run `mur-mcp gc`"):
                 return await self._span.leave()
@@ -177,9 +185,8 @@ class Workspace:
 
     async def _join(self, place: InPlace, on_record: OnRecord, deny: tuple[str, ...]) -> tuple[Mount, ...]:
         own = Span.of(self._machine.home, place.group, place.cwd, place.git_folders, deny)
-        span = Span.joined_by(place.part_of) or own
-        folder, record, guard = await span.join(self._folder, self._warn)
-        self._span = span
+        self._span = Span.joined_by(place.part_of) or own
+        folder, record, guard = await self._span.join(self._folder, self._warn)
         await on_record(folder, record.summary.number, record.project)
         return tuple(GitGuard(Path(git_dir), private) for git_dir, (private, _) in guard.private.items())
 

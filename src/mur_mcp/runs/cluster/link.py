@@ -31,6 +31,7 @@ from mur_mcp.job.seam import (
     Steering,
     Stopped,
     WorkspaceOpened,
+    WorkspaceSaved,
 )
 from mur_mcp.job.watchdog import WATCH_AFTER_SECS
 from mur_mcp.models.providers import check_key
@@ -264,7 +265,7 @@ class RemoteJob:
             case Records(files):
                 await self._machine.in_thread(transfer.unpack, files, self._spec.folder)
                 return
-            case WorkspaceOpened():
+            case WorkspaceOpened() | WorkspaceSaved():
                 self._host.emit(replace(frame, folder=self._spec.folder))
             case HostCall():
                 self._requests[frame.number] = scope = anyio.CancelScope()

@@ -132,8 +132,8 @@ class FleetLoop:
         self._files = (await self._workspace.open(on_record, self._plan.denied(*self._plan.capsules))).on_host
 
     async def _close_folder(self) -> None:
-        if changes := await self._workspace.close():
-            self._reporter.saved(self._reporter.folder, changes)
+        if saved := await self._workspace.close():
+            self._reporter.saved(*saved)
 
     def _take_instruction(self, message: str) -> None:
         self._state.instructions.append(message)

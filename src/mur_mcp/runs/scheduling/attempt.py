@@ -316,8 +316,6 @@ class RunningJob(Orders):
         self.question: OpenQuestion | None = None
         self.settlement: Settlement | None = None
         self.likeness: str | None = None
-        # Where its change set lies, which for a shared one is in another job's folder.
-        self._record_folder = spec.folder
         self._began = run.reporter.clock.now()
         self._question_changed = Signal()
         # How many lines were typed and answered, and the terminal's latest words. None of this is stored.
@@ -368,10 +366,9 @@ class RunningJob(Orders):
             case seam.Warned(text):
                 reporter.warn(text)
             case seam.WorkspaceOpened():
-                self._record_folder = event.folder
                 reporter.opened(self.number, self.queued.attempt, self.spec.place, event)
-            case seam.WorkspaceSaved(changes):
-                reporter.saved(self._record_folder, changes)
+            case seam.WorkspaceSaved(folder, changes):
+                reporter.saved(folder, changes)
                 self.facts |= {"ignored": changes.ignored} if changes.ignored else {}
             case _:
                 self._agent_event(event)
