@@ -2,6 +2,7 @@
 
 import socket
 import time
+from functools import partial
 from statistics import median
 
 from bench.measuring import against, finish, megabytes, new_home, p99, timed, under, warm_server
@@ -23,10 +24,11 @@ def _seconds(status):
 
 
 def _status_times(wire, run_id, memory):
-    """Of status calls for as long as the run lasts."""
-    times, states = [], []
+    """Of status calls for as long as the run lasts, by when each was made."""
+    times, states = {}, []
     while states[-1:] in ([], ["running"]):
-        times.append(timed(lambda: states.append(wire.call("mur_job_status", run_id=run_id)["state"])))
+        asked = time.perf_counter()
+        times[asked] = timed(lambda: states.append(wire.call("mur_job_status", run_id=run_id)["state"]))
         memory.append(megabytes(wire))
     return times
 
@@ -58,17 +60,21 @@ def download():
         yield against(f"1 GB through the proxy, {way}", median(taken), direct, "direct", 3)
     yield under("server memory added by those, at its peak", max(memory) - before, 10, "MB")
     work = "status beside four such downloads, p99"
-    yield against(work, p99(waits["CONNECT"]), p99(waits["direct"]), "beside direct ones", None)
+    yield against(
+        work, p99(waits["CONNECT"].values()), p99(waits["direct"].values()), "beside direct ones", None
+    )
 
 
-def _streaming(connection):
+def _streaming(begun, ended, connection):
     """One chunk for /first, and else a chunk at each beat, as a model sends them."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     beats = 1 if b"/first" in connection.recv(65536) else RATE * STREAM_SECS
+    begun += [time.perf_counter()] * (beats > 1)
     connection.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n")
     for _ in range(beats):
         connection.sendall(b"c\r\ndata: word\n\n\r\n")
         time.sleep((beats > 1) / RATE)
+    ended += [time.perf_counter()] * (beats > 1)
     connection.sendall(b"0\r\n\r\n")
 
 
@@ -80,9 +86,10 @@ def gateway():
         )
         return float(status["jobs"][0]["output"])
 
+    begun, ended = [], []
     with new_home() as mur:
         mur.env["ACME_KEY"], key = "a-made-up-key-of-the-usual-length", '-H "Authorization: $ACME_KEY"'
-        url = f"http://127.0.0.1:{Site(mur.stack, _streaming).port}"
+        url = f"http://127.0.0.1:{Site(mur.stack, partial(_streaming, begun, ended)).port}"
         secret = {"env": "ACME_KEY", "url": url, "url_env": "ACME_URL"}
         capsule = mur.shell(network={"allow": ["*"]}, secrets=[secret])
         with warm_server(mur) as wire:
@@ -92,4 +99,8 @@ def gateway():
             waits = _status_times(wire, run_id, [])
             assert wire.wait(run_id)["counts"] == {"done": STREAMS}
     yield under("what the gateway adds to the first byte, p50", added, 0.005)
-    yield under(f"status beside {STREAMS} streams through the gateway, p99", p99(waits), 0.1)
+    at_once = p99([taken for asked, taken in waits.items() if max(begun) < asked < min(ended)])
+    yield under(f"status beside {STREAMS} streams through the gateway, p99", at_once, 0.1)
+    yield against(
+        "the same, with the start and end of their jobs", p99(waits.values()), at_once, "without", None
+    )

@@ -69,7 +69,7 @@ from mur_mcp.workspace.store import (
 )
 
 MOST_FILES, MOST_BYTES = 200_000, 2 << 30
-_MOST_FINGERPRINTED = 2000
+_MOST_FINGERPRINTED, _FEW_CONTROL_FILES = 2000, 10
 
 
 class PastTheBound(Exception):
@@ -427,7 +427,8 @@ class Span:
                 if not self._open:
                     return None
                 folder, record, guard = self._open
-                if self._jobs > 1:
+                # Looking at a few files costs less than a thread does.
+                if self._jobs > 1 and (len(guard.files) > _FEW_CONTROL_FILES or guard.is_disturbed()):
                     await in_own_thread(self._guard_between, folder, record, guard)
                 # The others may have left meanwhile without a turn, if they were cancelled.
                 if self._jobs > 1:

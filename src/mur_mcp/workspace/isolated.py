@@ -256,7 +256,8 @@ def _record_git(folder: Path, record: Record, kept: CopyRecord, found: Snapshot)
     for path in base.shared:
         if (layer := layer_of(folder, record.project, path)).is_dir():
             unread = is_rebuilt(path, lambda each: os.path.lexists(record.project / each))
-            kept.layers[path] = Layer(contents, layer, unread=unread).scan().id
+            is_empty = os.access(layer, os.R_OK) and not os.listdir(layer)
+            kept.layers[path] = "" if is_empty else Layer(contents, layer, unread=unread).scan().id
     moved_a_ref = False
     for holder, checkout in base.checkouts.items():
         if git_folder := git_folder_of(base, checkout):

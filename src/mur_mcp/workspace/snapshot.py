@@ -36,7 +36,7 @@ BLOCK_BYTES = 4096
 _MOST_SMALL_ENTRIES, MOST_SMALL_BYTES = 500, 32 << 20
 _MARK = attrgetter("st_ino", "st_ctime_ns", "st_mtime_ns", "st_size")
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-_turn, _TURN_SECS, _LONGEST_WAIT_SECS = threading.Lock(), 0.03, 0.5
+_turn, _TURN_SECS, _LONGEST_WAIT_SECS = threading.Lock(), 0.12, 1.5
 
 Stats = dict[str, os.stat_result]
 
@@ -223,10 +223,12 @@ def reachable(contents: Contents, snapshots: Iterable[str]) -> set[str]:
 class Turns:
     """Threads that handle files at once fight for the interpreter's lock, so they take turns."""
 
+    _waits = True
+
     def __enter__(self) -> Self:
         checkpoint()
-        # Only for a moment, so that a slow disk holds up nobody else.
-        self._held = _turn.acquire(timeout=_LONGEST_WAIT_SECS)
+        # One long wait is the last, so that a slow disk holds up nobody else.
+        self._held = self._waits = self._waits and _turn.acquire(timeout=_LONGEST_WAIT_SECS)
         self._ends = time.monotonic() + _TURN_SECS
         return self
 
