@@ -10,13 +10,15 @@ def test_writers_finish_and_servers_are_not_waited_for(mur):
         "seq 50000 | tee >(sleep 0.3; sort | gzip > a.gz) >(gzip > b.gz) > /dev/null",
         "exec > >(sleep 0.3; cat); echo late",
         "sleep 600 | cat & sleep 600 &",
+        "echo x > >(cat > /dev/null; exec <&-; for ((n = 0; n < 100000; n++)); do :; done; echo last > c)",
         cwd=mur.project,
     )
-    assert status["counts"] == {"done": 3}
+    assert status["counts"] == {"done": 4}
+    assert (mur.project / "c").read_text() == "last\n"
     for name in ("a.gz", "b.gz"):
         assert len(gzip.decompress((mur.project / name).read_bytes()).split()) == 50000
     assert status["jobs"][1]["output"] == "late\n"
-    assert [job.get("killed_leftovers") for job in status["jobs"]] == [None, None, 3]
+    assert [job.get("killed_leftovers") for job in status["jobs"]] == [None, None, 3, None]
 
 
 def test_a_writer_that_outlasts_the_grace_is_named(mur):

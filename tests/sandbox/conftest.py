@@ -15,8 +15,10 @@ def backend(request, mur):
 
 @pytest.fixture
 def user(mur):
-    """A made-up home folder, for a server's $HOME."""
+    """A made-up home folder, for a server's $HOME. It holds $MUR_HOME, as a user's does."""
     (folder := mur.folder / "user").mkdir()
+    mur.home = mur.home.rename(folder / ".mur")
+    mur.env["MUR_HOME"] = str(mur.home)
 
     class User:
         home = folder

@@ -25,7 +25,9 @@ def test_a_projects_home_lasts_and_reaches_no_other_project(backend, mur, user):
     output(f"mkdir -p ~/.gradle ~/.local/bin; echo one | tee {made}; git config --global a.b set")
     assert output(f"cat {made}; git config a.b") == ["one"] * 4 + ["set"]
     assert output(f"cat {made}; git config a.b", cwd=other) == []
-    assert sorted(path.name for path in user.home.rglob("*") if path.is_file()) == [
+    assert sorted(
+        path.name for path in user.home.rglob("*") if path.is_file() and mur.home not in path.parents
+    ) == [
         ".gitconfig",
         "config",
         "theirs",

@@ -43,7 +43,7 @@ class Clock:
             await anyio.sleep_forever()
 
 
-class Usage(Counter[int]):
+class FolderSize(Counter[int]):
     """A folder's bytes, by the tick in which they were last written."""
 
     def since(self, moment_ns: int) -> int:
@@ -56,16 +56,16 @@ class Gauge:
     def __init__(self, folder: Path, walkers: ThreadPoolExecutor) -> None:
         self.folder, self.users = folder, 0
         self._walkers = walkers
-        self.latest: Pending[Usage] | None = None
+        self.latest: Pending[FolderSize] | None = None
 
-    def measure(self) -> Pending[Usage]:
+    def measure(self) -> Pending[FolderSize]:
         if not self.latest or self.latest.messages:
             self.latest = Pending()
             self._walkers.submit(self._walk, self.latest)
         return self.latest
 
-    def _walk(self, result: Pending[Usage]) -> None:
-        usage = Usage()
+    def _walk(self, result: Pending[FolderSize]) -> None:
+        usage = FolderSize()
         for item in takewhile(lambda _: self.users, stats_within(self.folder)):
             size = max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1)
             usage[item.st_ctime_ns // _TICK_NS] += size

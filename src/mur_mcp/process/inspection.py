@@ -61,7 +61,9 @@ def draining(pids: Collection[int], our_pipes: Collection[int]) -> set[int]:
     for pid in pids:
         with suppress(OSError):
             fields = _stat(f"/proc/{pid}")
-            if fields[0] in "RD" and int(fields[6]) & _YET_TO_EXEC:
+            # A filter may close its input before it has written the last of its output.
+            has_input = os.path.lexists(f"/proc/{pid}/fd/0")
+            if fields[0] in "RD" and (int(fields[6]) & _YET_TO_EXEC or not has_input):
                 found.add(pid)
             source = os.readlink(f"/proc/{pid}/fd/0")
             if source.startswith("pipe:") and source not in written and int(source[6:-1]) not in our_pipes:

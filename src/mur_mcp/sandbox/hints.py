@@ -194,7 +194,10 @@ class Evidence:
             return made or not os.path.lexists(path)
         if policy.remaps and any(inside(path, top) for top in TMP_FOLDERS) and not inside(path, policy.home):
             return not any(inside(path, top) for top in policy.reach.named)
-        return path == policy.home and not self._lists
+        # `ls ~` shows the names that are there.
+        return path == policy.home and not (
+            self._lists and re.search(r"\b(find|du|grep|rg|tree)\b", self._command)
+        )
 
     @property
     def _lists(self) -> bool:

@@ -372,6 +372,8 @@ def _reach(
     # A sealed job's home has only the names that lead to something of its own.
     reached = (*private, *(path for path, access in rules.items() if access))
     shown = [n for n in defaults.names if not sealed or any(inside(path, f"{home}/{n}") for path in reached)]
+    # $MUR_HOME is a mount point there, whatever its name.
+    shown = [name for name in shown if not is_tools(name)] + _tools_names(home, private[:1])
     return _with_home(rules, defaults, shown, granted, (*granted, *given), denied, variables)
 
 
@@ -385,14 +387,10 @@ def _with_home(
     variables: tuple[str, ...],
 ) -> Reach:
     home = defaults.home
-
-    def in_home(paths: Iterable[str]) -> list[str]:
-        return [path[len(home) + 1 :] for path in paths if path.startswith(f"{home}/")]
-
-    plain = [name for name in defaults.names if not is_tools(name)]
-    usual = (*plain, *filter(is_tools, in_home(defaults.toolchains)))
-    opened = [name for name in in_home(rules) if is_tools(name) and rules[f"{home}/{name}"] & READ_FILES]
-    entries = {name: f"{home}/{name}" for name in (*(name for name in shown if not is_tools(name)), *opened)}
+    plain = (name for name in defaults.names if not is_tools(name))
+    usual = tuple(dict.fromkeys((*plain, *shown, *_tools_names(home, defaults.toolchains))))
+    opened = _tools_names(home, (path for path, access in rules.items() if access & READ_FILES))
+    entries = {name: f"{home}/{name}" for name in (*shown, *opened)}
     files, usual_files, redacted = {}, {}, []
     for name, copy in defaults.settings.copies.items():
         source = defaults.settings_sources[name]
@@ -409,10 +407,12 @@ def _with_home(
         for name in [name for name in names if any(inside(parent_of(name), above) for above in entries)]:
             del names[name]
     usual = tuple(name for name in usual if name not in usual_files)
-    is_usual = (
-        files == usual_files and not any(map(is_tools, in_home(named))) and entries.keys() <= set(usual)
-    )
+    is_usual = files == usual_files and not _tools_names(home, named) and entries.keys() <= set(usual)
     return Reach(rules, entries, files, usual, usual_files, is_usual, tuple(redacted), named + denied)
+
+
+def _tools_names(home: str, paths: Iterable[str]) -> list[str]:
+    return list(filter(is_tools, (path[len(home) + 1 :] for path in paths if path.startswith(f"{home}/"))))
 
 
 def _denying(rules: Rules, denied: Iterable[str]) -> Rules:

@@ -106,7 +106,9 @@ def _job_heading(job: Fields, details: bool) -> str:
 def _ending_lines(job: Fields, details: bool) -> list[str]:
     exited = job["state"] == "failed" and 0 < job.get("exit_code", 0) < 128 and "resource_limit" not in job
     lines = [] if job["state"] == "done" or (exited and not details) else [job.get("settlement")]
-    lines += [job["error"]] if "error" in job and job["error"] not in "".join(filter(None, lines)) else []
+    if "error" in job and job["error"] not in "".join(filter(None, lines)):
+        # A failure's card is its error, cut short.
+        lines = [*lines * (job["state"] != "failed" or details), job["error"]]
     errors = [each for each in job.get("first_errors", ()) if details or each["line"] not in job["output"]]
     if errors:
         listed = "\n".join(f"{error['offset']}: {error['line']}" for error in errors)

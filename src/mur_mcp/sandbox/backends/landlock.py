@@ -13,7 +13,7 @@ from mur_mcp.process import kernel, seccomp
 from mur_mcp.process.spawner import Launch, Spawner
 from mur_mcp.sandbox import landlock_rules
 from mur_mcp.sandbox.backend import Backend, Confinement
-from mur_mcp.sandbox.backends.landlock_guard import Guard
+from mur_mcp.sandbox.backends.landlock_guard import CallGuard
 from mur_mcp.sandbox.landlock_rules import (
     CONNECT,
     SCOPES_ABI,
@@ -139,7 +139,7 @@ class LandlockConfinement(Confinement):
         # Where a job's own Unix sockets cannot be told from the host's, it has all or none.
         unix = bool(network.unix_sockets) or _tells_sockets_apart()
         if _guards():
-            guard = Guard(self._may_change, self._may_connect, self._hosts_sockets)
+            guard = CallGuard(self._may_change, self._may_connect, self._hosts_sockets)
             traps = seccomp.for_guard(connections=abi() < UNIX_ABI and seccomp.can_trap_connections())
             launch = launch._replace(traps=traps, on_call=guard)
         filtered = seccomp.for_sockets("all" if network.open else "none", unix=unix)

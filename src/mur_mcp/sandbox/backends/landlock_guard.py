@@ -22,7 +22,7 @@ _MOST_ADDRESS_BYTES, _MOST_ATTRIBUTE_BYTES, _HERE = 128, 1 << 16, -100
 
 
 @dataclass(frozen=True)
-class Guard:
+class CallGuard:
     """Judges a file by where it really lies, once it is open, so that no link or swap can mislead it."""
 
     may_change: Callable[[str], bool]

@@ -108,7 +108,7 @@ class Router:
                 upstream = None
                 if route.upstream:
                     unreached += " through the proxy in the server's environment"
-                    upstream = Upstream(route.upstream)
+                    upstream = UsersProxy(route.upstream)
                     connection = await connect(await self._resolve(upstream.host), upstream.port)
                 else:
                     connection = await connect(route.addresses, target.port)
@@ -185,7 +185,7 @@ def _exempts(entry: str, target: Target) -> bool:
     return False
 
 
-class Upstream:
+class UsersProxy:
     """The proxy that a variable names. No error holds its URL, since the job reads them."""
 
     def __init__(self, url: str) -> None:
