@@ -59,6 +59,8 @@ def test_a_line_gets_its_answer_and_control_keys_work(server):
     assert type_in("") == ">>>\n>>> "
     type_in("1")
     type_in("^D")
+    assert "state: done" in server.text
+    assert "nothing was" in server.error("mur_job_resume", run_id=run_id, job=0, message="1")
     assert server.wait(run_id)["state"] == "done"
 
 

@@ -186,6 +186,7 @@ def test_a_very_deep_tree_breaks_neither_its_job_nor_collection(server, mur):
     job = server.job(f"{deep}; cd $TMPDIR; {deep}", cwd=mur.repository({"f": ""}), isolation="worktree")
     assert (job["state"], job["diffstat"]) == ("done", "no changes")
     assert server.job(deep)["state"] == "done"
+    mur.cli("discard", job["run_id"])
     assert mur.cli("gc", "--keep", "0", "--json")["removed"] == 2
     assert not list(mur.home.glob("mcp/runs/*"))
 

@@ -165,3 +165,14 @@ def test_a_damaged_record_is_a_clear_error_and_changes_nothing(server, mur, dama
     before = tree(project)
     assert "damaged" in refused_undo(server, job)
     assert tree(project) == before
+
+
+def test_a_redo_does_not_bring_back_what_the_user_had_removed(server, mur):
+    job = done(server, "touch kept unwanted", mur.project, "none")
+    for move in (undo, apply):
+        move(server, job)
+    (mur.project / "unwanted").unlink()
+    for move in (undo, apply):
+        move(server, job)
+    assert contents(mur.project) == {"kept": b""}
+    assert apply(server, job, paths=["unwanted"])["files"] == ["unwanted"]

@@ -248,6 +248,8 @@ class Noted:
     answer: str | None = None
     # Its terminal does not echo, so what is typed now is a password.
     secret_input: bool | None = None
+    # The command on its terminal has ended, though the job has yet to be saved.
+    hung_up: bool | None = None
 
 
 Event = (

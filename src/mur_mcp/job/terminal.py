@@ -46,8 +46,7 @@ class Terminal:
                 tasks.cancel_scope.cancel()
         finally:
             self._screen.flush()
-            if self._answered < self._typed:
-                self._emit(Noted(answers=self._typed, answer=self._answer()))
+            self._emit(Noted(hung_up=True, answer=self._answer() if self._answered < self._typed else None))
             self._keep(self._screen.text())
             log.show(b"")
         return ended

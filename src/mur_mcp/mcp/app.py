@@ -127,7 +127,13 @@ async def mur_job_resume(call: ClientCall, given: takes.ResumeCall) -> Result:
         call.supervisor.resume, failed=given.failed, restart=given.restart, wait=given.wait_seconds
     )
     handle = await resume(given.run_id, job, message, given.limits)
-    return await call.follow(handle, 0 if "answer" in handle else given.wait_seconds)
+    if "answer" not in handle:
+        return await call.follow(handle, given.wait_seconds)
+    status = await call.supervisor.status(given.run_id)
+    if status["state"] == "running":
+        return reply(handle, wording.handle_text)
+    # The line ended the job, and the caller must not take it to be still there.
+    return reply({**status, **handle}, wording.status_text)
 
 
 @_tool(_CHANGES)

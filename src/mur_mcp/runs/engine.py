@@ -266,7 +266,7 @@ class Engine:
                 answer = Answer(command.approved, command.text or "", command.by)
                 if not (job and job.answer(command.question_id, answer)):
                     raise MurError("E-ARG-006", "that question is no longer open")
-            case "type" if job and job.spec.terminal and not (job.settlement or job.question):
+            case "type" if job and job.spec.terminal and not (job.settlement or job.hung_up or job.question):
                 return await job.type(command.text or "", command.wait)
             case "type" if not job and driver.attempt_of(command.job or 0):
                 what = f"job {command.job} has not started, so it cannot read a line yet"

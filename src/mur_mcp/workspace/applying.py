@@ -221,10 +221,18 @@ class _Merge:
         ):
             self._warnings.append(f"what is in {few(unkept)} is not recorded, so undo left it as it is")
 
+    def _to_redo(self, record: Record) -> dict[str, Change]:
+        """What the user had taken back by hand before an undo stays so, unless it is named."""
+        changes = record.changes.paths(self._contents)
+        if not (undos := [each.effect for each in record.merges if each.is_undo]):
+            return changes
+        undone = {path for effect in undos for path in effect.paths(self._contents)}
+        return {p: each for p, each in changes.items() if p in undone or is_among(p, self._chosen or ())}
+
     def _gather_apply(self) -> None:
         for _, record in self._records:
             if not record.copy:
-                self._add(record, record.changes.paths(self._contents))
+                self._add(record, self._to_redo(record))
                 held = {os.path.relpath(path, self.project): each for path, each in record.held_back.items()}
                 self._offer(held)
                 named_now = (path for path in held if is_among(path, self._chosen or ()))
@@ -351,15 +359,16 @@ class _Merge:
             record.applied_paths = []
         if self._is_undo and was == "unapplied":
             state = was
-        if self._is_undo and record.copy:
+        # An undo takes back a copy's apply, and a redo the undo of a job in place.
+        if self._is_undo == bool(record.copy):
             record.merges = [
-                replace(each, effect=self._still_in_force(each)) if not each.is_undo else each
+                replace(each, effect=self._still_in_force(each)) if each.is_undo != self._is_undo else each
                 for each in record.merges
             ]
         record.summary = replace(record.summary, state=was and state)
 
     def _still_in_force(self, merged: Merged) -> ChangeSet:
-        """What is left of an apply once the chosen paths are undone."""
+        """What is left of a merge once the chosen paths are taken back."""
         effect = merged.effect
         undone = {
             path: each.before for path, each in effect.paths(self._contents).items() if self._is_chosen(path)

@@ -320,6 +320,7 @@ class RunningJob(Orders):
         self._question_changed = Signal()
         # How many lines were typed and answered, and the terminal's latest words. None of this is stored.
         self._typed, self._answered, self._shown, self._terminal_changed = 0, 0, "", Signal()
+        self.hung_up = False
 
     async def type(self, line: str, wait: float) -> str:
         """Returns what the terminal showed in answer, once it is quiet or that many seconds have passed."""
@@ -427,6 +428,7 @@ class RunningJob(Orders):
     def _note(self, noted: seam.Noted) -> None:
         facts = {name: value for name, value in vars(noted).items() if value is not None}
         self._answered, self._shown = facts.pop("answers", self._answered), facts.pop("answer", self._shown)
+        self.hung_up = facts.pop("hung_up", self.hung_up)
         self._terminal_changed.set()
         reporter = self.run.reporter
         if ports := facts.pop("ports", None):
