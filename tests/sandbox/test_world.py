@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.support.mur import REPOSITORY
+from tests.support.mur import PROGRAM, REPOSITORY
 
 pytestmark = pytest.mark.needs("files")
 
@@ -124,3 +124,9 @@ def test_a_withheld_variable_that_a_job_names_is_hinted(mur):
         assert hinted(server.job(line)) == {"env": ["ACME_TOKEN"]}
     for line in ("ACME_TOKEN=1; echo $ACME_TOKEN", "echo $ANTHROPIC_API_KEY $NOT_SET_AT_ALL"):
         assert "advice" not in server.job(line)
+
+
+def test_a_hint_is_looked_for_in_any_text_under_an_ascii_locale(mur):
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    job = mur.serve_process(program=PROGRAM, env=ascii_only).job("cat ../café")
+    assert (job["exit_code"], job.get("error")) == (1, None)

@@ -169,7 +169,7 @@ class Evidence:
 
     def _resolved(self, word: str) -> str | None:
         """The real path on the host that a word means, unless it lies in the server's own folders."""
-        policy = self._policy
+        policy, word = self._policy, os.fsdecode(word.encode(errors="replace"))
         word = re.sub(r"^(~|\$HOME|\$\{HOME})(?=/|$)", lambda _: policy.home, word.removeprefix("file://"))
         if inside(word, folder := policy.home_plan.folder):
             word = policy.home + word[len(folder) :]

@@ -226,8 +226,11 @@ class _Merge:
         changes = record.changes.paths(self._contents)
         if not (undos := [each.effect for each in record.merges if each.is_undo]):
             return changes
-        undone = {path for effect in undos for path in effect.paths(self._contents)}
-        return {p: each for p, each in changes.items() if p in undone or is_among(p, self._chosen or ())}
+        undone = {path: each for effect in undos for path, each in effect.paths(self._contents).items()}
+        changes = {p: each for p, each in changes.items() if p in undone or is_among(p, self._chosen or ())}
+        # The folders that an undo had to make for them go again.
+        above = {parent for path in changes for parent in parents(path)} & undone.keys()
+        return {path: undone[path].reversed() for path in above if not undone[path].before} | changes
 
     def _gather_apply(self) -> None:
         for _, record in self._records:
