@@ -45,7 +45,7 @@ test-projects: $(READY)
 	tests/projects/run.sh
 
 test-clients: $(READY)
-	tests/clients/run.sh
+	tests/clients/run.sh tests/clients -n 2
 
 test-page: $(READY)
 	tests/page/run.sh
