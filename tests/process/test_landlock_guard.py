@@ -11,9 +11,12 @@ import pytest
 pytestmark = pytest.mark.needs("files")
 
 # As on Ubuntu 24.04.
-OLDER_LANDLOCK = (
-    "import mur_mcp.sandbox.landlock_rules as rules; rules.abi = lambda: 6; import mur_mcp.__main__"
-)
+OLDER_LANDLOCK = """
+import mur_mcp.sandbox.landlock_rules as rules
+older = min(rules.abi(), 6)
+rules.abi = lambda: older
+import mur_mcp.__main__
+"""
 ATTEMPTS = """
 import json, os, socket, sys, threading
 def works(action):

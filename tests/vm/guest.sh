@@ -18,10 +18,13 @@ log_out() {
 echo "== systemd as it comes, through pystemd"
 # Emulation is slow, so these are left to the host: what starts servers for other ends, and most of the proxy.
 elsewhere='io_max_throttles or namespaces_are_refused or ubuntu or few_descriptors or (test_sandbox and landlock)'
+# The guest has no git.
+elsewhere+=' or while_git_works'
 network='ignores_the_proxy or redirect or service or refusal_is_shown or only_if_listed or listed_port or ipv6'
 network+=' or inward or host_header or offline'
 run_tests tester :/opt/pystemd "tests/vm tests/sandbox/test_{limits,confinement,lesser_hosts,sandbox}.py \
-  tests/sandbox/network/test_{jobs,proxy}.py -k 'not ($elsewhere) and (not (test_jobs.py or test_proxy.py) or $network)'"
+  tests/sandbox/network/test_{jobs,proxy}.py tests/process/test_landlock_guard.py \
+  -k 'not ($elsewhere) and (not (test_jobs.py or test_proxy.py) or $network)'"
 
 echo "== ordinary work as root"
 run_tests root "" tests/vm/test_ordinary_work.py

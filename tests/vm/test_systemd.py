@@ -1,6 +1,7 @@
 """What only a real systemd, and a machine that may be harmed, can show."""
 
 import os
+import subprocess
 from importlib.util import find_spec
 
 import pytest
@@ -62,14 +63,13 @@ def test_2_an_unbounded_fork_bomb_is_held_named_and_cleared(server_process, mur)
     assert server_process.job("true")["state"] == "done"
 
 
-def test_the_way_out_through_systemd_is_closed_or_admitted(server, mur):
+def test_the_way_out_through_systemd_is_closed(server, mur):
     escape = "XDG_RUNTIME_DIR=/run/user/1000 systemd-run --user --wait true"
     granted = mur.shell("granted", network={"unix_sockets": True}, filesystem={"read": ["/run/user/1000"]})
     for capsule in ("shell", granted):
         assert server.job(escape, agent=capsule)["state"] == "failed"
     mur.configure(host={"sandbox": "landlock"})
-    for capsule in ("offline", mur.shell(network={"allow": ["*"]})):
+    for capsule in ("offline", mur.shell(network={"allow": ["*"]}), "shell", granted):
         assert server.job(escape, agent=capsule)["state"] == "failed"
-    # Without namespaces, this kernel cannot close it and still give `shell` its own sockets.
-    assert server.job(escape)["state"] == "done"
-    assert "not enforced: a job with Unix sockets can ask the systemd user manager" in mur.cli("doctor")
+    assert "a job cannot reach the systemd user manager, and still has its own sockets" in mur.cli("doctor")
+    assert subprocess.run(escape, shell=True).returncode == 0
