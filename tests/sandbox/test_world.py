@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.support.mur import PROGRAM, REPOSITORY
+from tests.support.mur import PROGRAM
 
 pytestmark = pytest.mark.needs("files")
 
@@ -64,15 +64,11 @@ def test_a_default_job_finds_no_canary_and_a_grant_opens_each(backend, mur, user
     granted = mur.shell(filesystem={"read": [f"~/{name}" for name in CANARIES]})
     assert len(server.job(search, cwd=project, agent=granted)["output"].split()) == len(CANARIES) + 1
 
-    # The checkout stands for any other disk or home folder: it lies neither in /tmp nor in the system.
-    elsewhere = REPOSITORY / "pyproject.toml"
-    refused = server.job(f"head -1 {elsewhere}", cwd=project)
-    assert (refused["state"], hinted(refused)) == ("failed", {"read": [str(elsewhere)]})
-    for grant in (str(elsewhere), "/"):
-        assert (
-            server.job(f"head -1 {elsewhere}", agent=mur.shell(filesystem={"read": [grant]}))["state"]
-            == "done"
-        )
+    # This stands for any other disk or home folder: every Linux has it, and no default lists it.
+    refused = server.job("ls /var/spool", cwd=project)
+    assert (refused["state"], hinted(refused)) == ("failed", {"read": ["/var/spool"]})
+    for grant in ("/var/spool", "/"):
+        assert server.job("ls /var/spool", agent=mur.shell(filesystem={"read": [grant]}))["state"] == "done"
 
 
 def test_nothing_that_a_job_plants_widens_what_the_next_one_reads(backend, mur, user):
