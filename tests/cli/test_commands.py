@@ -80,6 +80,7 @@ def test_watch_shows_time_left_and_the_last_output(server, mur):
 
 
 @pytest.mark.parametrize("client", ["claude-desktop", "claude-code", "cursor", "vscode", "codex", "gemini"])
+@pytest.mark.large
 def test_each_clients_entry_works_in_a_bare_environment(mur, client):
     text = mur.popen("config", client).communicate()[0]
     parsed = tomllib.loads(text) if client == "codex" else json.loads(text)

@@ -153,6 +153,7 @@ def test_a_members_truncation_reaches_the_router_and_the_caller(server, mur, mod
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])
+@pytest.mark.large
 def test_a_fleet_resumes_from_its_last_finished_step(server_process, mur, model, ending):
     model.script(plan(("1", "a", "first"), ("2", "b", "second", ["1"])), "one", [SILENCE], "two")
     run_id = server_process.call("fleet_run", fleet=team(mur, router="boss"), goal="g")["run_id"]

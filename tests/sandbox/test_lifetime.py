@@ -123,6 +123,7 @@ def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process, how
 
 @pytest.mark.needs("cgroup")
 @pytest.mark.parametrize("already_running", [False, True])
+@pytest.mark.large
 def test_another_server_clears_up_when_both_were_killed(mur, already_running):
     other = already_running and mur.serve()
     with Wire(mur.env) as wire:
@@ -137,6 +138,7 @@ def test_another_server_clears_up_when_both_were_killed(mur, already_running):
     until(lambda: not cgroups_left_by(wire.process.pid))
 
 
+@pytest.mark.large
 def test_liveness_reads_stalled_then_dead_then_abandoned(mur):
     mur.configure(runs={"heartbeat_interval_secs": 0.2 * PATIENCE, "abandon_after": "1h"})
     observer = mur.serve()
@@ -157,6 +159,7 @@ def test_liveness_reads_stalled_then_dead_then_abandoned(mur):
     assert observer.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled"
 
 
+@pytest.mark.large
 def test_two_servers_share_one_store(mur):
     with ThreadPoolExecutor() as pool:
         servers = [mur.serve(), mur.serve()]

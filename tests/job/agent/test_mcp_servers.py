@@ -124,6 +124,7 @@ def test_a_commands_log_is_masked_across_writes_but_ordinary_variables_are_not(s
     assert files_holding(mur, SECRET) == []
 
 
+@pytest.mark.large
 def test_one_that_hangs_dies_or_floods_gives_a_tool_error_and_starts_afresh(server, mur, model):
     notice = json.dumps({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
     troubles = {
@@ -148,6 +149,7 @@ def test_one_that_hangs_dies_or_floods_gives_a_tool_error_and_starts_afresh(serv
     assert any("flooded" in warning for warning in status["warnings"])
 
 
+@pytest.mark.large
 def test_one_that_does_not_start_is_reported_and_the_rest_work(server, mur, model):
     servers = {
         "mute": {"command": "sleep", "args": [600], "timeout_secs": 0.2},
@@ -177,6 +179,7 @@ def test_it_ends_with_the_job(server, mur, model, ending):
     assert processes_with(marker) == []
 
 
+@pytest.mark.large
 def test_a_url_needs_its_host_allowed_and_its_header_is_masked(mur, model):
     (key := mur.folder / "key").write_text(SECRET)
     server = mur.serve()
@@ -197,6 +200,7 @@ def test_a_url_needs_its_host_allowed_and_its_header_is_masked(mur, model):
     assert files_holding(mur, SECRET) == []
 
 
+@pytest.mark.large
 def test_variables_instructions_and_structured_results_reach_their_places(mur, model):
     words = ["--key=${MY_TOKEN}", "${UNSET:-plain}", "${MY_FOLDER:-x}/a", "${workspaceFolder}", "${OWN}"]
     structured = "result['structuredContent'] = {'argv': sys.argv[1:], 'whole': len(sys.argv[1])}"
@@ -209,6 +213,7 @@ def test_variables_instructions_and_structured_results_reach_their_places(mur, m
     assert "Count in dozens." in model.requests[0].messages[0]["content"]
 
 
+@pytest.mark.large
 def test_a_forgotten_session_is_started_anew_and_the_call_runs_once(mur, model):
     sessions, ran = [], []
 
@@ -247,6 +252,7 @@ def test_a_forgotten_session_is_started_anew_and_the_call_runs_once(mur, model):
     assert (len(ran), status.get("warnings")) == (6, None)
 
 
+@pytest.mark.large
 def test_the_older_sse_transport(server, mur, model):
     model.script(call("web__add", a=1, b=1), lambda asked: asked.last)
     with served("sse") as url:
@@ -255,6 +261,7 @@ def test_the_older_sse_transport(server, mur, model):
         assert server.job("go", agent=agent)["output"] == "2"
 
 
+@pytest.mark.large
 def test_a_profile_takes_murs_list_and_asks_first(server, mur, model):
     mur.write("agents/pro/profile.yaml", {"name": "pro", "mcp_servers": [{"name": "tiny", **tiny()}]})
     mur.configure(parallel_jobs={"targets": ["pro"]})
@@ -291,6 +298,7 @@ def test_the_manuals_example_loads_without_a_warning(mur):
     assert loaded.value.mcp_servers["tickets"].references == ["env:TICKETS_TOKEN"]
 
 
+@pytest.mark.large
 def test_research_reads_in_parallel_and_returns_one_report(server, mur, model):
     (mur.project / "notes.md").write_text("The limit is 7.\n")
     mur.configure(capsules={"reader": {"mcp_servers": {"library": tiny()}}})
