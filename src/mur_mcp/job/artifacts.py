@@ -77,11 +77,14 @@ class Artifacts:
         return cls(session.capsule, session.sandbox, runtime, session.folder, session.trace, ask)
 
     async def call(self, export: Export, arguments: Sequence[Any], grants: GuestGrants) -> Any:
-        started, nested = time.monotonic(), self.capsule.kind == "script" and export.role == "tool"
+        nested = self.capsule.kind == "script" and export.role == "tool"
         try:
             return await self.runtime.call(export, arguments, grants, nested=nested)
-        except CallDeadline:
-            timing = {"deadline_seconds": grants.limits.deadline_seconds, "elapsed_ms": elapsed_ms(started)}
+        except CallDeadline as late:
+            timing = {
+                "deadline_seconds": grants.limits.deadline_seconds,
+                "elapsed_ms": elapsed_ms(late.began),
+            }
             facts = {"component": export.name, "role": export.role, "call": export.function}
             self.trace.write("call_deadline", **facts, **timing)
             raise

@@ -75,7 +75,12 @@ class SharedMemory(Protocol):
 
 
 class CallDeadline(MurError):
-    """A call outlasted deadline_seconds."""
+    """A call outlasted deadline_seconds. `began` is when that time began: after its compile, and its turn."""
+
+    def __init__(self, name: str, seconds: float, began: float) -> None:
+        what = f"{name} hit its limit: deadline_seconds is {seconds:g}, and it had not returned"
+        super().__init__("E-RUN-001", what, "raise capabilities.limits.deadline_seconds")
+        self.began = began
 
 
 def over_limit(name: str, key: str, limit: int, tried: object) -> MurError:

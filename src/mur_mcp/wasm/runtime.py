@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
@@ -74,7 +75,7 @@ class Runtime:
         async with nullcontext() if nested else self._driver_slots if role == "driver" else self._slots:
             inbox: Inbox[object] = Inbox()
             call = GuestCall(name, grants, inbox.post, guest.new_epoch, self._shared)
-            outcome, started = None, False
+            outcome, started, began = None, False, time.monotonic()
             try:
                 with anyio.move_on_after(seconds := grants.limits.deadline_seconds):
                     # Closing the network is what ends a guest's blocking read, so it comes before the wait.
@@ -90,8 +91,7 @@ class Runtime:
                     await self._stop(call, inbox)
                 grants.on_printed(bytes(call.printed))
         if not outcome:
-            what = f"{name} hit its limit: deadline_seconds is {seconds:g}, and it had not returned"
-            raise CallDeadline("E-RUN-001", what, "raise capabilities.limits.deadline_seconds")
+            raise CallDeadline(name, seconds, began)
         if outcome.error:
             raise outcome.error
         return outcome.value
