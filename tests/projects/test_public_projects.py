@@ -36,9 +36,10 @@ def node(files):
     return Suite(f"npx tape {files}", r"^(?:not )?ok \d+", r"# pass +\d\d+")
 
 
+# One heap size for all: by default it follows the memory limit, and one test passes by chance near 6 GB.
 JAVA = """export CLASSPATH='lib/*:classes:src/main/resources:src/test/resources' &&
 javac -nowarn -encoding UTF-8 -d classes $(find src/main src/test -name '*.java') &&
-java -Dfile.encoding=UTF-8 org.junit.runner.JUnitCore $(cd src/test/java &&
+java -Xmx1g -Dfile.encoding=UTF-8 org.junit.runner.JUnitCore $(cd src/test/java &&
   find . -name '*Test.java' ! -name '*Abstract*' ! -name '*Performance*' | sort |
   sed 's|^./||; s|.java$||; s|/|.|g')"""
 
