@@ -437,7 +437,7 @@ def write_diff(changes: dict[str, Change], contents: Contents, file: Path, *, bi
 def compared(changes: dict[str, Change], contents: Contents) -> Iterator[Callable[..., str]]:
     """Gives `git diff-tree` on the two sides of these changes, in a repository that holds nothing else."""
     folder = contents.folder
-    settings = {"fastimport.unpackLimit": "0", "pack.compression": "0"}
+    settings = {"fastimport.unpackLimit": "0", "pack.compression": "0", "core.fsync": "none"}
     with (
         Repository.absent(folder).scratch(folder, folder, settings) as git,
         tempfile.TemporaryFile(dir=folder) as stream,
