@@ -82,6 +82,11 @@ def folder_within(root: str | Path, path: str) -> Iterator[int]:
         os.close(descriptor)
 
 
+def real(path: str | Path) -> Path:
+    """Unlike `Path.resolve` before Python 3.13, it does not raise for a link that leads to itself."""
+    return Path(os.path.realpath(path))
+
+
 def entries(root: str | Path) -> Iterator[os.DirEntry[str]]:
     """Everything beneath `root`. Unlike os.walk it does not recurse, since a job chooses the depth."""
     folders = [str(root)]

@@ -151,3 +151,19 @@ def test_a_login_shell_finds_each_version_manager_and_no_secret_of_the_profile(b
     calls = "; ".join(f"by-{name}" for name in (*MANAGERS, "venv"))
     job = mur.serve(env=active).job(f"bash -lc '{calls}; echo ${{GH_TOKEN:-none}}'")
     assert job["output"].split() == [*MANAGERS, active["VIRTUAL_ENV"], "none"]
+
+
+def test_a_link_that_leads_to_itself_breaks_nothing(mur, user):
+    user.write({"bin/README": ""})
+    (user.home / "bin/tool").symlink_to("tool")
+    (mur.project / "sub").mkdir()
+    mur.repository({"sub/a": "1"})
+    server = mur.serve(env={"PATH": f"{user.home}/bin:{mur.env['PATH']}"})
+    assert (job := server.job("echo hi | tee b", cwd=mur.project / "sub"))["output"] == "hi\n"
+    (mur.project / "sub").rename(mur.project / "moved")
+    (mur.project / "sub").symlink_to("sub")
+    assert "E-ARG-004" in server.error(
+        "parallel_jobs", jobs=[{"description": "true"}], cwd=f"{mur.project}/sub"
+    )
+    assert "E-RUN-099" not in server.error("mur_job_output", run_id=job["run_id"], job=0, file="absent")
+    assert server.job("echo hi > c", cwd=mur.project)["state"] == "done"

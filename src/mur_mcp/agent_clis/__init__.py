@@ -14,6 +14,7 @@ from mur_mcp.agent_clis.gemini import Gemini
 from mur_mcp.agent_clis.opencode import Opencode
 from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.capsule import Capsule
+from mur_mcp.files import real
 
 # By CliModel.provider. `transport: process` drives the native ones, by their own event formats.
 NATIVE: dict[str, Claude | Codex] = {"claude": Claude(), "codex": Codex()}
@@ -23,9 +24,9 @@ CLIS: dict[str, AgentCli] = {**NATIVE, "gemini": Gemini(), "opencode": Opencode(
 def read_by_clis(capsule: Capsule) -> Iterator[Path]:
     """What a job's sandbox must let the CLIs of a capsule and its sub-capsules read."""
     if capsule.models and isinstance(model := capsule.models[0], CliModel):
-        program = Path(shutil.which(model.command) or model.command).resolve()
+        program = real(shutil.which(model.command) or model.command)
         # An npm package's program needs the files beside it; any other is granted alone.
         yield next((parent for parent in reversed(program.parents) if parent.name == "node_modules"), program)
-        yield from (path.resolve() for path in CLIS[model.provider].shared().values())
+        yield from (real(path) for path in CLIS[model.provider].shared().values())
     for child in capsule.children:
         yield from read_by_clis(child)

@@ -12,7 +12,7 @@ from mur_mcp.config.agent_clis import CliModel
 from mur_mcp.config.capabilities import SHELLS
 from mur_mcp.config.capsule import Capsule
 from mur_mcp.errors import MurError
-from mur_mcp.files import replacing, write_whole
+from mur_mcp.files import real, replacing, write_whole
 
 # The user's files, by where the CLI looks for each in its state folder.
 Files = Mapping[str, Path]
@@ -60,7 +60,7 @@ class StateFolder:
         try:
             with self._parent("any"):
                 for name, path in shared.items():
-                    self.link(name, path.resolve())
+                    self.link(name, real(path))
                 for name, source in files.items():
                     self.write(name, source if isinstance(source, bytes) else source.read_bytes())
         except (NotADirectoryError, IsADirectoryError, PermissionError) as error:

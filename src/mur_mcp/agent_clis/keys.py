@@ -19,7 +19,7 @@ import anyio
 
 from mur_mcp.config.agent_clis import read_settings
 from mur_mcp.errors import MurError
-from mur_mcp.files import try_lock
+from mur_mcp.files import real, try_lock
 from mur_mcp.sandbox.network.gateway import Gateway
 from mur_mcp.sandbox.network.passage import Passage
 from mur_mcp.sandbox.network.scrubbing import STAND_IN, stand_in
@@ -140,7 +140,7 @@ class Keys:
             for given, source in service.sources.items():
                 # A file may be half written just now, and the value before it may still work.
                 with suppress(MurError):
-                    secrets |= {given: real} if (real := await source()) else {}
+                    secrets |= {given: secret} if (secret := await source()) else {}
             gateway.secrets = secrets
             await self._watch(service, passage)
 
@@ -236,7 +236,7 @@ class Keys:
         # What lies in the job's folder may be the job's work.
         folders = [Path(each) for each in os.get_exec_path() if os.path.isabs(each)]
         path = os.pathsep.join(
-            str(each) for each in folders if not each.resolve().is_relative_to(self._job_folder)
+            str(each) for each in folders if not real(each).is_relative_to(self._job_folder)
         )
         # With a key in its environment, a CLI would leave its login alone.
         usual = {name: value for name, value in os.environ.items() if not _SECRET_NAME.fullmatch(name)}

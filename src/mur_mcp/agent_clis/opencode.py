@@ -18,7 +18,7 @@ from mur_mcp.agent_clis.keys import Keys, Service, claims_of, settings_in
 from mur_mcp.agent_clis.reports import Json
 from mur_mcp.config.agent_clis import OPENCODE_CACHE, OPENCODE_CONFIG, OPENCODE_DATA, read_settings
 from mur_mcp.config.yaml_file import merged
-from mur_mcp.files import write_whole
+from mur_mcp.files import real, write_whole
 
 # Its permissions, for each kind of ACP tool call.
 _PERMISSIONS = {
@@ -222,7 +222,7 @@ def _renew_chatgpt(file: Path) -> None:
         login |= {"access": tokens["access_token"], "refresh": tokens.get("refresh_token", login["refresh"])}
         login["expires"] = int(time.time() + tokens.get("expires_in", 3600)) * 1000
         write_whole(
-            file.resolve(),
+            real(file),
             json.dumps(json.loads(file.read_bytes()) | {"openai": login}, indent=2).encode(),
             durable=True,
         )

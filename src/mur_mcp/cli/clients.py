@@ -12,6 +12,7 @@ import typer
 from mur_mcp.cli.common import Capsules, Json, seconds_of, show, tell
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
+from mur_mcp.files import real
 from mur_mcp.mcp.on_demand import OnDemandServer
 
 Connect = Annotated[str | None, typer.Option(metavar="URL", help="Bridge stdio to a standing server.")]
@@ -90,7 +91,7 @@ def config(
 ) -> None:
     """Print the entry that adds this server to a client."""
     _require_one_way(connect, standing, False)
-    folders = [f"--capsules={folder.resolve()}" for folder in capsules or ()]
+    folders = [f"--capsules={real(folder)}" for folder in capsules or ()]
     script = Path(sys.executable).with_name("mur-mcp")
     argv = [str(script)] if script.exists() else [sys.executable, "-m", "mur_mcp"]
     argv += ["serve", *(["--connect", connect] if connect else ["--standing"] * standing + folders)]

@@ -9,6 +9,7 @@ import typer
 from mur_mcp.cli.common import Json, show
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.home import Home
+from mur_mcp.files import real
 
 
 def _text(grants: list[dict[str, str]], heading: str, none: str = "") -> str:
@@ -33,7 +34,7 @@ def revoke(
     """Take back a project's grants, so that they are asked for again."""
     from mur_mcp.runs import grants
 
-    home, top = Home.from_environment(), project.resolve()
+    home, top = Home.from_environment(), real(project)
     known = grants.remembered(home)
     if all(each.project != str(top) for each in known):
         top = grants.project_of(top, Catalog(home))

@@ -19,6 +19,7 @@ from mur_mcp.cli.output import print_log
 from mur_mcp.config import yaml_file
 from mur_mcp.config.yaml_file import stale_line
 from mur_mcp.errors import MurError, nearest, quoted
+from mur_mcp.files import real
 from mur_mcp.mcp.arguments import FleetRun, Job, ParallelJobs, number_or_name, parse, with_absolute_paths
 from mur_mcp.records.text import visible
 from mur_mcp.runs.logs import Log, Query
@@ -100,7 +101,7 @@ def run(
     """Run one capsule on one task, and print its output."""
     if capsule and not manifest and ("/" in capsule or capsule.endswith((".yaml", ".yml"))):
         capsule, manifest = (None, Path(capsule)) if os.path.exists(capsule) else (capsule, None)
-    file = manifest and (manifest / "murmur.yaml" if manifest.is_dir() else manifest).resolve()
+    file = manifest and real(manifest / "murmur.yaml" if manifest.is_dir() else manifest)
     if bool(capsule) == bool(file):
         raise MurError("E-ARG-001", "name one capsule", "pass CAPSULE or --manifest FILE")
     name = capsule or (file.parent.name if file else "")

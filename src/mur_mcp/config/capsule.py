@@ -21,6 +21,7 @@ from mur_mcp.config.manifest import (
 from mur_mcp.config.models import Model
 from mur_mcp.config.yaml_file import load
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.files import real
 
 MANIFEST = "murmur.yaml"
 Role = Literal["tool", "hook", "skill", "driver"]
@@ -84,7 +85,7 @@ def payload_of(manifest: ArtifactManifest, folder: Path) -> Path:
 def find_artifact(entry: ArtifactEntry, capsule_folder: Path, store: Path) -> Artifact:
     role = _ROLES.get(entry.runtime, "tool")
     name, source = quoted(entry.name), entry.source
-    place = (capsule_folder / source).resolve() if source else installed(store, entry.name, entry.version)
+    place = real(capsule_folder / source) if source else installed(store, entry.name, entry.version)
     if place is None:
         raise MurError("E-RUN-008", f"artifact {name} {entry.version or '(any)'} is not installed")
     if not place.exists():

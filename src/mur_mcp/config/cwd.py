@@ -48,7 +48,7 @@ def checked_cwd(cwd: str, home: Home, roots: Sequence[str] | None) -> Path:
 def _inside(path: Path, folder: Path) -> bool:
     # Without case, because the usual macOS file system has none.
     fold = str.lower if sys.platform == "darwin" else str
-    return Path(fold(str(path))).is_relative_to(fold(os.path.realpath(folder)))
+    return fold(os.path.join(path, "")).startswith(fold(os.path.join(os.path.realpath(folder), "")))
 
 
 def why_forbidden(path: Path) -> str | None:

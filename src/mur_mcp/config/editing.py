@@ -18,7 +18,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Key, Limits
 from mur_mcp.config.manifest import Policy
 from mur_mcp.errors import MurError
-from mur_mcp.files import locked, write_whole
+from mur_mcp.files import locked, real, write_whole
 
 _OLD_LOOP_KEYS: dict[str, Key] = {"budget_usd": "cost_usd", "deadline": "deadline"}
 
@@ -92,7 +92,7 @@ def _nest_dotted_keys(block: CommentedMap) -> None:
 
 
 def _edit(place: Place, change: Callable[[CommentedMap], None]) -> None:
-    file = place.file.resolve()
+    file = real(place.file)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with locked(file.parent):

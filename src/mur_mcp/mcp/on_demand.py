@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from mur_mcp.config.home import Home
-from mur_mcp.files import locked, try_lock
+from mur_mcp.files import locked, real, try_lock
 from mur_mcp.version import __version__
 
 
@@ -19,7 +19,7 @@ class OnDemandServer:
 
     def __init__(self, home: Home, capsule_folders: Sequence[Path], idle_secs: float) -> None:
         self._home, self._idle_secs = home, idle_secs
-        self._folders = [str(folder.resolve()) for folder in capsule_folders]
+        self._folders = [str(real(folder)) for folder in capsule_folders]
         identity = repr((__version__, sys.prefix, self._folders)).encode()
         self._file = home.private / f"standing-{hashlib.sha256(identity).hexdigest()[:12]}.port"
         self.log = self._file.with_suffix(".log")

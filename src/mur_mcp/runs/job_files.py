@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO, cast
 
 import anyio
@@ -12,6 +11,7 @@ import anyio
 from mur_mcp.config.catalog import Catalog
 from mur_mcp.config.cwd import checked_cwd
 from mur_mcp.errors import MurError, Refusal
+from mur_mcp.files import real
 from mur_mcp.job.machine import Machine
 from mur_mcp.records.text import fitting_items, fitting_warnings, short_line
 from mur_mcp.runs.replies.types import AppliedChanges
@@ -32,7 +32,7 @@ def open_file(store: Store, run: RunRecord, job: JobRecord, name: str) -> Callab
     """Returns what opens a file that the job made. That blocks, so call it in a thread."""
     folder = job_folder(run.folder, None if run.fleet else job.job)
     cwd = job.cwd or store.request(run).cwd
-    lasting = lasting_folder(store.home.root, project_of(Path(cwd).resolve()) if cwd else None)
+    lasting = lasting_folder(store.home.root, project_of(real(cwd)) if cwd else None)
     layers = (folder.tmp_layer, shared_tmp(run.folder), lasting)
     return cast(Callable[[], BinaryIO], partial(open_job_file, store.home, name, folder, layers))
 

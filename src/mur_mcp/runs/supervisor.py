@@ -13,6 +13,7 @@ from mur_mcp.config.home import Home
 from mur_mcp.config.limits import Limits
 from mur_mcp.config.settings import Settings
 from mur_mcp.errors import MurError, quoted
+from mur_mcp.files import real
 from mur_mcp.job.machine import Clock, open_machine
 from mur_mcp.job.seam import Settlement
 from mur_mcp.runs import upkeep
@@ -60,7 +61,7 @@ class Supervisor:
 
     def __init__(self, engine: Engine, via: Via, capsule_folders: Sequence[Path], attended: bool) -> None:
         self.engine, self.machine, self.via = engine, engine.machine, via
-        self._folders = tuple(folder.resolve() for folder in capsule_folders)
+        self._folders = tuple(real(folder) for folder in capsule_folders)
         self._caller = Caller(via=via, attended=attended, capsule_folders=tuple(map(str, self._folders)))
         # For each run's folder, how many of its questions this caller has been shown.
         self._questions_shown: dict[Path, int] = {}

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from mur_mcp.config.cwd import why_forbidden
+from mur_mcp.files import real
 from mur_mcp.sandbox.tool_settings import CARGO, ToolSettings, stamp
 
 _DEVICES = "null zero full random urandom tty shm nvidia* dri kfd dxg accel"
@@ -173,7 +174,7 @@ def way_to(path: str, *, trusted_only: bool = False) -> list[str]:
         if not os.path.islink(step):
             place = step
             continue
-        if trusted_only and not why_forbidden(Path(place)) and not Path(step).resolve().is_relative_to(place):
+        if trusted_only and not real(step).is_relative_to(place) and not why_forbidden(Path(place)):
             return []
         links.append(step)
         target = os.readlink(step)

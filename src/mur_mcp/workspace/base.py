@@ -18,7 +18,7 @@ from typing import Literal
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import quoted, warning
-from mur_mcp.files import locked
+from mur_mcp.files import locked, real
 from mur_mcp.workspace.branch import with_branch_start
 from mur_mcp.workspace.changes import Base, cache_around, few, hold, load_kept, store_kept
 from mur_mcp.workspace.git import Repository, c_quoted
@@ -244,11 +244,11 @@ class _Furnisher:
                     added = _COPYS_CONFIG + _OWN_FILES_CONFIG * (moved and not folder)
                     self._add_text(f"{path}/{name}", self._contents.read(config.content) + added)
         for name in scanner.objects:
-            self._shared[f"{path}/{name}"] = real = (git_dir / name).resolve()
+            self._shared[f"{path}/{name}"] = source = real(git_dir / name)
             self._writes[f"{path}/{name}"] = Version(FOLDER)
             # git-lfs follows git's alternates to its own objects.
             if name.rpartition("/")[0] in scanner.git_dirs and not self._remapped:
-                self._add_text(f"{path}/{name}/info/alternates", c_quoted(str(real)) + b"\n")
+                self._add_text(f"{path}/{name}/info/alternates", c_quoted(str(source)) + b"\n")
 
     def _add_links(self, path: str) -> None:
         pending = [path]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mur_mcp.files import replacing
+from mur_mcp.files import real, replacing
 from mur_mcp.workspace.changes import Base, History
 from mur_mcp.workspace.git import Checkout, Git
 from mur_mcp.workspace.snapshot import Snapshot, Version, is_file, is_folder
@@ -25,8 +25,8 @@ _LARGE_FILES = re.compile(r"[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{64}")
 
 def git_folder_of(base: Base, checkout: Checkout) -> str | None:
     """Its path in a copy."""
-    objects = (checkout.repository.common_dir / "objects").resolve()
-    return next((path.rpartition("/")[0] for path, real in base.shared.items() if real == objects), None)
+    objects = real(checkout.repository.common_dir / "objects")
+    return next((path.rpartition("/")[0] for path, source in base.shared.items() if source == objects), None)
 
 
 def _files(

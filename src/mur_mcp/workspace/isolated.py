@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, warning
-from mur_mcp.files import locked, replacing
+from mur_mcp.files import locked, real, replacing
 from mur_mcp.records.folder import JobFolder, remove_tree
 from mur_mcp.workspace.applicable import Applicable, is_rebuilt
 from mur_mcp.workspace.base import Wanted, base_file, shared_base
@@ -133,7 +133,7 @@ def fill(home: Home, folder: Path, record: Record, follows: Sequence[Path]) -> N
             if written := kept.layers.get(path):
                 Layer(contents, layer).check_out(Snapshot(contents), Snapshot(contents, written))
         work = root / record.cwd.relative_to(record.project)
-        if work.resolve() != work:
+        if real(work) != work:
             what = f"in the job's copy, cwd {record.cwd} is a link"
             raise MurError("E-ARG-004", what, "pass a folder of the sources")
         work.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from typing import Protocol
 import anyio
 
 from mur_mcp.errors import MurError
+from mur_mcp.files import real
 from mur_mcp.job.seam import JobSpec
 from mur_mcp.runs.request import JobGraph
 from mur_mcp.runs.scheduling.driver import RunDriver
@@ -142,7 +143,7 @@ def original_code_warning(store: Store, spec: JobSpec, since: float | None = Non
     project = project_of(spec.place.cwd)
     for run, job in store.services_since(since or time.time()):
         reached = job.loopback == spec.loopback or set(job.ports).intersection(spec.forwards)
-        same = job.cwd and project_of(Path(job.cwd).expanduser().resolve()) == project
+        same = job.cwd and project_of(real(Path(job.cwd).expanduser())) == project
         if reached and same and store.request(run).isolation == "none":
             return (
                 f"⚠ isolated jobs can reach {run.id}/{job.name or job.job}, a service that runs the "
