@@ -9,6 +9,8 @@ import pytest
 from tests.support.mur import Gate, until
 from tests.support.standing import standing_servers
 
+pytestmark = pytest.mark.large
+
 
 @pytest.fixture(autouse=True)
 def ended_afterwards(mur):

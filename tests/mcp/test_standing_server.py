@@ -12,6 +12,7 @@ from tests.support.mur import PROGRAM, Gate, Server
 from tests.support.standing import stand
 from tests.support.wire import Wire
 
+pytestmark = pytest.mark.large
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
 
 

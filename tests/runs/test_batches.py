@@ -11,6 +11,7 @@ import pytest
 from tests.support.mur import Gate, trace, until
 
 
+@pytest.mark.large
 def test_two_calls_give_the_verdict_on_200_jobs_and_paging_loses_none(server):
     tasks = [f"seq 300; echo end of {n}; exit {int(n % 10 == 7)}" for n in range(200)]
     status = server.status(server.start(*tasks), wait_seconds=45)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.mur import REPOSITORY, until
 
+pytestmark = pytest.mark.large
 VERSIONS = {"e1a6dfb": 1, "3878fd1": 2}
 
 

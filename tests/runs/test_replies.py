@@ -5,6 +5,7 @@ import gzip
 import json
 from pathlib import Path
 
+import pytest
 from mcp.types import ListRootsResult, Root
 
 from tests.support.mur import Gate, until
@@ -12,6 +13,7 @@ from tests.support.mur import Gate, until
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
 
+@pytest.mark.large
 def test_200_jobs_of_which_three_fail_alike_take_one_short_reply(server):
     failing = (
         "echo shard.c:$RANDOM:5: error: no such table; seq 300; echo shard $MUR_JOB_INDEX failed; exit 1"

@@ -10,6 +10,8 @@ import pytest
 from tests.support.components import place, wat_tool
 from tests.support.mur import PROGRAM, REPOSITORY, bootstrap_log, new_marker, processes_with, trace, until
 
+pytestmark = pytest.mark.large
+
 
 def lacking(what):
     return [sys.executable, str(REPOSITORY / "tests/support/lesser_host.py"), what]

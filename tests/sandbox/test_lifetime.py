@@ -24,6 +24,8 @@ from tests.support.mur import (
 )
 from tests.support.wire import Wire
 
+pytestmark = pytest.mark.large
+
 
 def stubborn(marker, then="wait"):
     """Three sleeps: one in a session of its own, one that ignores TERM, one orphaned."""
@@ -123,7 +125,6 @@ def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process, how
 
 @pytest.mark.needs("cgroup")
 @pytest.mark.parametrize("already_running", [False, True])
-@pytest.mark.large
 def test_another_server_clears_up_when_both_were_killed(mur, already_running):
     other = already_running and mur.serve()
     with Wire(mur.env) as wire:
@@ -138,7 +139,6 @@ def test_another_server_clears_up_when_both_were_killed(mur, already_running):
     until(lambda: not cgroups_left_by(wire.process.pid))
 
 
-@pytest.mark.large
 def test_liveness_reads_stalled_then_dead_then_abandoned(mur):
     mur.configure(runs={"heartbeat_interval_secs": 0.2 * PATIENCE, "abandon_after": "1h"})
     observer = mur.serve()
@@ -159,7 +159,6 @@ def test_liveness_reads_stalled_then_dead_then_abandoned(mur):
     assert observer.call("mur_job_cancel", run_id=run_id)["stop_reason"] == "cancelled"
 
 
-@pytest.mark.large
 def test_two_servers_share_one_store(mur):
     with ThreadPoolExecutor() as pool:
         servers = [mur.serve(), mur.serve()]
@@ -183,7 +182,6 @@ def test_old_runs_are_collected_but_not_live_ones(server, mur):
     assert [run["run_id"] for run in server.call("mur_job_status")["runs"]] == [live]
 
 
-@pytest.mark.large
 def test_a_very_deep_tree_breaks_neither_its_job_nor_collection(server, mur):
     deep = "mkdir -p " + "d/" * 1500
     job = server.job(f"{deep}; cd $TMPDIR; {deep}", cwd=mur.repository({"f": ""}), isolation="worktree")

@@ -10,6 +10,7 @@ import pytest
 from tests.support.mur import REPOSITORY, until
 from tests.support.projects import BACK_ENDS, apply, done, git, large, repository, write
 
+pytestmark = pytest.mark.large
 LINES = "".join(f"{number}\n" for number in range(1, 10))
 
 
@@ -30,7 +31,6 @@ def left_open(server, task, project, isolation):
     return {"run_id": run_id, "job": 0}
 
 
-@pytest.mark.large
 def test_the_first_releases_branches_are_applied_and_resumed(mur):
     old, project = released(mur, "e1a6dfb"), repository(mur.project, {"f": LINES, "g": ""})
     saved = done(old, "echo again >> g", project)
