@@ -219,6 +219,7 @@ class Guest:
             raise call.failure or _explain(call, error) from None
         finally:
             call.return_memory()
+            del current.call
         # A guest may catch a refused allocation and carry on; it has still hit the limit.
         if call.failure:
             raise call.failure

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import anyio
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from mur_mcp.wasm.guest import Compiler, Guest
 
 MOST_GUESTS = 32
-_MOST_COMPILES, _MOST_LOADED, _MOST_STUCK = 2, 32, 16
+_MOST_COMPILES, _MOST_LOADED, _MOST_STUCK, _MOST_IDLE = 2, 32, 16, 2
 _STOP_SECS, _EPOCH_SECS = 1, 0.01
 # A guest may use 512 KiB of stack, and macOS gives a thread no more than that by default.
 _STACK_BYTES = 16 << 20
@@ -34,28 +35,54 @@ class Outcome(NamedTuple):
     error: Exception | None = None
 
 
-def _in_new_thread(function: Callable[[], object], deliver: Callable[[Outcome], object]) -> None:
-    """The thread is a daemon, because one that is stuck in a system call can never be joined."""
+_Work = tuple[Callable[[], object], Callable[[Outcome], object]]
 
-    def run() -> None:
+
+class _Threads:
+    """Daemon threads, because one that is stuck in a system call can never be joined.
+
+    A few stay for the next call, since starting one takes as long as a small call.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[SimpleQueue[_Work]] = []
+
+    def run(self, function: Callable[[], object], deliver: Callable[[Outcome], object]) -> None:
+        if self._idle:
+            inbox = self._idle.pop()
+        else:
+            inbox = SimpleQueue()
+            threading.stack_size(_STACK_BYTES)
+            threading.Thread(target=self._serve, args=(inbox,), name="mur-wasm", daemon=True).start()
+        inbox.put((function, deliver))
+
+    def _serve(self, inbox: SimpleQueue[_Work]) -> None:
         if sys.platform == "linux":
             # Here priority belongs to the thread, so spinning guests give way to the event loop.
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
-        try:
-            deliver(Outcome(function()))
-        except Exception as error:
-            deliver(Outcome(error=error))
+        while self._do(inbox, *inbox.get()):
+            pass
 
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=run, name="mur-wasm", daemon=True).start()
+    def _do(
+        self, inbox: SimpleQueue[_Work], function: Callable[[], object], deliver: Callable[[Outcome], object]
+    ) -> bool:
+        """Returns whether the thread stays."""
+        try:
+            outcome = Outcome(function())
+        except Exception as error:
+            outcome = Outcome(error=error)
+        if stays := len(self._idle) < _MOST_IDLE:
+            self._idle.append(inbox)
+        deliver(outcome)
+        return stays
 
 
 class Runtime:
     """A machine's components: it keeps them compiled, and runs each call in a thread of its own."""
 
     def __init__(self, cache: Path, shared: SharedMemory | None = None) -> None:
-        self._cache, self._shared = cache, shared
+        self._cache, self._shared, self._threads = cache, shared, _Threads()
         self._compiler: Compiler | None = None
         self._starting, self._compiling = threading.Lock(), threading.Semaphore(_MOST_COMPILES)
         # Drivers wait minutes for their models, so they do not take the other guests' turns.
@@ -82,7 +109,7 @@ class Runtime:
                     async with AsyncExitStack() as stack:
                         if guest.uses_http:
                             call.address = await stack.enter_async_context(grants.network())
-                        _in_new_thread(partial(guest.call, call, role, function, arguments), call.post)
+                        self._threads.run(partial(guest.call, call, role, function, arguments), call.post)
                         started = True
                         stack.callback(call.stopped.set)
                         outcome = await _serve(call, inbox)
@@ -113,7 +140,7 @@ class Runtime:
         key = (path, found.st_ctime_ns, found.st_size)
         if not (loading := self._loaded.pop(key, None)):
             loading = Pending()
-            _in_new_thread(partial(self._compile, path, name), loading.post)
+            self._threads.run(partial(self._compile, path, name), loading.post)
         self._loaded[key] = loading
         if len(self._loaded) > _MOST_LOADED:
             del self._loaded[next(iter(self._loaded))]
