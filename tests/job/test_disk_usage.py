@@ -1,11 +1,13 @@
 """Many jobs measure their folders at once, and the event loop must not pay for each pair of them."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import anyio
 
-from mur_mcp.job.machine import DiskUsage
+from mur_mcp.job.machine import DiskUsage, Gauge
 
 
 def test_asking_about_a_folder_costs_the_same_however_many_walks_wait(tmp_path):
@@ -42,3 +44,21 @@ def test_a_walk_is_shared_while_it_lasts_and_forgotten_with_the_last_job(tmp_pat
             assert later.latest is None
 
     anyio.run(check)
+
+
+def test_a_small_folder_is_measured_before_a_job_starts_though_the_walkers_are_busy(tmp_path):
+    (tmp_path / "given").write_bytes(bytes(8192))
+
+    async def check(walkers, free):
+        gauge = Gauge(tmp_path, walkers)
+        gauge.users = 2
+        gauge.measure()
+        baseline = await gauge.at_start()
+        (tmp_path / "new").write_bytes(bytes(1 << 20))
+        free.set()
+        assert (await baseline.get()).total() == 8192
+        assert (await gauge.measure().get()).total() == 8192 + (1 << 20)
+
+    with ThreadPoolExecutor(1) as walkers:
+        walkers.submit((free := threading.Event()).wait, 60)
+        anyio.run(check, walkers, free)

@@ -27,7 +27,7 @@ from mur_mcp.job.seam import (
     WorkspaceSaved,
 )
 from mur_mcp.job.session import HookEffects, Session, Totals
-from mur_mcp.job.watchdog import Baseline, DiskQuota, Watchdog, start_baseline
+from mur_mcp.job.watchdog import Baseline, DiskQuota, Watchdog
 from mur_mcp.records.folder import JobFolder, Trace, elapsed_ms, remove_tree, uuid7_hex
 from mur_mcp.records.logs import OutputLog
 from mur_mcp.sandbox.policy import Aftermath
@@ -96,7 +96,7 @@ class _Attempt:
                 gauge = stack.enter_context(machine.disk.gauge(placement.on_host))
                 baseline: Baseline = placement.given_bytes
                 if baseline is None and not placement.is_large:
-                    baseline = await start_baseline(gauge)
+                    baseline = await gauge.at_start()
                 confined = machine.host.sandbox(sandbox_spec(spec, folder, placement))
                 sandbox = await stack.enter_async_context(confined)
                 measured = dict.fromkeys(placement.measured, f"work{' (growth)' * (baseline != 0)}")

@@ -1,15 +1,16 @@
 """What all the jobs on one machine share."""
 
 import math
+import os
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Self, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -18,6 +19,7 @@ from mur_mcp.config.settings import HostSettings
 from mur_mcp.event_loop import Pending
 from mur_mcp.files import stats_within
 from mur_mcp.sandbox.host import Host, open_host
+from mur_mcp.workspace.store import in_own_thread
 
 if TYPE_CHECKING:
     from mur_mcp.models.client import ModelClient
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-_TICK_NS = 20_000_000
+_TICK_NS, _FEW_ENTRIES = 20_000_000, 5000
 
 
 class Clock:
@@ -46,6 +48,14 @@ class Clock:
 class FolderSize(Counter[int]):
     """A folder's bytes, by the tick in which they were last written."""
 
+    @classmethod
+    def of(cls, items: Iterable[os.stat_result]) -> Self:
+        usage = cls()
+        for item in items:
+            size = max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1)
+            usage[item.st_ctime_ns // _TICK_NS] += size
+        return usage
+
     def since(self, moment_ns: int) -> int:
         return sum(size for tick, size in self.items() if tick >= moment_ns // _TICK_NS)
 
@@ -54,9 +64,27 @@ class Gauge:
     """The size of one folder, for the jobs at work in it. Those that ask during a walk share its result."""
 
     def __init__(self, folder: Path, walkers: ThreadPoolExecutor) -> None:
-        self.folder, self.users = folder, 0
-        self._walkers = walkers
+        self.folder, self.users, self._is_large = folder, 0, False
+        self._walkers, self._first_look = walkers, anyio.Lock(fast_acquire=True)
         self.latest: Pending[FolderSize] | None = None
+
+    async def at_start(self) -> Pending[FolderSize]:
+        """What the folder holds as a job starts, which other jobs there may have measured already.
+
+        A small folder is measured before the job can write in it, however busy the machine or the walkers
+        are. A job does not wait for a large one.
+        """
+        async with self._first_look:
+            if self.latest and (self.latest.messages or self._is_large):
+                return self.latest
+            items = await in_own_thread(lambda: list(islice(stats_within(self.folder), _FEW_ENTRIES)))
+            if len(items) == _FEW_ENTRIES:
+                self._is_large = True
+                return self.measure()
+            self.latest = size = Pending[FolderSize]()
+            size.post(FolderSize.of(items))
+            await size.get()
+            return size
 
     def measure(self) -> Pending[FolderSize]:
         if not self.latest or self.latest.messages:
@@ -65,11 +93,7 @@ class Gauge:
         return self.latest
 
     def _walk(self, result: Pending[FolderSize]) -> None:
-        usage = FolderSize()
-        for item in takewhile(lambda _: self.users, stats_within(self.folder)):
-            size = max(item.st_size, item.st_blocks * 512) // max(item.st_nlink, 1)
-            usage[item.st_ctime_ns // _TICK_NS] += size
-        result.post(usage)
+        result.post(FolderSize.of(takewhile(lambda _: self.users, stats_within(self.folder))))
 
 
 class DiskUsage:

@@ -15,7 +15,7 @@ import anyio
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import MurError
 from mur_mcp.event_loop import Pending, watched_after
-from mur_mcp.job.machine import FolderSize, Gauge, Machine
+from mur_mcp.job.machine import FolderSize, Machine
 from mur_mcp.job.seam import Dismissed, Extended, Heartbeat, JobHost, JobSpec, Settlement, Stop, Typed
 from mur_mcp.records.folder import Trace
 
@@ -23,24 +23,11 @@ from mur_mcp.records.folder import Trace
 WATCH_AFTER_SECS = 0.05
 # A deadline seen this late passed while the server was suspended; so may the job's own end have.
 _LATE_SECS, _CATCH_UP_SECS = 0.02, 0.25
-_BASELINE_SECS, _LATE_BASELINE_SECS = 0.05, 1
+_LATE_BASELINE_SECS = 1
 _DISMISSED = Settlement("done", "✓ done: the service was stopped once its followers had ended")
 
 # What a job's folders held at its start: known, being measured, or left until the job has lasted a while.
 Baseline = int | Pending[FolderSize] | None
-
-
-async def start_baseline(gauge: Gauge) -> Pending[FolderSize]:
-    """What the caller's folder holds as a job starts, which other jobs there may have measured already.
-
-    A small folder is measured before the job can write in it. A job does not wait for a large one.
-    """
-    if gauge.latest:
-        return gauge.latest
-    baseline = gauge.measure()
-    with anyio.move_on_after(_BASELINE_SECS):
-        await baseline.get()
-    return baseline
 
 
 @dataclass(frozen=True)
