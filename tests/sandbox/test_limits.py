@@ -211,3 +211,13 @@ def test_a_job_inherits_no_count_or_limit_from_the_one_before_it(server, mur):
     assert server.job("ulimit -Hn", agent=few)["output"] == "1024\n"
 
     assert not scopes_left_by(os.getpid(), "job-")
+
+
+def test_6_first_writes_count_as_growth_where_no_record_can_be_made(mur):
+    (tools := mur.folder / "no-git").mkdir()
+    (tools / "git").symlink_to("/bin/false")
+    mur.env["PATH"] = f"{tools}:{mur.env['PATH']}"
+    mur.configure(host={"workdir_check_interval_secs": 0.5})
+    capsule = limited(mur, workdir_max_bytes="1MiB")
+    job = mur.serve().job("printf '%2000000s' > new; sleep 600", agent=capsule, cwd=mur.project)
+    assert "E-RUN-013" in job["error"]

@@ -258,7 +258,8 @@ def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
                 return _scan(contents, home, project, cwd, deny, None)
     except MurError as error:
         what = error.what if error.code == "E-GIT-001" else f"there is no undo: {error.what}"
-        return _Look(project, None, ("",), problem=warning("W-GIT-001", what, error.remedy))
+        # A scan that failed says nothing of the folder's size, so the quota still measures it first.
+        return _Look(project, None, ("",), problem=warning("W-GIT-001", what, error.remedy), files=0)
 
 
 def _begin(home: Home, folder: Path, span: "Span", look: _Look) -> tuple[Record, Guard]:
