@@ -1,18 +1,25 @@
-"""The few uses of asyncio beneath anyio: callbacks on the loop, and results that our own threads post to it.
+"""The event loop's edges: callbacks on it, work sent to a thread, and results that threads post to it.
 
-anyio offers only tasks. One that waits for each message was measured at three times a callback's CPU, and one
-that sleeps until it is cancelled at a tenth of all that a short job costs the server.
+These use asyncio, since anyio offers only tasks. One that waits for each message was measured at three
+times a callback's CPU, and one that sleeps until it is cancelled at a tenth of all that a short job costs the
+server.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 import anyio
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+async def in_own_thread(function: Callable[[*Args], T], *args: *Args) -> T:
+    """Not in a pool, which a few slow folders could fill."""
+    return await anyio.to_thread.run_sync(function, *args, limiter=anyio.CapacityLimiter(1))
 
 
 @asynccontextmanager

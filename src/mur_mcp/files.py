@@ -87,6 +87,11 @@ def real(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def holds_home(folder: Path) -> bool:
+    """Whether it is the user's home folder, or lies above it."""
+    return real(Path.home()).is_relative_to(folder)
+
+
 def entries(root: str | Path) -> Iterator[os.DirEntry[str]]:
     """Everything beneath `root`. Unlike os.walk it does not recurse, since a job chooses the depth."""
     folders = [str(root)]

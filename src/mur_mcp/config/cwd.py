@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mur_mcp.config.home import BUNDLED, PACKAGE, Home
 from mur_mcp.errors import MurError, Refusal, quoted
+from mur_mcp.files import real
 
 _SYSTEM_TREES = (
     "/bin /boot /dev /etc /lib /lib32 /lib64 /libx32 /nix /opt /proc /run /sbin /snap /sys /usr /var "
@@ -98,4 +99,4 @@ def _named_in(file: Path, prefix: str = "") -> Path:
     with file.open("rb") as opened:
         lines = os.fsdecode(opened.read(1 << 16)).splitlines()
     named = next((line.removeprefix(prefix) for line in lines if line.startswith(prefix)), "")
-    return Path(os.path.realpath(file.parent / named))
+    return real(file.parent / named)

@@ -16,10 +16,9 @@ import anyio
 
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
-from mur_mcp.event_loop import Pending
+from mur_mcp.event_loop import Pending, in_own_thread
 from mur_mcp.files import stats_within
 from mur_mcp.sandbox.host import Host, open_host
-from mur_mcp.workspace.store import in_own_thread
 
 if TYPE_CHECKING:
     from mur_mcp.models.client import ModelClient

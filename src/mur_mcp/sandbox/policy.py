@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mur_mcp.config.capabilities import Capabilities, Grants
 from mur_mcp.errors import MurError
+from mur_mcp.files import real
 from mur_mcp.sandbox.defaults import Defaults, way_to
 
 NONE, LIST, READ_FILES, EXECUTE, CHANGE = 0, 1, 2, 4, 8
@@ -244,7 +245,7 @@ class Policy:
             str(each.at): _MOUNT_ACCESS[type(each)] for each in spec.mounts if type(each) in _MOUNT_ACCESS
         }
         given |= {str(spec.work): NONE, str(spec.tmp): write} | {cwd: write}
-        for path in real(spec.work / part for part in files.read_only):
+        for path in (os.path.realpath(spec.work / part) for part in files.read_only):
             if inside(path, str(spec.work)) or inside(cwd, path):
                 given[cwd if inside(cwd, path) else path] = READ & write
         for at in (str(view.at) for view in spec.views):
@@ -450,7 +451,7 @@ def _scoped_folder(spec: SandboxSpec) -> Path:
     scope = spec.capabilities.filesystem.scope
     if not scope:
         return spec.work
-    folder = Path(os.path.realpath(spec.work / scope))
+    folder = real(spec.work / scope)
     if not folder.is_relative_to(spec.work):
         raise MurError("E-CAP-002", f"filesystem.scope leads out of the work folder, to {folder}")
     if not any(os.path.isdir(place) for place in on_disk(spec.views, str(folder))):
@@ -479,10 +480,6 @@ def access_at(rules: Mapping[str, int], path: str) -> int:
     while path not in rules and path != "/":
         path = parent_of(path)
     return rules.get(path, NONE)
-
-
-def real(paths: Iterable[str | Path]) -> list[str]:
-    return [os.path.realpath(os.path.expanduser(path)) for path in paths]
 
 
 def entries_of(path: str) -> list[os.DirEntry[str]]:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
+from mur_mcp.event_loop import in_own_thread
 from mur_mcp.files import locked
 from mur_mcp.workspace import guard, history
 from mur_mcp.workspace.applicable import Applicable, successors, uncommitted_work_lost, with_steps
@@ -35,7 +36,7 @@ from mur_mcp.workspace.isolated import absorb_bundle
 from mur_mcp.workspace.kept import KeptChanges
 from mur_mcp.workspace.merge import conflict_error, plan
 from mur_mcp.workspace.snapshot import Snapshot, Writes, is_among, is_folder, parents, same
-from mur_mcp.workspace.store import Contents, explained, in_own_thread, project_contents
+from mur_mcp.workspace.store import Contents, explained, project_contents
 from mur_mcp.workspace.users_folder import Journal, UsersFolder
 from mur_mcp.workspace.workspace import WorkspaceMachine
 

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import IO
 
 from mur_mcp.errors import MurError
+from mur_mcp.files import holds_home
 from mur_mcp.workspace.store import checkpoint, open_file
 
 WATCHED_REFS = ("refs/heads", "refs/tags", "refs/stash")
@@ -196,7 +197,7 @@ class Repository:
         except MurError:
             Git(cwd)("--version")
             return cls.absent(cwd)
-        is_home = Path.home().resolve().is_relative_to(repository.top)
+        is_home = holds_home(repository.top)
         if repository.top == cwd or not (is_home or Git(cwd)("check-ignore", ".", accept=(0, 1))):
             return repository
         return cls.absent(cwd)

@@ -19,7 +19,8 @@ import anyio
 from mur_mcp.config.capabilities import DenyList
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, warning
-from mur_mcp.files import locked, write_whole
+from mur_mcp.event_loop import in_own_thread
+from mur_mcp.files import holds_home, locked, write_whole
 from mur_mcp.workspace.changes import (
     Changes,
     ChangeSet,
@@ -63,7 +64,6 @@ from mur_mcp.workspace.snapshot import (
 from mur_mcp.workspace.store import (
     Contents,
     explained,
-    in_own_thread,
     project_contents,
     store_folder,
 )
@@ -220,13 +220,13 @@ class _Look:
     repositories: tuple[str, ...]
     unkept: tuple[str, ...] = ()
     problem: str | None = None
-    files: int = MOST_FILES
+    files: int = 0
 
 
 def project_of(cwd: Path) -> Path:
     """The nearest folder with a `.git`, unless that is the home folder or lies above it."""
     top = next((folder for folder in (cwd, *cwd.parents) if os.path.lexists(folder / ".git")), cwd)
-    return cwd if top != cwd and Path.home().resolve().is_relative_to(top) else top
+    return cwd if top != cwd and holds_home(top) else top
 
 
 def _scan(
@@ -243,7 +243,7 @@ def _scan(
         problem = warning(
             "W-GIT-001", f"{what} that git does not ignore", "pass a smaller cwd, or ignore more"
         )
-        return _Look(project, None, tuple(set(scanner.repositories)), problem=problem)
+        return _Look(project, None, tuple(set(scanner.repositories)), problem=problem, files=MOST_FILES)
     unkept = tuple(path for path in sorted(scanner.large) if not cache_around(path))
     return _Look(project, snapshot, tuple(set(scanner.repositories)), unkept, files=scanner.files)
 
@@ -258,8 +258,7 @@ def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
                 return _scan(contents, home, project, cwd, deny, None)
     except MurError as error:
         what = error.what if error.code == "E-GIT-001" else f"there is no undo: {error.what}"
-        # A scan that failed says nothing of the folder's size, so the quota still measures it first.
-        return _Look(project, None, ("",), problem=warning("W-GIT-001", what, error.remedy), files=0)
+        return _Look(project, None, ("",), problem=warning("W-GIT-001", what, error.remedy))
 
 
 def _begin(home: Home, folder: Path, span: "Span", look: _Look) -> tuple[Record, Guard]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, warning
-from mur_mcp.files import locked, real, replacing
+from mur_mcp.files import holds_home, locked, real, replacing
 from mur_mcp.records.folder import JobFolder, remove_tree
 from mur_mcp.workspace.applicable import Applicable, is_rebuilt
 from mur_mcp.workspace.base import Wanted, base_file, shared_base
@@ -61,7 +61,7 @@ def base_for(home: Home, cwd: Path, wanted: Wanted, known: Sequence[Record] = ()
     else:
         project = (Repository.around(cwd) if wanted.branch else Repository.for_copy(cwd)).top
     # A copy at the project's path would hide either of these.
-    if any(each.is_relative_to(project) for each in (home.root, Path.home().resolve())):
+    if home.root.is_relative_to(project) or holds_home(project):
         wanted = replace(wanted, remapped=False)
     with project_contents(home, project) as contents:
         for base in (each.copy.base for each in known if each.copy):

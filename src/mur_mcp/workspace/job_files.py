@@ -7,7 +7,7 @@ from typing import IO
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
-from mur_mcp.files import folder_within
+from mur_mcp.files import folder_within, real
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.policy import TMP_FOLDERS, tmp_layer_files
 from mur_mcp.workspace.changes import Record, load_record
@@ -119,10 +119,9 @@ def _open_changed(record: Record, contents: Contents, path: str) -> IO[bytes] | 
 
 def _open_within(root: Path, path: str) -> IO[bytes] | None:
     """Checks where the links lead, then opens that through no link, so that none can be swapped in."""
-    real = Path(os.path.realpath(root / path))
-    if not real.is_relative_to(root):
+    if not (target := real(root / path)).is_relative_to(root):
         raise _outside(path)
-    parent, _, name = str(real.relative_to(root)).rpartition("/")
+    parent, _, name = str(target.relative_to(root)).rpartition("/")
     try:
         with folder_within(root, parent) as folder:
             return open_file(name, folder)

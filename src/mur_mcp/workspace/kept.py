@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
+from mur_mcp.event_loop import in_own_thread
 from mur_mcp.files import locked, try_lock
 from mur_mcp.records.folder import JobFolder, remove_tree
 from mur_mcp.workspace.applicable import Applicable
@@ -29,7 +30,7 @@ from mur_mcp.workspace.copy import trim_spares
 from mur_mcp.workspace.in_place import finish
 from mur_mcp.workspace.isolated import absorb_bundle
 from mur_mcp.workspace.snapshot import is_file, reachable
-from mur_mcp.workspace.store import Contents, explained, in_own_thread, project_contents, projects_folder
+from mur_mcp.workspace.store import Contents, explained, project_contents, projects_folder
 from mur_mcp.workspace.views import FileChange, file_changes, hunks
 from mur_mcp.workspace.workspace import WorkspaceMachine, save
 

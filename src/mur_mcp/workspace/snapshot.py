@@ -23,7 +23,7 @@ from typing import NamedTuple, Self
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
-from mur_mcp.files import FOLDER_FLAGS, folder_within
+from mur_mcp.files import FOLDER_FLAGS, folder_within, holds_home
 from mur_mcp.workspace.git import Checkout, Repository
 from mur_mcp.workspace.store import Contents, Seen, checkpoint, open_file
 
@@ -434,7 +434,7 @@ class ProjectScanner(Scanner):
         self.large: dict[str, int] = {}
         self._home, self.left_out = home, {str(home.root)}
         # Where the repository is the home folder, its ignored files are the user's logins.
-        self._omits_ignored = Path.home().resolve().is_relative_to(project)
+        self._omits_ignored = holds_home(project)
 
     def listed(self, folder: str) -> tuple[Stats, Stats]:
         files, folders = super().listed(folder)

@@ -19,7 +19,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import cache
 from io import BytesIO
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar, TypeVarTuple
+from typing import IO, NamedTuple
 
 import anyio
 from anyio.from_thread import check_cancelled
@@ -28,9 +28,6 @@ from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError
 from mur_mcp.files import locked, replacing
 from mur_mcp.workspace import unpacker
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Starts the name of a content that was taken without being read, and so is not its hash.
@@ -44,11 +41,6 @@ CREATE TABLE IF NOT EXISTS seen (tree TEXT, folder BLOB, listing TEXT, size INT,
     PRIMARY KEY (tree, folder));
 PRAGMA user_version = 1;
 """
-
-
-async def in_own_thread(function: Callable[[*Args], T], *args: *Args) -> T:
-    """Not in a pool, which a few slow repositories could fill."""
-    return await anyio.to_thread.run_sync(function, *args, limiter=anyio.CapacityLimiter(1))
 
 
 def checkpoint() -> None:

@@ -10,6 +10,8 @@ from typing import Protocol
 from mur_mcp.config.home import Home
 from mur_mcp.config.settings import HostSettings
 from mur_mcp.errors import MurError, warning
+from mur_mcp.event_loop import in_own_thread
+from mur_mcp.files import holds_home
 from mur_mcp.records.folder import JobFolder
 from mur_mcp.sandbox.host import Host
 from mur_mcp.sandbox.policy import Bind, Closed, GitGuard, Mount, Overlay, ReadOnly, Writable
@@ -18,7 +20,7 @@ from mur_mcp.workspace.base import Wanted
 from mur_mcp.workspace.changes import Changes, Record, load_record
 from mur_mcp.workspace.git import Repository
 from mur_mcp.workspace.in_place import Span, project_of
-from mur_mcp.workspace.store import explained, in_own_thread
+from mur_mcp.workspace.store import explained
 
 _QUICKLY_MEASURED_FILES = 2000
 
@@ -262,7 +264,7 @@ def _in_copy(owner: Path, record: Record, cwd: Path, tmp: Path) -> Placement:
         ]
         return replace(placement, mounts=(Bind(project, root), *overlays, *mounts))
     # Closing a repository that is the home folder would close the toolchains too.
-    closed = record.cwd if Path.home().resolve().is_relative_to(project) else project
+    closed = record.cwd if holds_home(project) else project
     search = [str(placement.counterpart(Path(folder))) if folder else "" for folder in os.get_exec_path()]
     return replace(
         placement,
