@@ -25,7 +25,7 @@ def write_launcher(home: Home, url: str, *, standing: bool) -> Path:
     """The file is of use for as long as this process lives."""
     home.create_private()
     _sweep(home)
-    file = home.private / f"page-{'standing' if standing else 'alone'}-{os.getpid()}.html"
+    file = home.private / f"page-{'standing' if standing else 'alone'}-{_owner(os.getpid())}.html"
     file.touch(0o600)
     file.write_text(_DOCUMENT.format(url=html.escape(url)), "utf-8")
     return file
@@ -45,5 +45,10 @@ def standing_page(home: Home, port: int | None) -> tuple[str, Path]:
 def _sweep(home: Home) -> None:
     for file in home.private.glob("page-*.html"):
         pid = file.stem.rpartition("-")[2]
-        if pid.isdecimal() and not process_identity(int(pid)):
+        if pid.isdecimal() and not file.stem.endswith(_owner(int(pid))):
             file.unlink(missing_ok=True)
+
+
+def _owner(pid: int) -> str:
+    """A process id alone is given out again, above all after a reboot."""
+    return f"{process_identity(pid)}-{pid}"

@@ -1,5 +1,6 @@
 """The page's guards and its API, over HTTP. tests/page drives it in a browser."""
 
+import os
 import stat
 import sys
 from pathlib import Path
@@ -70,7 +71,8 @@ def test_the_browser_is_given_a_file_that_no_job_can_read(mur, server):
 
 def test_the_standing_server_serves_it_under_a_token_of_its_own(mur):
     assert "no standing server" in mur.cli("ui", "--standing", code=2)
-    standing = mur.popen("serve", "--http", "--port", 0)
+    # Not a preloaded one, which would outlive its stand-in by a moment.
+    standing = mur.popen("serve", "--http", "--port", 0, program=PROGRAM)
     said = standing.stderr.readline() + standing.stderr.readline()
     site = Site(mur, "--standing", "--no-open")
     assert site.token not in said
@@ -80,6 +82,9 @@ def test_the_standing_server_serves_it_under_a_token_of_its_own(mur):
     assert get(site.root.replace("/ui/", "/mcp"), Authorization=f"Bearer {site.token}").status_code == 401
     standing.kill()
     standing.wait()
+    (launcher,) = mur.home.glob("mcp/page-standing-*")
+    with_reused_pid = launcher.name.replace(f"-{standing.pid}.html", f"-{os.getpid()}.html")
+    launcher.with_name(with_reused_pid).write_text(launcher.read_text())
     assert "no standing server" in mur.cli("ui", "--standing", code=2)
     assert not list(mur.home.glob("mcp/page-*"))
 
