@@ -103,7 +103,7 @@ def test_a_hint_names_the_grants_that_work_whatever_the_exit_code(backend, mur, 
         assert (again["state"], again.get("advice")) == ("done", None), line
     assert mur.git("-C", "../remote.git", "log", "--format=%s", "main") == "Start"
     assert "advice" not in server.job(
-        "ls /usr/bin/env ./f ~/.cache /tmp/ 2>&-; cd ..; echo ../out", cwd=mur.project
+        "ls /usr/bin/env ./f ~/.cache /tmp/ 2>&-; ln -s /usr/bin/env e; cd ..; echo ../out", cwd=mur.project
     )
 
     denying = mur.shell(filesystem={"deny": ["~/code/kept/secret"]})

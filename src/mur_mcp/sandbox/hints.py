@@ -39,6 +39,8 @@ _WORD = re.compile(r"""[^\s'"`‘’:,;=()\[\]<>]+""")
 # Programs that change every path which they are given, and those that change the last.
 _CHANGE_ALL = ("touch", "mkdir", "rm", "rmdir", "tee", "mv", "chmod", "truncate")
 _CHANGE_LAST = ("cp", "rsync", "install", "ln")
+# These change a link itself, and not what it leads to.
+_CHANGE_LINKS = ("rm", "mv", "ln")
 _MOST_WORDS, _MOST_NAMED = 300, 4
 _NETWORK = re.compile(
     r"name resolution|resolve host|EAI_AGAIN|[Ss]ocket|[Cc]onnect|Name or service|Network is unreachable"
@@ -155,6 +157,8 @@ class Evidence:
                 redirected = before.endswith(">") or before == "-o" or word.startswith("of=")
                 if program not in ("echo", "printf") or redirected:
                     writes = redirected or (number > 0 and (every or (last and number == len(words) - 1)))
+                    if writes and program in _CHANGE_LINKS and os.path.islink(self._policy.cwd / word):
+                        word = os.path.dirname(word)
                     yield word.rpartition("=")[2], writes
 
     def _in_errors(self) -> Iterator[tuple[str, bool]]:
