@@ -28,7 +28,8 @@ LINES = "".join(f"{number}\n" for number in range(1, 10))
 
 
 def stored_bytes(mur):
-    return b"".join(path.read_bytes() for path in mur.home.glob("mcp/**/*") if path.is_file())
+    files = (path for path in mur.home.glob("mcp/**/*") if path.is_file() and path.stat().st_size)
+    return b"".join(path.read_bytes() for path in files)
 
 
 def test_a_clean_is_shown_undone_and_redone(either_server, mur):
@@ -107,8 +108,50 @@ def test_large_ignored_folders_and_moved_refs_are_reported_and_never_claimed(ser
     subprocess.run(restore, shell=True, cwd=project, check=True)
     git(project, "branch", "-D", "new")
     assert (git(project, "show-ref", "--head"), git(project, "status", "-s")) == (refs, "")
-    done(server, "rm -rf .git", project, "none")
-    assert "undo does not cover .git" in server.text
+
+
+def test_a_repository_that_is_removed_replaced_or_made_is_never_claimed(either_server, mur):
+    def notes(command):
+        job = either_server.job(f"{AS_JOB}; set +e; {command}", cwd=project)
+        assert set(job["change_notes"]) <= set(undo(either_server, job)["warnings"])
+        return " ".join(job["change_notes"])
+
+    project = repository(mur.project, {"f": "1\n"})
+    assert "undo does not cover vendor/.git: made" in notes("git clone -q . vendor")
+    replaced = notes("rm -rf .git; git init -qb main; git add f; git commit -qm new")
+    assert replaced == f"undo does not cover the commits of HEAD, main: they are gone from {project}"
+    assert notes("rm -rf .git vendor/.git").startswith("undo does not cover .git, vendor/.git: removed")
+
+
+@pytest.mark.parametrize("cwd", [".", "ignored"])
+def test_moved_refs_are_reported_for_each_repository_within_reach(server, mur, cwd):
+    project = repository(mur.project, {".gitignore": "/ignored/\n"})
+    inner = repository(project / cwd / "inner", {"f": "1\n"})
+    heads = [git(each, "rev-parse", "HEAD") for each in (project, inner)]
+    commit = "git commit -q --allow-empty -m job"
+    job = done(server, f"{AS_JOB}; {commit}; cd inner; {commit}", project / cwd, "none")
+    for note in job["change_notes"]:
+        folder, restore = re.search(r"run in (\S+): (git .*)", note).groups()
+        subprocess.run(restore, shell=True, cwd=folder, check=True)
+    assert [git(each, "rev-parse", "HEAD") for each in (project, inner)] == heads
+
+
+@pytest.mark.parametrize("cwd", [".", "sub"])
+@pytest.mark.parametrize("modes", ["a+w", "a-w"])
+def test_a_chmod_of_everything_is_counted_and_undone_with_the_folder_itself(server, mur, cwd, modes):
+    def state():
+        return tree(project), project.stat().st_mode
+
+    project = repository(mur.project, {"sub/a": "", "sub/-d/b": ""})
+    (project / cwd).chmod(0o750)
+    before = state()
+    job = done(server, f"find . -name .git -prune -o -exec chmod {modes} {{}} +", project / cwd, "none")
+    assert job["diffstat"] == "2 files changed"
+    after = state()
+    for move, expected in ((undo, before), (apply, after), (undo, before)):
+        move(server, job)
+        assert state() == expected
+    assert done(server, "chmod 700 .", project / cwd, "none")["diffstat"] == "1 folder changed"
 
 
 def test_what_is_denied_stays_out_of_the_record(server, mur):

@@ -174,9 +174,8 @@ class Watch:
     """What is needed to finish the record of jobs that work in place."""
 
     deny: tuple[str, ...]
-    # The folders that held a `.git`, and the project's refs.
-    repositories: tuple[str, ...]
-    refs: dict[str, str]
+    # The refs of each repository, by its top folder.
+    refs: dict[str, dict[str, str]]
     # False if the project is past the bound, and only its git settings are guarded.
     has_snapshot: bool
 
@@ -428,9 +427,17 @@ def write_diff(changes: dict[str, Change], contents: Contents, file: Path, *, bi
             old, new = c_quoted(f"a/{path}"), c_quoted(f"b/{path}")
             sides = (old if each.before else b"/dev/null", new if each.after else b"/dev/null")
             patch.write(b"diff --git %s %s\nBinary files %s and %s differ\n" % (old, new, *sides))
-    count = len(named_only) + int(shortstat.partition(" ")[0] or 0)
+    count = len(named_only) + sum(map(_is_hidden_from_git, files.values()))
+    count += int(shortstat.partition(" ")[0] or 0)
+    count, noun = (count, "file") if count else (len(named(changes)), "folder")
     lines = "".join(shortstat.partition(",")[1:])
-    return f"{count} file{'s' * (count > 1)} changed{lines}" if count else "no changes"
+    return f"{count} {noun}{'s' * (count > 1)} changed{lines}" if count else "no changes"
+
+
+def _is_hidden_from_git(change: Change) -> bool:
+    """Of a file's mode, git knows only whether its owner may run it."""
+    old, new = change[:2]
+    return bool(old and new and old.content == new.content and not (old.mode ^ new.mode) & ~0o677)
 
 
 @contextmanager

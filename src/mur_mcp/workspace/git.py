@@ -358,25 +358,45 @@ def control_files(tops: Iterable[str]) -> tuple[ControlFiles, list[str]]:
     return files, git_dirs
 
 
-def moved_refs(cwd: Path, before: dict[str, str]) -> list[str]:
+def is_repository(top: str) -> bool:
+    """A `.git` folder alone is none: under namespaces, `rm -rf .git` leaves its guarded entries behind."""
+    return os.path.isfile(f"{top}/.git") or os.path.lexists(f"{top}/.git/HEAD")
+
+
+def moved_refs(folder: Path, before: dict[str, str]) -> list[str]:
     """Says which refs are not as they were, with a command that puts them back and touches no file."""
-    git = Git(cwd)
-    if not before or not cwd.is_dir() or (after := git.refs(*WATCHED_REFS)) == before:
+    git = Git(folder)
+    if not before or (after := git.refs(*WATCHED_REFS)) == before:
         return []
+    # HEAD may name a branch.
+    tips = {name: before.get(old, old) for name, old in before.items()}
+    answers = git("cat-file", "--batch-check", stdin="\n".join(tips.values()).encode(), accept=range(256))
+    missing = {line.removesuffix(" missing") for line in answers.split("\n")}
     # A stash that has only been covered by a newer one is still there.
     stashes = git("rev-list", "-g", "refs/stash", accept=range(256)) if "refs/stash" in before else ""
-    commands, head = {}, before.get("HEAD", "")
+    commands, lost, head = {}, [], before.get("HEAD", "")
     for name, old in sorted(before.items()):
-        if name == "refs/stash" and old not in stashes:
+        if tips[name] in missing:
+            lost.append(name)
+        elif name == "refs/stash" and old not in stashes:
             commands[name] = f"git stash store {old}"
         elif name != "refs/stash" and after.get(name) != old:
             verb = "symbolic-ref" if old.startswith("refs/") else "update-ref --no-deref"
             commands[name] = f"git {verb} {shlex.join((name, old))}"
-    if not commands:
-        return []
-    names = ", ".join(name.removeprefix("refs/").removeprefix("heads/") for name in list(commands)[:6])
-    restore = " && ".join([*commands.values(), *["git reset -q"] * bool({"HEAD", head} & commands.keys())])
-    return [f"{names} moved while the job ran, and undo moves no ref; to restore, run in {cwd}: {restore}"]
+    notes = []
+    if lost:
+        notes.append(f"undo does not cover the commits of {_short(lost)}: they are gone from {folder}")
+    if commands:
+        restore = " && ".join(
+            [*commands.values(), *["git reset -q"] * bool({"HEAD", head} & commands.keys())]
+        )
+        moved = f"{_short(list(commands))} moved while the job ran, and undo moves no ref"
+        notes.append(f"{moved}; to restore, run in {folder}: {restore}")
+    return notes
+
+
+def _short(refs: list[str]) -> str:
+    return ", ".join(name.removeprefix("refs/").removeprefix("heads/") for name in refs[:6])
 
 
 @dataclass

@@ -46,10 +46,12 @@ from mur_mcp.workspace.git import (
     Guard,
     Repository,
     inodes,
+    is_repository,
     moved_refs,
 )
 from mur_mcp.workspace.snapshot import (
     MOST_SMALL_BYTES,
+    TOP,
     UNKEPT,
     ProjectScanner,
     Snapshot,
@@ -60,6 +62,7 @@ from mur_mcp.workspace.snapshot import (
     is_file,
     is_folder,
     joined,
+    mode_of,
 )
 from mur_mcp.workspace.store import (
     Contents,
@@ -112,7 +115,12 @@ class _Scanner(ProjectScanner):
             self._marks -= {f"{os.path.relpath(each, self.root)}/" for each in self.left_out}
             answers = (self._marks, self.ignored, self.wholly_ignored)
             write_whole(self._answers, json.dumps(list(map(list, answers))).encode())
-        return snapshot
+        # A scan lists what is in a folder, but `chmod -R` changes the folder too.
+        return snapshot.edited({start or TOP: self._folder(start, os.lstat(f"{self.root}/{start}"))})
+
+    @property
+    def tops(self) -> frozenset[str]:
+        return frozenset(str(Path(self.root, each)) for each in self.repositories)
 
     def _measure(self, start: str) -> None:
         """Finding out by reading that it is past the bound would take long, and fill the store."""
@@ -175,7 +183,10 @@ class _Scanner(ProjectScanner):
         entry = super().stand_in(path, found)
         if entry.kind == UNKEPT and not is_folder(self._held(path)):
             return Version(UNKEPT, f"{_fingerprint(source)}/")
-        return Version(found.st_mode & ~0o7000, attributes=attributes_of(source, found))
+        return self._folder(path, found)
+
+    def _folder(self, path: str, found: os.stat_result) -> Version:
+        return Version(mode_of(found), attributes=attributes_of(f"{self.root}/{path}", found))
 
     def read(self, path: str, found: os.stat_result, folder: int) -> Version | None:
         self._read_bytes += found.st_size
@@ -217,7 +228,8 @@ class _Look:
 
     project: Path
     snapshot: str | None
-    repositories: tuple[str, ...]
+    # The project's top, and each folder in it that holds a `.git`.
+    repositories: frozenset[str]
     unkept: tuple[str, ...] = ()
     problem: str | None = None
     files: int = 0
@@ -243,9 +255,9 @@ def _scan(
         problem = warning(
             "W-GIT-001", f"{what} that git does not ignore", "pass a smaller cwd, or ignore more"
         )
-        return _Look(project, None, tuple(set(scanner.repositories)), problem=problem, files=MOST_FILES)
+        return _Look(project, None, scanner.tops, problem=problem, files=MOST_FILES)
     unkept = tuple(path for path in sorted(scanner.large) if not cache_around(path))
-    return _Look(project, snapshot, tuple(set(scanner.repositories)), unkept, files=scanner.files)
+    return _Look(project, snapshot, scanner.tops, unkept, files=scanner.files)
 
 
 def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
@@ -258,13 +270,14 @@ def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
                 return _scan(contents, home, project, cwd, deny, None)
     except MurError as error:
         what = error.what if error.code == "E-GIT-001" else f"there is no undo: {error.what}"
-        return _Look(project, None, ("",), problem=warning("W-GIT-001", what, error.remedy))
+        return _Look(
+            project, None, frozenset([str(project)]), problem=warning("W-GIT-001", what, error.remedy)
+        )
 
 
 def _begin(home: Home, folder: Path, span: "Span", look: _Look) -> tuple[Record, Guard]:
     number, cwd = max(record_numbers(folder), default=0) + 1, span.cwd
-    tops = {str(project_of(cwd)), *(str(look.project / each) for each in look.repositories)}
-    guard = Guard(folder, (cwd, *span.git_folders), sorted(tops))
+    guard = Guard(folder, (cwd, *span.git_folders), sorted({str(project_of(cwd)), *look.repositories}))
     guard.files, git_dirs = guard.now()
     # What a job that is still running has planted is not the user's.
     for other in open_guards(home).values():
@@ -278,11 +291,11 @@ def _begin(home: Home, folder: Path, span: "Span", look: _Look) -> tuple[Record,
     for made in (folder / "git", home.private / "guards"):
         made.mkdir(parents=True, exist_ok=True)
     store_kept(guard_file(home, folder, number), guard)
-    refs = Git(cwd).refs(*WATCHED_REFS) if git_dirs and look.snapshot is not None else {}
-    repositories = tuple(each for each in look.repositories if os.path.lexists(look.project / each / ".git"))
+    watched = filter(is_repository, guard.tops) if look.snapshot is not None else ()
+    refs = {top: Git(Path(top)).refs(*WATCHED_REFS) for top in watched}
     changes = ChangeSet(look.snapshot or "", look.snapshot or "")
     record = Record(look.project, cwd, Changes(number, diffstat=None), changes, unkept=look.unkept)
-    record.watch = Watch(span.deny, repositories, refs, look.snapshot is not None)
+    record.watch = Watch(span.deny, refs, look.snapshot is not None)
     if look.snapshot is not None:
         hold(store_folder(home, look.project), folder)
     record.write(folder)
@@ -316,11 +329,11 @@ def finish(home: Home, folder: Path, number: int, *, is_late: bool = False) -> t
         if watch.has_snapshot:
             with project_contents(home, record.project) as contents:
                 look = _scan(contents, home, record.project, record.cwd, watch.deny, record.changes.before)
-                if made := {str(record.project / each) for each in look.repositories} - set(guard.tops):
+                if made := look.repositories - set(guard.tops):
                     _guard(home, folder, record, replace(guard, tops=[*guard.tops, *made]))
                 notes = _describe(folder, record, contents, look.snapshot or "")
                 contents.flush()
-            notes += _lost_repositories(record, watch) or moved_refs(record.cwd, watch.refs)
+            notes += _git_notes(watch, look)
         if is_late and record.summary.state:
             notes.append("these changes were recorded after the job's end, so they may hold later edits too")
         record.summary = replace(record.summary, notes=tuple(notes), warnings=_warnings(record))
@@ -338,8 +351,7 @@ def _describe(folder: Path, record: Record, contents: Contents, after: str) -> l
     if paths := {path: change for path, change in paths.items() if not cache_around(path)}:
         summary = described(record.summary, paths, record.project, "applied")
         diffstat = write_diff(paths, contents, diff_file(folder, summary.number), binaries=False)
-        folders = f"{summary.count} folder{'s' * (summary.count > 1)} changed"
-        record.summary = replace(summary, diffstat=folders if diffstat == "no changes" else diffstat)
+        record.summary = replace(summary, diffstat=diffstat)
     lacking: dict[str, list[str]] = {"removed": [], "changed or replaced": [], "made": []}
     for path, (old, new, *_) in changes.unkept(contents).items():
         if not cache_around(path):
@@ -352,10 +364,14 @@ def _describe(folder: Path, record: Record, contents: Contents, after: str) -> l
     ]
 
 
-def _lost_repositories(record: Record, watch: Watch) -> list[str]:
-    entries = (joined(each, ".git") for each in sorted(watch.repositories))
-    gone = [entry for entry in entries if not os.path.lexists(record.project / entry)]
-    return [f"undo does not cover {few(gone)}: removed while the job ran, and never kept"] if gone else []
+def _git_notes(watch: Watch, look: _Look) -> list[str]:
+    """No git folder is kept, so these say what became of each."""
+    before, now = watch.refs.keys(), set(filter(is_repository, {*watch.refs, *look.repositories}))
+    notes = []
+    for happened, tops in (("removed", before - now), ("made", now - before)):
+        if names := [os.path.relpath(f"{top}/.git", look.project) for top in sorted(tops)]:
+            notes.append(f"undo does not cover {few(names)}: {happened} while the job ran, and not kept")
+    return notes + [note for top in sorted(before & now) for note in moved_refs(Path(top), watch.refs[top])]
 
 
 def _warnings(record: Record) -> tuple[str, ...]:

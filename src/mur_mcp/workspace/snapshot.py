@@ -31,6 +31,8 @@ LINK = stat.S_IFLNK | 0o777
 FOLDER = stat.S_IFDIR | 0o755
 # The kind of an entry that only stands for something whose content is not kept.
 UNKEPT = 0o160000
+# In the record of a job in place, the entry that holds the mode of the project's own folder.
+TOP = "."
 BLOCK_BYTES = 4096
 
 _MOST_SMALL_ENTRIES, MOST_SMALL_BYTES = 500, 32 << 20

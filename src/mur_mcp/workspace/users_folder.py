@@ -22,6 +22,7 @@ from mur_mcp.files import folder_within
 from mur_mcp.workspace.changes import ChangeSet
 from mur_mcp.workspace.snapshot import (
     LINK,
+    TOP,
     Snapshot,
     Version,
     Writes,
@@ -90,7 +91,7 @@ class UsersFolder:
         return {path for path in taken if path.casefold() not in removed}
 
     def journal_for(self, writes: Writes) -> Journal:
-        for folder in {path.rpartition("/")[0] for path in writes} - writes.keys():
+        for folder in {path.rpartition("/")[0] or TOP for path in writes} - writes.keys():
             if not os.access(self.root / folder, os.W_OK | os.X_OK):
                 what = f"{self.root / folder} is not writable, so nothing was changed"
                 raise MurError("E-STO-004", what, "make it writable, and try again")
@@ -106,6 +107,20 @@ class UsersFolder:
 
     def carry_out(self, writes: Writes, journal: Journal, store_journal: Callable[[], None]) -> None:
         """If it raises, the folder is as it was."""
+        if not (top := self.at(TOP) if TOP in writes else None):
+            return self._carry_out(writes, journal, store_journal)
+        # Drafts lie in the top folder, so it is writable from before the first until after the last.
+        wanted = writes[TOP] or top
+        self._set_mode(TOP, wanted.mode | 0o700, Rollback())
+        try:
+            self._carry_out(
+                {path: new for path, new in writes.items() if path != TOP}, journal, store_journal
+            )
+            top = wanted
+        finally:
+            self._set_mode(TOP, top.mode, Rollback())
+
+    def _carry_out(self, writes: Writes, journal: Journal, store_journal: Callable[[], None]) -> None:
         drafts, rollback = journal.drafts, Rollback()
         store_journal()
         try:
@@ -304,7 +319,8 @@ class UsersFolder:
         parent, _, name = path.rpartition("/")
         mark = self._mark(path)
         # A file system without case would answer for a name that is not there.
-        return self._version(path, keep=True) if mark and name in self.names_in(parent) else None, mark
+        is_there = mark and (path == TOP or name in self.names_in(parent))
+        return self._version(path, keep=True) if is_there else None, mark
 
     def _version(self, path: str, *, keep: bool) -> Version:
         with self._entry(path) as (folder, name):
