@@ -92,6 +92,8 @@ def test_a_hint_names_the_grants_that_work_whatever_the_exit_code(backend, mur, 
         "git push ../remote.git HEAD:main": {"write": [f"{code}/remote.git"]},
         "cat '../data/a b.csv' 2>&-; true": {"read": [f"{code}/data/a b.csv"]},
         "cp f ~/code/out/new": {"write": [f"{code}/out"]},
+        "# a comment\ncd .. && git clone -q app clone; true": {"write": [str(code)]},
+        "(cd /usr); cd ../out && rm -f old 2>&-; true": {"write": [f"{code}/out"]},
         "echo 'cat ../data/*.csv; echo > ../out/made' > run.sh; bash run.sh": {
             "read": [f"{code}/data"],
             "write": [f"{code}/out"],
@@ -105,6 +107,7 @@ def test_a_hint_names_the_grants_that_work_whatever_the_exit_code(backend, mur, 
     assert "advice" not in server.job(
         "ls /usr/bin/env ./f ~/.cache /tmp/ 2>&-; ln -s /usr/bin/env e; cd ..; echo ../out", cwd=mur.project
     )
+    assert "advice" not in server.job("mkdir b; cd b && cp ../f ../g; cat ../data", cwd=mur.project)
 
     denying = mur.shell(filesystem={"deny": ["~/code/kept/secret"]})
     refused = server.job(

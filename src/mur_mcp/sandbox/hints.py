@@ -35,6 +35,7 @@ _WROTE = re.compile(
     r"(?i)read-only file|EROFS|mkdir|(not|unable to|failed to) (create|touch|remove|write|move|lock)"
 )
 _QUOTED = re.compile(r"""['"`‘]([^'"`‘’\n]+)['"`’]""")
+_REDIRECTION = re.compile(r"&?[<>]+[&|]?")
 _WORD = re.compile(r"""[^\s'"`‘’:,;=()\[\]<>]+""")
 # Programs that change every path which they are given, and those that change the last.
 _CHANGE_ALL = ("touch", "mkdir", "rm", "rmdir", "tee", "mv", "chmod", "truncate")
@@ -68,11 +69,41 @@ def process_limit_hint(output: str, most: int) -> str | None:
     )
 
 
+def _simple_commands(line: str) -> Iterator[tuple[str, list[str]]]:
+    """The folder to which `cd` has led, and the words of each. A redirection comes as `tee` or `cat`."""
+    lexer = shlex.shlex(line.replace("\n", "\n; ") + "\n;", posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    # One for the shell, and one for each subshell that is open.
+    folders, words = [""], list[str]()
+    with suppress(ValueError):
+        for word in lexer:
+            if _REDIRECTION.fullmatch(word):
+                words = words[:-1] if words and words[-1].isdecimal() else words
+                yield folders[-1], ["tee" if word.rstrip("|").endswith(">") else "cat", next(lexer, "")]
+                continue
+            if word.strip(";&|()<>"):
+                words.append(word)
+                continue
+            if words:
+                yield folders[-1], words
+            if words and words[0] in ("cd", "pushd", "popd"):
+                # No path is made of a word with a variable in it.
+                is_known = len(words) > 1 and not words[1].startswith("-")
+                folders[-1] = _seen_from(folders[-1], words[1] if is_known else "$OLDPWD")
+            folders = folders[: -word.count(")") or None] or folders[:1]
+            folders, words = folders + folders[-1:] * word.count("("), []
+
+
+def _seen_from(folder: str, word: str) -> str:
+    return word if word.startswith(("~", "$")) or ":/" in word else word and os.path.join(folder, word)
+
+
 class Evidence:
     """One command's words and errors, read against the policy that it ran under."""
 
     def __init__(self, policy: Policy, command: str, output: str, failed: bool) -> None:
         self._policy, self._command, self._output, self._failed = policy, command, output, failed
+        self._commands = list(_simple_commands(command))
 
     def hint(self, backend: Backend | None, withheld: Sequence[str], hosts: Sequence[str]) -> str | None:
         """`backend` is None if nothing confined it. `hosts` are those that the proxy refused."""
@@ -129,21 +160,20 @@ class Evidence:
                     continue
             writes |= complained and not exists and (self._is_refused(path) or self._was_redirected(path))
             if inside(path, str(policy.spec.work)) or any(inside(path, top) for top in policy.denied):
-                denied += [self._shown(path)] * (complained or not writes)
+                denied += [self._shown(path)] * (complained or (exists and not writes))
             elif writes:
                 needs["write", self._to_write(path)] = self._shown(path)
             elif exists and (complained or self._lists or not inside(str(policy.cwd), path)):
                 needs["read", path] = self._shown(path)
-        return {need: name for need, name in needs.items() if need[1] != "/"}, denied
+        needless = {("read", path) for kind, path in needs if kind == "write"} | {
+            ("read", "/"),
+            ("write", "/"),
+        }
+        return {need: name for need, name in needs.items() if need not in needless}, denied
 
     def _in_command(self) -> Iterator[tuple[str, bool]]:
         """Each word, and whether it is to be written."""
-        lexer = shlex.shlex(self._command.replace("\n", " ; "), posix=True, punctuation_chars=True)
-        lexer.whitespace_split, commands = True, [list[str]()]
-        with suppress(ValueError):
-            for word in lexer:
-                commands.append([]) if word.strip(";&|()") == "" else commands[-1].append(word)
-        for words in filter(None, commands):
+        for folder, words in self._commands:
             program = os.path.basename(words[0])
             every = (
                 program in _CHANGE_ALL
@@ -154,22 +184,26 @@ class Evidence:
                 program == "git" and not {"clone", "init", "worktree"}.isdisjoint(words[:-2])
             )
             for number, (before, word) in enumerate(zip(["", *words], words, strict=False)):
-                redirected = before.endswith(">") or before == "-o" or word.startswith("of=")
-                if program not in ("echo", "printf") or redirected:
-                    writes = redirected or (number > 0 and (every or (last and number == len(words) - 1)))
-                    if writes and program in _CHANGE_LINKS and os.path.islink(self._policy.cwd / word):
-                        word = os.path.dirname(word)
-                    yield word.rpartition("=")[2], writes
+                is_output = before == "-o" or word.startswith("of=")
+                name = word.rpartition("=")[2]
+                if is_output or not (program in ("echo", "printf") or name.startswith("-")):
+                    writes = is_output or (number > 0 and (every or (last and number == len(words) - 1)))
+                    path = _seen_from(folder, name)
+                    if writes and program in _CHANGE_LINKS and os.path.islink(self._policy.cwd / path):
+                        path = os.path.dirname(path)
+                    yield path, writes
 
     def _in_errors(self) -> Iterator[tuple[str, bool]]:
         pushes = bool(re.search(r"\bgit\b[^;&|]*\bpush\b", self._command))
+        folder = next((each for each, _ in reversed(self._commands) if each), "")
         for line in self._output.splitlines():
             if _DENIED.search(line) or _ABSENT.search(line):
                 writes = bool(_WROTE.search(line)) or (pushes and "git repository" in line)
                 quoted = _QUOTED.findall(line)
                 # A program's name stands first, and of `cannot move A to B` only the last is written.
                 for word in quoted or _WORD.findall(line.partition(": ")[2] or line):
-                    yield word, writes and (word == quoted[-1] if quoted else word[0] in "/~.")
+                    is_target = word == quoted[-1] if quoted else word[0] in "/~."
+                    yield _seen_from(folder, word), writes and is_target
 
     def _resolved(self, word: str) -> str | None:
         """The real path on the host that a word means, unless it lies in the server's own folders."""
