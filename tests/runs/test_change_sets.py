@@ -81,6 +81,16 @@ def test_a_service_left_running_is_no_part_of_its_runs_undo(server, mur, person)
     assert set(files(mur)) == {"afternoon"}
 
 
+def test_a_service_that_ran_alone_is_undone_only_by_name(server, mur):
+    run_id = server.start(job("dev", "touch log; echo up; sleep 600", ready="output:up"), cwd=mur.project)
+    assert server.status(run_id, wait_seconds=45)["ready"]
+    server.run("touch afternoon", cwd=mur.project)
+    server.call("mur_job_cancel", run_id=run_id)
+    assert f"mur_job_undo run_id={run_id} job=0" in server.error("mur_job_undo", run_id=run_id)
+    assert set(files(mur)) == {"afternoon", "log"}
+    assert server.call("mur_job_undo", run_id=run_id, job=0, paths=["log"])["files"] == ["log"]
+
+
 def test_what_a_killed_servers_job_changed_is_undone_apart_from_later_work(server, mur, person):
     (mur.project / "f").write_text("mine\n")
     doomed = mur.serve()

@@ -80,6 +80,7 @@ class RunChanges:
         self._store, self._machine, self._via, self._run, self._attempt = store, machine, via, run, attempt
         self._in_place = store.request(run).isolation == "none"
         self._total = sum(store.counts(run.key).values())
+        self._is_whole_run = job is None and not (attempt or run.fleet)
         job = 0 if job is None and self._total == 1 else job
         self._job = None if job is None or run.fleet else store.job(run, job)
         self._warnings: list[str] = []
@@ -160,6 +161,10 @@ class RunChanges:
                 self._warnings.append(str(error))  # work whose branch cannot be made can still be applied
         if sets := [each for each in self._sets() if each.state != "discarded"]:
             return sets
+        if services := self._services_left_out():
+            what = f"{services[0].label} is a service, so its changes are all that anybody made while it ran"
+            remedy = f"nothing was changed; read its diff, then name it: {self._call(verb, services[0])}"
+            raise MurError("E-ARG-006", what, remedy)
         whose = job.label if job else f"run {run.id}"
         whose = f"attempt {self._attempt} of {whose}" if self._attempt else whose
         if self._sets():
@@ -178,12 +183,15 @@ class RunChanges:
     def _sets(self) -> list[ChangeRecord]:
         store, key = self._store, self._run.key
         sets = store.change_sets(key, self._job.job) if self._job else store.change_sets(key)
-        if self._in_place and not (self._job or self._run.fleet):
-            # A service's set holds all that anybody did while it ran.
-            jobs = store.jobs_numbered(key, [each.job for each in sets if each.job is not None])
-            services = {job.job for job in jobs if job.ready}
-            sets = [each for each in sets if each.job not in services]
-        return [each for each in sets if self._attempt in (None, each.attempt)]
+        services = {job.job for job in self._services_left_out()}
+        return [each for each in sets if self._attempt in (None, each.attempt) and each.job not in services]
+
+    def _services_left_out(self) -> list[JobRecord]:
+        """A service's set holds all that anybody did while it ran, so it counts only if it is named."""
+        store, key = self._store, self._run.key
+        sets = store.change_sets(key) if self._in_place and self._is_whole_run else []
+        jobs = store.jobs_numbered(key, [each.job for each in sets if each.job is not None])
+        return [job for job in jobs if job.ready]
 
     async def _chosen(self, verb: str, catalog: Catalog, paths: Sequence[str] | None) -> list[ChangeRecord]:
         if paths is not None and not paths:
