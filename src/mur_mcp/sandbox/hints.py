@@ -294,7 +294,7 @@ class Evidence:
             "[/dev/ptmx, /dev/pts] grants that, and with it your other terminals": landlock
             and _TERMINAL.search(output),
             "without namespaces it cannot write in /tmp, list a folder above a closed one, or mount; "
-            "`mur-mcp doctor` gives the fix": denied and landlock,
+            "`mur-mcp doctor` gives the fix": denied and landlock and not explained,
             "its own sandbox needs capabilities.filesystem.write: [/proc]": landlock
             and "No usable sandbox" in output,
             f"the proxy refused hosts; {grant_line(hosts)} grants them": hosts,
