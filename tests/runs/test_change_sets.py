@@ -69,6 +69,19 @@ def sets_of(store, run_id):
     return store.change_sets(store.run(run_id).key)
 
 
+def test_status_tells_what_an_earlier_attempt_did_to_the_folder(server, mur):
+    (mur.project / "mine").write_text("1\n")
+    job = server.job("rm mine && exit 1; true", cwd=mur.project, retries=1)
+    assert (job["state"], job["changes"], job["changed"]) == ("done", "applied", ["deleted mine"])
+    assert job["diffstat"] == "attempt 1: 1 file changed, 1 deletion(-)"
+    (mur.project / "mine").touch()
+    job = server.job("rm mine; echo >> log; exit 1", cwd=mur.project, retries=2)
+    assert job["changed"] == ["deleted mine", "added log"]
+    assert job["diffstat"].endswith("; attempt 3: 1 file changed, 1 insertion(+)")
+    server.call("mur_job_undo", run_id=job["run_id"], attempt=3)
+    assert server.status(job["run_id"])["jobs"][0]["changes"] == "partly applied"
+
+
 def test_a_service_left_running_is_no_part_of_its_runs_undo(server, mur, person):
     jobs = [job("dev", "echo up; sleep 600", ready="output:up"), job("edit", "touch made")]
     run_id = server.start(*jobs, cwd=mur.project)

@@ -46,7 +46,7 @@ _TROUBLES_PER_PAGE = 8
 # About what a job takes besides its output.
 _FIELD_BYTES = 560
 _FACT_BYTES, _NOTES_BYTES, _OVERLAP_BYTES = 400, 1200, 150
-_MOST_ALIKE, _MOST_FILES = 30, 4
+_MOST_ALIKE, _MOST_FILES, _MOST_ATTEMPTS = 30, 4, 3
 # The store keeps these for a job's latest attempt alone.
 _OF_THE_LATEST: dict[str, Any] = dict.fromkeys(("resource_limit", "error", "advice", "branch", "diffstat"))
 _TROUBLE = ("blocked", "failed", "stopped")
@@ -101,7 +101,7 @@ class StatusReader:
         room = REPLY_BYTES - _RESERVED_BYTES - taken
         detailed = show == "details" or sum(counts.values()) <= FEW_JOBS
         leaders: dict[int, JobStatus] = {}
-        first_with_set: dict[int, int] = {}
+        first_with_set: dict[tuple[int, ...], int] = {}
         for group, job in rows[:_MOST_JOBS]:
             shown = self._job(run, job, detailed=detailed or job.state in _TROUBLE)
             shown.update(cast(JobStatus, self._changes_of_job(run, job, first_with_set)))
@@ -243,15 +243,19 @@ class StatusReader:
         return cast(RunSummary, without_blanks(summary))
 
     def _changes_of_job(
-        self, run: RunRecord, job: JobRecord, first_with: dict[int, int]
+        self, run: RunRecord, job: JobRecord, first_with: dict[tuple[int, ...], int]
     ) -> dict[str, object]:
-        """A set that jobs share is described once. `first_with` has the job that did so, by the set's id."""
-        record = self._store.change_set(run.key, job.job) if job.cwd and not run.fleet else None
-        if not (record and (record.state or record.notes)):
+        """Sets that jobs share are described once. `first_with` has the job that did so, by their ids."""
+        sets = _telling(self._store.change_sets(run.key, job.job)) if job.cwd and not run.fleet else []
+        if not sets:
             return {}
-        if (first := first_with.setdefault(record.id, job.job)) == job.job:
-            return self._changes(record)
-        return without_blanks({"changes": record.state, "shares_changes_with": first})
+        record = _summed(sets)
+        if (first := first_with.setdefault(tuple(each.id for each in sets), job.job)) != job.job:
+            return without_blanks({"changes": record.state, "shares_changes_with": first})
+        if record.in_place and sets[0].attempt != job.attempt and len(sets) <= _MOST_ATTEMPTS:
+            stats = (f"attempt {each.attempt}: {each.diffstat}" for each in sets if each.diffstat)
+            record = replace(record, diffstat="; ".join(stats) or None)
+        return self._changes(record)
 
     def _changes(self, record: ChangeRecord) -> dict[str, object]:
         others = [
@@ -273,23 +277,13 @@ class StatusReader:
     def _changes_of_run(self, run: RunRecord) -> dict[str, object]:
         """A fleet's own, or what the jobs that a list of problems leaves out did to the user's folder."""
         if run.fleet:
-            record = self._store.change_set(run.key, None)
-            return self._changes(record) if record and (record.state or record.notes) else {}
+            sets = _telling(self._store.change_sets(run.key, None))
+            return self._changes(_summed(sets)) if sets else {}
         if self._store.request(run).isolation != "none":
             return {}
-        if not (sets := [each for each in self._store.change_sets(run.key) if each.state or each.notes]):
-            return {}
-        paths = sorted((path for each in sets for path in each.paths), key=lambda path: path[:7] != "deleted")
-        states = {each.state for each in sets if each.state}
-        whole = replace(
-            sets[0],
-            state="partly applied" if len(states) > 1 else next(iter(states), None),
-            diffstat=f"{len(sets)} change sets" if sets[1:] else sets[0].diffstat,
-            paths=list(dict.fromkeys(paths))[:_MOST_FILES],
-            count=sum(each.count for each in sets),
-            notes=list(dict.fromkeys(note for each in sets for note in each.notes)),
-        )
-        return {name: fact for name, fact in self._changes(whole).items() if name != "overlapped"}
+        sets = _telling(self._store.change_sets(run.key))
+        facts = self._changes(_summed(sets)) if sets else {}
+        return {name: fact for name, fact in facts.items() if name != "overlapped"}
 
     def _details(self, run: RunRecord) -> dict[str, object]:
         warnings = run.warnings
@@ -439,3 +433,27 @@ def existing(run: RunRecord, request: RunRequest, jobs: Sequence[JobRequest]) ->
 
 def continued(run: RunRecord, via: Via, note: str) -> Handle:
     return {**_handle(run.id, "dispatched", via), "note": note}
+
+
+def _telling(sets: list[ChangeRecord]) -> list[ChangeRecord]:
+    """Those with anything to say. In place each attempt has its own, and a copy's latest holds them all."""
+    sets = sets if sets and sets[-1].in_place else sets[-1:]
+    return [each for each in sets if each.state or each.notes]
+
+
+def _summed(sets: list[ChangeRecord]) -> ChangeRecord:
+    if len(sets) == 1:
+        return sets[0]
+    by_path: dict[str, str] = {}
+    for change in sorted((path for each in sets for path in each.paths), key=lambda p: p[:7] != "deleted"):
+        by_path.setdefault(change.partition(" ")[2], change)
+    states = {each.state for each in sets if each.state}
+    states = {"half done"} if "half done" in states else states
+    return replace(
+        sets[-1],
+        state="partly applied" if len(states) > 1 else next(iter(states), None),
+        diffstat=f"{len(sets)} change sets",
+        paths=list(by_path.values())[:_MOST_FILES],
+        count=len(by_path) + sum(each.count - len(each.paths) for each in sets),
+        notes=list(dict.fromkeys(note for each in sets for note in each.notes)),
+    )
