@@ -154,6 +154,15 @@ def test_a_chmod_of_everything_is_counted_and_undone_with_the_folder_itself(serv
     assert done(server, "chmod 700 .", project / cwd, "none")["diffstat"] == "1 folder changed"
 
 
+def test_an_undo_names_the_granted_folders_that_it_does_not_cover(server, mur):
+    other = write(mur.folder / "other", {"f": ""})
+    job = done(server, f"touch made; rm {other}/f", mur.project, "none", grants={"write": [str(other)]})
+    (warning,) = undo(server, job)["warnings"]
+    assert warning.startswith("what a grant opened is not recorded")
+    assert warning.endswith("/other")
+    assert "warnings" not in undo(server, done(server, "touch made", mur.project, "none"))
+
+
 def test_what_is_denied_stays_out_of_the_record(server, mur):
     project = write(mur.project, {"sub/.env": "canary-denied", "sub/open": "canary-open"})
     job = done(server, "echo 1 > f", project, "none", agent=mur.shell(filesystem={"deny": ["**/.env"]}))

@@ -107,6 +107,10 @@ class RunChanges:
             sets := [each for each in sets if each.state not in (None, "unapplied")]
         ):
             raise MurError("E-ARG-006", "those changes were never applied", "there is nothing to undo")
+        if self._in_place and (granted := self._store.request(self._run).grants.write):
+            self._warnings.append(
+                f"what a grant opened is not recorded, so undo left it as it is: {few(granted)}"
+            )
         kept = [each.kept(self._machine) for each in sets]
         return self._reply(sets, await self._merge(sets, undo(self._machine, kept, paths)))
 
