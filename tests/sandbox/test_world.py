@@ -107,7 +107,11 @@ def test_a_hint_names_the_grants_that_work_whatever_the_exit_code(backend, mur, 
     assert "advice" not in server.job(
         "ls /usr/bin/env ./f ~/.cache /tmp/ 2>&-; ln -s /usr/bin/env e; cd ..; echo ../out", cwd=mur.project
     )
-    assert "advice" not in server.job("mkdir b; cd b && cp ../f ../g; cat ../data", cwd=mur.project)
+    for line in (
+        "mkdir b; cd b && cp ../f ../g; cat ../data",
+        "cat <<'END' > s\ncd /usr\nrm -f old\nEND\nsed -i /usr/d s",
+    ):
+        assert "advice" not in server.job(line, cwd=mur.project), line
 
     denying = mur.shell(filesystem={"deny": ["~/code/kept/secret"]})
     refused = server.job(

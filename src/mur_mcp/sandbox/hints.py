@@ -10,6 +10,7 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from mur_mcp.config.capabilities import GrantKind, Grants
 from mur_mcp.config.hosts import grant_line
@@ -36,6 +37,7 @@ _WROTE = re.compile(
 )
 _QUOTED = re.compile(r"""['"`‘]([^'"`‘’\n]+)['"`’]""")
 _REDIRECTION = re.compile(r"&?[<>]+[&|]?")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-? *['"]?(\w+)['"]?(.*)(?s:.*?)(?:^\t*\1$|\Z)""", re.MULTILINE)
 _WORD = re.compile(r"""[^\s'"`‘’:,;=()\[\]<>]+""")
 # Programs that change every path which they are given, and those that change the last.
 _CHANGE_ALL = ("touch", "mkdir", "rm", "rmdir", "tee", "mv", "chmod", "truncate")
@@ -71,6 +73,7 @@ def process_limit_hint(output: str, most: int) -> str | None:
 
 def _simple_commands(line: str) -> Iterator[tuple[str, list[str]]]:
     """The folder to which `cd` has led, and the words of each. A redirection comes as `tee` or `cat`."""
+    line = _HERE_DOCUMENT.sub(r"\2", line)
     lexer = shlex.shlex(line.replace("\n", "\n; ") + "\n;", posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     # One for the shell, and one for each subshell that is open.
@@ -103,7 +106,7 @@ class Evidence:
 
     def __init__(self, policy: Policy, command: str, output: str, failed: bool) -> None:
         self._policy, self._command, self._output, self._failed = policy, command, output, failed
-        self._commands = list(_simple_commands(command))
+        self._commands = list(islice(_simple_commands(command), _MOST_WORDS))
 
     def hint(self, backend: Backend | None, withheld: Sequence[str], hosts: Sequence[str]) -> str | None:
         """`backend` is None if nothing confined it. `hosts` are those that the proxy refused."""
@@ -140,7 +143,7 @@ class Evidence:
         """The grants for the closed paths that were named, each with its name; and those that none opens."""
         policy, needs, denied = self._policy, dict[tuple[GrantKind, str], str](), list[str]()
         named: dict[str, tuple[bool, bool]] = {}
-        words = [(word, writes, False) for word, writes in self._in_command()][:_MOST_WORDS]
+        words = [(word, writes, False) for word, writes in islice(self._in_command(), _MOST_WORDS)]
         words += [(word, writes, True) for word, writes in self._in_errors()][-_MOST_WORDS:]
         for word, writes, complained in words:
             if path := self._resolved(word):
@@ -175,13 +178,11 @@ class Evidence:
         """Each word, and whether it is to be written."""
         for folder, words in self._commands:
             program = os.path.basename(words[0])
-            every = (
-                program in _CHANGE_ALL
-                or (program, "push" in words) == ("git", True)
+            every = program in _CHANGE_ALL or (program, "push" in words) == ("git", True)
+            last = (
+                program in _CHANGE_LAST
                 or (program, "-i" in words) == ("sed", True)
-            )
-            last = program in _CHANGE_LAST or (
-                program == "git" and not {"clone", "init", "worktree"}.isdisjoint(words[:-2])
+                or (program == "git" and not {"clone", "init", "worktree"}.isdisjoint(words[:-2]))
             )
             for number, (before, word) in enumerate(zip(["", *words], words, strict=False)):
                 is_output = before == "-o" or word.startswith("of=")
