@@ -5,8 +5,21 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.mur import until
-from tests.support.projects import commit_all, done, git, large, repository, serve_on, tree, write
+from tests.support.projects import (
+    AS_JOB,
+    commit_all,
+    done,
+    git,
+    large,
+    on_branch,
+    repository,
+    serve_on,
+    tree,
+    write,
+)
 
 
 def spares(mur):
@@ -130,6 +143,23 @@ def test_what_is_denied_in_the_project_is_denied_in_its_copy(either_server, mur)
     assert (
         "secret" not in either_server.job("cat .env", cwd=project, isolation="copy", agent=capsule)["output"]
     )
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_what_is_denied_stays_out_of_the_repository_and_off_the_branch(either_server, mur, commits):
+    def objects():
+        return git(project, "cat-file", "--batch-all-objects", "--batch")
+
+    project = repository(mur.project, {"keys/tracked": "old\n", "src/f": ""})
+    write(project, {"keys/tracked": "canary\n", "keys/new": "canary, untracked\n", "src/mine": "open\n"})
+    line = f"{AS_JOB}; git cat-file --batch-all-objects --batch | grep -ac canary || true; echo 1 > src/f"
+    line += "; git commit -qm job src/f" * commits
+    job = done(either_server, line, project, agent=mur.shell(filesystem={"deny": ["keys/"]}))
+    assert job["output"].startswith("0\n")
+    assert on_branch(project, job) == ["M\tsrc/f", "A\tsrc/mine"]
+    assert "canary" not in objects()
+    done(either_server, line, project)
+    assert "canary" in objects()
 
 
 def test_a_project_that_holds_the_store_is_copied_without_it(mur):

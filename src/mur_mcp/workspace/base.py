@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from mur_mcp.config.capabilities import DenyList
 from mur_mcp.config.home import Home
 from mur_mcp.errors import quoted, warning
 from mur_mcp.files import locked, real
@@ -69,6 +70,7 @@ class Wanted:
     remapped: bool
     # When the call was made. What changed after that and still got in is named.
     called_ns: int
+    deny: tuple[str, ...] = ()
 
 
 def shared_base(contents: Contents, home: Home, project: Path, wanted: Wanted) -> Base:
@@ -156,10 +158,11 @@ class _Furnisher:
     def base(self, name: str) -> Base:
         scanner, checkouts = self._scanner, {}
         snapshot, warnings = scanner.scan(), list[str]()
+        denied = DenyList(self._wanted.deny, self._top)
         for path, checkout in scanner.checkouts.items():
             trusted = with_filters(self._home, checkout)
             checkouts[path] = with_branch_start(
-                trusted, self._home, self._contents, commit=self._wanted.branch
+                trusted, self._home, self._contents, denied, commit=self._wanted.branch
             )
             if checkout.repository.exists:
                 self._add_git_folder(checkout.repository, joined(path, ".git"))

@@ -8,6 +8,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mur_mcp.config.capabilities import DenyList
 from mur_mcp.config.home import Home
 from mur_mcp.errors import warning
 from mur_mcp.workspace.changes import ChangeSet, CopyRecord, Record
@@ -51,7 +52,9 @@ def checkout_around(path: str, checkouts: Container[str]) -> str:
     return next((folder for folder in parents(path) if folder in checkouts), "")
 
 
-def with_branch_start(checkout: Checkout, home: Home, contents: Contents, *, commit: bool) -> Checkout:
+def with_branch_start(
+    checkout: Checkout, home: Home, contents: Contents, denied: DenyList, *, commit: bool
+) -> Checkout:
     """Adds its submodules and, for a branch, a commit of HEAD with the user's uncommitted changes."""
     repository = checkout.repository
     has_modules = (repository.top / ".gitmodules").exists()
@@ -64,7 +67,7 @@ def with_branch_start(checkout: Checkout, home: Home, contents: Contents, *, com
         if not commit:
             return checkout
         head = repository.git.commit_of("HEAD")
-        start = commit_files(git, head, "Uncommitted changes when the run began", home)
+        start = commit_files(git, head, "Uncommitted changes when the run began", home, denied)
         if start == head:
             return replace(checkout, commit=start)
         # No ref holds it yet, so `git gc --prune=now` would take it.
@@ -76,7 +79,9 @@ def with_branch_start(checkout: Checkout, home: Home, contents: Contents, *, com
             return replace(checkout, commit=start, pack=contents.add(pack))
 
 
-def commit_files(git: Git, parent: str | None, message: str, home: Home) -> str:
+def commit_files(
+    git: Git, parent: str | None, message: str, home: Home, denied: DenyList | None = None
+) -> str:
     """Goes by the index, so that what a sparse checkout leaves out is not taken as deleted."""
     fields = git.fields("diff-files", "-z", "--name-status", "--ignore-submodules=dirty")
     changed = dict(zip(fields[1::2], fields[::2], strict=True))
@@ -84,6 +89,7 @@ def commit_files(git: Git, parent: str | None, message: str, home: Home) -> str:
     written += [
         path for path in git.fields("ls-files", "-z", "--others", "--exclude-standard") if path[-1] != "/"
     ]
+    written = [path for path in written if not (denied and denied.closes(f"{git.folder}/{path}", False))]
     store = f"{home.root}/" if home.root.is_relative_to(git.folder) else "\0"
     removed = [path for path, status in changed.items() if status == "D"]
     _stage(git, removed, [path for path in written if _may_be_committed(f"{git.folder}/{path}", store)])

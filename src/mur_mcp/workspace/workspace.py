@@ -61,6 +61,8 @@ class Isolated:
     tmp: Path | None = None
     # When the call was made, by `time.time_ns`. Later edits that get into the snapshot are named.
     called_ns: int = 0
+    # What is closed to any job of the run. It stays off the branch, where each could read it.
+    deny: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -205,7 +207,8 @@ class Workspace:
 
 
 async def _wanted(machine: WorkspaceMachine, place: Isolated, holder: Path) -> Wanted:
-    return Wanted(place.key, holder, bool(place.branch), await machine.host.can_remap(), place.called_ns)
+    remapped = await machine.host.can_remap()
+    return Wanted(place.key, holder, bool(place.branch), remapped, place.called_ns, place.deny)
 
 
 async def prepare(

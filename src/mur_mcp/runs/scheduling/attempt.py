@@ -187,6 +187,7 @@ class RunReporter:
             branch,
             tuple(follows),
             called_ns=plan.called_ns,
+            deny=plan.denied(*plan.capsules),
         )
 
     def stop_for(self, reason: StopReason, job: int | None = None) -> Stop:
