@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from tests.support.mur import until
-from tests.support.projects import AS_JOB, commit_all, done, git, refused_apply, repository, write
+from tests.support.mur import Gate, until
+from tests.support.projects import AS_JOB, commit_all, done, git, refused_apply, repository, serve_on, write
 
 HOOK = "printf '#!/bin/sh\\ntouch PROOF\\n' > {0}; chmod +x {0}"
 MONITOR = "core.fsmonitor 'touch PROOF; false'"
@@ -83,6 +83,51 @@ def test_everyday_git_works_and_its_settings_stay(either_server, mur):
     assert "remote.up.url=https://example.invalid/up.git" in settings
     assert git(mur.project / "linked", "branch", "--show-current") == "main"
     assert os.access(hook, os.X_OK)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["rm -rf libs/a", "cd libs && rm -r *", "for d in libs; do rm -rf $d; done", "rm -rf $PWD/libs/a/.git"],
+)
+def test_a_repository_in_the_project_can_be_removed(either_server, mur, line):
+    repository(repository(mur.project, {"f": ""}) / "libs/a", {"f": ""})
+    done(either_server, line, mur.project, "none")
+    assert not (mur.project / "libs/a/.git").exists()
+
+
+def test_a_removal_lifts_no_other_guard_and_a_hidden_one_is_told_how_to_finish(mur):
+    server, project = serve_on(mur, "namespaces"), repository(mur.project, {"clean": "rm -rf a"})
+    for name in "ab":
+        repository(project / name, {"f": ""})
+    plant = f"rm -rf b $UNSET/x; git config {MONITOR}; git -C a config {MONITOR}; echo planted; sleep 600"
+    run_id = server.start(plant, cwd=project)
+    until(lambda: server.status(run_id)["jobs"][0]["output"])
+    assert "fsmonitor" not in git(project, "config", "--list") + git(project / "a", "config", "--list")
+    server.call("mur_job_cancel", run_id=run_id)
+    assert "the same command now removes it" in server.job("sh clean", cwd=project)["advice"]
+    done(server, "sh clean", project, "none")
+    assert not (project / "a").exists()
+
+
+def test_a_job_without_the_mounts_is_not_taken_for_the_user_beside_one_with_them(mur):
+    server, project = serve_on(mur, "namespaces"), repository(mur.project, {"f": ""})
+    gate = Gate(repository(project / "a", {"f": ""}))
+    plant = f"rm -f *; cd a; {PLANTS['hook']}; echo > {gate.path}"
+    server.run(f"cd a; {gate.command}", plant, cwd=project)
+    assert "a/.git/hooks/post-commit were held back" in server.text
+    assert not (project / "a/.git/hooks/post-commit").exists()
+
+
+def test_a_repository_that_no_guard_watches_is_flagged_and_needs_approval(server, mur):
+    project = repository(mur.project, {".gitignore": "out/\n"})
+    plant = f"{AS_JOB}; git init -q NAME; cd NAME; git commit -qm job --allow-empty; git config {MONITOR}"
+    job = done(server, plant.replace("NAME", "made"), project, "copy")
+    assert "made/.git/config would later run unconfined" in refused_apply(server, job, paths=["made"])
+    assert not (project / "made").exists()
+    mur.cli("apply", job["run_id"], "--path", "made/.git/")
+    assert git(project / "made", "log", "--format=%s") == "job"
+    done(server, plant.replace("NAME", "out"), project, "none")
+    assert "W-RUN-001]: 'out/.git/config' changed" in server.text
 
 
 def test_what_a_running_job_planted_is_neither_run_nor_taken_for_the_users(either_server, mur):

@@ -20,6 +20,7 @@ from mur_mcp.process.helper.mount_calls import (
     ROOT_ALIAS,
     Entry,
 )
+from mur_mcp.sandbox.command_line import removes_git_folder
 from mur_mcp.sandbox.defaults import INSTALLS
 from mur_mcp.sandbox.policy import (
     CHANGE,
@@ -59,7 +60,7 @@ _HIDDEN_IN_RUN = (
     "/run/secrets",
     "/run/credentials",
 )
-_REMOVES_GIT = re.compile(r"""\b(rm|mv)\s[^;&|]*\.git/?["']?(\s|;|$)""")
+_MAY_REMOVE = re.compile(r"\b(rm|mv)\s")
 # ssh refuses to include a file of an unknown owner, as root is in a job, so the job gets copies of its own.
 _SSH_INCLUDES = ("/etc/ssh/ssh_config.d/*", "/etc/crypto-policies/back-ends/openssh.config")
 
@@ -138,8 +139,13 @@ class FileTree:
         hooks, config, private = f"{guard.at}/hooks", f"{guard.at}/config", guard.private
         usual = (self._type(hooks), self._type(config)) == (stat.S_IFDIR, stat.S_IFREG)
         access = self._policy.access(hooks) & self._policy.access(config)
+        if not access & CHANGE:
+            return
         # A folder that holds a mount point cannot be removed.
-        if not (usual and access & CHANGE) or _REMOVES_GIT.search(self._policy.spec.command):
+        line = self._policy.spec.command
+        is_to_go = _MAY_REMOVE.search(line) and removes_git_folder(line, self._policy.cwd, guard.at)
+        if is_to_go or not (usual and self._type(f"{guard.at}/HEAD")):
+            Path(f"{private}.open").touch()
             return
         link = f"{private}.link"
         if not os.path.lexists(link):

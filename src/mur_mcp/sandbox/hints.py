@@ -7,14 +7,13 @@ path or a variable is named only if it is really closed to the job.
 import json
 import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 
 from mur_mcp.config.capabilities import GrantKind, Grants
 from mur_mcp.config.hosts import grant_line
 from mur_mcp.sandbox.backend import Backend
+from mur_mcp.sandbox.command_line import seen_from, simple_commands
 from mur_mcp.sandbox.environment import steers
 from mur_mcp.sandbox.policy import (
     CHANGE,
@@ -36,8 +35,6 @@ _WROTE = re.compile(
     r"(?i)read-only file|EROFS|mkdir|(not|unable to|failed to) (create|touch|remove|write|move|lock)"
 )
 _QUOTED = re.compile(r"""['"`‘]([^'"`‘’\n]+)['"`’]""")
-_REDIRECTION = re.compile(r"&?[<>]+[&|]?")
-_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-? *['"]?(\w+)['"]?(.*)(?s:.*?)(?:^\t*\1$|\Z)""", re.MULTILINE)
 _WORD = re.compile(r"""[^\s'"`‘’:,;=()\[\]<>]+""")
 # Programs that change every path which they are given, and those that change the last.
 _CHANGE_ALL = ("touch", "mkdir", "rm", "rmdir", "tee", "mv", "chmod", "truncate")
@@ -54,6 +51,9 @@ _LOGIN = re.compile(
     r"|No matching distribution|no token found"
 )
 _TOOLS = re.compile(r"\b(npm|yarn|pip|uv|cargo|go|maven|git|proxy)\b", re.IGNORECASE)
+_GUARDED = re.compile(
+    r"\.git/\S*(config|hooks)\b.*(resource busy|EBUSY)|(resource busy|EBUSY).*(config|hooks)\b"
+)
 _SSH = re.compile(r"Permission denied \(publickey|Host key verification failed")
 _NO_TASK = re.compile(
     r"(fork|pthread_create|spawn)\b[^\n]*(Resource temporarily unavailable|EAGAIN)|can't start new thread"
@@ -71,42 +71,12 @@ def process_limit_hint(output: str, most: int) -> str | None:
     )
 
 
-def _simple_commands(line: str) -> Iterator[tuple[str, list[str]]]:
-    """The folder to which `cd` has led, and the words of each. A redirection comes as `tee` or `cat`."""
-    line = _HERE_DOCUMENT.sub(r"\2", line)
-    lexer = shlex.shlex(line.replace("\n", "\n; ") + "\n;", posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    # One for the shell, and one for each subshell that is open.
-    folders, words = [""], list[str]()
-    with suppress(ValueError):
-        for word in lexer:
-            if _REDIRECTION.fullmatch(word):
-                words = words[:-1] if words and words[-1].isdecimal() else words
-                yield folders[-1], ["tee" if word.rstrip("|").endswith(">") else "cat", next(lexer, "")]
-                continue
-            if word.strip(";&|()<>"):
-                words.append(word)
-                continue
-            if words:
-                yield folders[-1], words
-            if words and words[0] in ("cd", "pushd", "popd"):
-                # No path is made of a word with a variable in it.
-                is_known = len(words) > 1 and not words[1].startswith("-")
-                folders[-1] = _seen_from(folders[-1], words[1] if is_known else "$OLDPWD")
-            folders = folders[: -word.count(")") or None] or folders[:1]
-            folders, words = folders + folders[-1:] * word.count("("), []
-
-
-def _seen_from(folder: str, word: str) -> str:
-    return word if word.startswith(("~", "$")) or ":/" in word else word and os.path.join(folder, word)
-
-
 class Evidence:
     """One command's words and errors, read against the policy that it ran under."""
 
     def __init__(self, policy: Policy, command: str, output: str, failed: bool) -> None:
         self._policy, self._command, self._output, self._failed = policy, command, output, failed
-        self._commands = list(islice(_simple_commands(command), _MOST_WORDS))
+        self._commands = list(simple_commands(command))
 
     def hint(self, backend: Backend | None, withheld: Sequence[str], hosts: Sequence[str]) -> str | None:
         """`backend` is None if nothing confined it. `hosts` are those that the proxy refused."""
@@ -189,7 +159,7 @@ class Evidence:
                 name = word.rpartition("=")[2]
                 if is_output or not (program in ("echo", "printf") or name.startswith("-")):
                     writes = is_output or (number > 0 and (every or (last and number == len(words) - 1)))
-                    path = _seen_from(folder, name)
+                    path = seen_from(folder, name)
                     if writes and program in _CHANGE_LINKS and os.path.islink(self._policy.cwd / path):
                         path = os.path.dirname(path)
                     yield path, writes
@@ -204,7 +174,7 @@ class Evidence:
                 # A program's name stands first, and of `cannot move A to B` only the last is written.
                 for word in quoted or _WORD.findall(line.partition(": ")[2] or line):
                     is_target = word == quoted[-1] if quoted else word[0] in "/~."
-                    yield _seen_from(folder, word), writes and is_target
+                    yield seen_from(folder, word), writes and is_target
 
     def _resolved(self, word: str) -> str | None:
         """The real path on the host that a word means, unless it lies in the server's own folders."""
@@ -296,6 +266,9 @@ class Evidence:
             and _TERMINAL.search(output),
             "without namespaces it cannot write in /tmp, list a folder above a closed one, or mount; "
             "`mur-mcp doctor` gives the fix": denied and landlock and not explained,
+            "the guard on git's hooks and config kept the last of a .git; the same command now removes it": (
+                _GUARDED.search(output)
+            ),
             "its own sandbox needs capabilities.filesystem.write: [/proc]": landlock
             and "No usable sandbox" in output,
             f"the proxy refused hosts; {grant_line(hosts)} grants them": hosts,

@@ -71,7 +71,8 @@ class GitGuard:
     """Keeps a job's changes to the hooks and config of the git folder `at` in the folder `private`.
 
     That has a copy of the hooks, with the config as `.config`; `private`.before is the config as it was.
-    Jobs may share one. Where the back end cannot remap, or `at` is unusual, it is never made.
+    Jobs may share one. Where the back end cannot remap it is never made. `private`.open says that some job
+    had the real ones, since `at` was unusual or was to be removed.
     """
 
     at: Path

@@ -62,11 +62,14 @@ class Applicable:
         for shared, layer in copy.layers.items():
             changes |= self._layer(shared, layer, contents) if layer and not in_git_folder(shared) else {}
         git_dir = os.path.relpath(base.checkouts[""].repository.common_dir, record.project)
+        given = Snapshot(contents, base.snapshot)
         for path, change in changes.items():
             if f"{path}/".startswith(f"{git_dir}/") or in_git_folder(path):
-                self.left_names.add(
-                    next(f"{e}/" for e in _downwards(path) if e == git_dir or in_git_folder(e))
-                )
+                top = next(each for each in _downwards(path) if each == git_dir or in_git_folder(each))
+                self.left_names.add(f"{top}/")
+                # A repository that the job made can be asked for. Nothing is written into one of the user's.
+                if os.path.basename(top) == ".git" and not (given.at(top) or is_among(top, base.shared)):
+                    self.left[path], self.has_edits_left = change, True
             elif change.ignored:
                 self._sort_ignored(path, change)
             else:

@@ -41,9 +41,18 @@ _CACHES = re.compile(r"(^|/)(__pycache__|\.[^/]*_cache|\.DS_Store)(/|$)")
 _SETTINGS = (
     *(".mcp.json", ".envrc", ".cursor/mcp.json", ".codex/config.toml", ".gemini/settings.json"),
     *(".vscode/tasks.json", ".vscode/settings.json", ".vscode/mcp.json", ".cursor/hooks.json"),
-    *(".claude/settings.json", ".claude/settings.local.json", ".claude/hooks"),
+    *(".claude/settings.json", ".claude/settings.local.json", ".claude/hooks", ".codex/hooks.json"),
+    *(".vscode/launch.json", ".zed/tasks.json", ".zed/settings.json", ".devcontainer/devcontainer.json"),
+    *(".opencode/plugin", ".opencode/plugins", "opencode.json", "opencode.jsonc", "mise.toml", ".mise.toml"),
 )
-_HOOKS = (".husky", ".githooks", ".pre-commit-config.yaml", "lefthook.yml", ".gitconfig", "opencode.json")
+_HOOKS = (
+    *(".husky", ".githooks", ".pre-commit-config.yaml", ".gitconfig"),
+    *("lefthook.yml", "lefthook.yaml", ".lefthook.yml", "lefthook-local.yml"),
+)
+# Of a repository that no guard watches: one in an ignored folder, or one that a job made in its copy.
+_GIT_CONTROL = re.compile(
+    r"(?is)(^|/)\.git($|/(.*/)?(config|config\.worktree|commondir|hooks(/.*(?<!\.sample))?)$)"
+)
 
 State = Literal["unapplied", "applied", "undone", "partly applied", "half done"]
 
@@ -383,6 +392,7 @@ def runs_later(project: Path, written: Collection[str]) -> tuple[str, ...]:
         for path in sorted(written)
         if any(name in f"/{path.lower()}/" for name in risky)
         or f"/{path.lower()}".endswith(holders)
+        or _GIT_CONTROL.search(path)
         or is_among(path, configured)
         or path in above
     )

@@ -359,7 +359,7 @@ def control_files(tops: Iterable[str]) -> tuple[ControlFiles, list[str]]:
 
 
 def is_repository(top: str) -> bool:
-    """A `.git` folder alone is none: under namespaces, `rm -rf .git` leaves its guarded entries behind."""
+    """A `.git` folder alone is none: a removal may have left its guarded entries behind."""
     return os.path.isfile(f"{top}/.git") or os.path.lexists(f"{top}/.git/HEAD")
 
 

@@ -72,7 +72,8 @@ def _is_the_users(guard: Guard, path: str) -> bool:
     for git_dir, (private, (folder, config)) in guard.private.items():
         now, is_hook = inodes(git_dir), is_among(path, (f"{git_dir}/hooks",))
         is_config = path == f"{git_dir}/config" and now[1] == config
-        if os.path.exists(f"{private}.before") and now[0] == folder and (is_hook or is_config):
+        was_mounted = os.path.exists(f"{private}.before") and not os.path.exists(f"{private}.open")
+        if was_mounted and now[0] == folder and (is_hook or is_config):
             return True
     return False
 
