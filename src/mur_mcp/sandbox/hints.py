@@ -265,7 +265,7 @@ class Evidence:
             "[/dev/ptmx, /dev/pts] grants that, and with it your other terminals": landlock
             and _TERMINAL.search(output),
             "without namespaces it cannot write in /tmp, list a folder above a closed one, or mount; "
-            "`mur-mcp doctor` gives the fix": denied and landlock and not explained,
+            "`mur-mcp doctor` gives the fix": denied and landlock,
             "the guard on git's hooks and config kept the last of a .git; the same command now removes it": (
                 _GUARDED.search(output)
             ),
