@@ -1,12 +1,12 @@
 """Loopback servers, a scripted resolver and a proxy to put between them. Nothing here leaves loopback."""
 
 import json
+import logging
 import socket
 import socketserver
 import ssl
 import subprocess
 import threading
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, urlsplit
 
@@ -35,8 +35,12 @@ class Site(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request, client_address):
         self.connections += 1
-        with suppress(OSError), self._tls.wrap_socket(request, True) if self._tls else request as connection:
-            super().finish_request(connection, client_address)
+        try:
+            with self._tls.wrap_socket(request, True) if self._tls else request as connection:
+                super().finish_request(connection, client_address)
+        except OSError as error:
+            # Many tests hang up on purpose. One that fails shows this in its log.
+            logging.getLogger(__name__).warning("the site on port %d gave up: %r", self.port, error)
 
 
 class Pages(BaseHTTPRequestHandler):
