@@ -1,7 +1,6 @@
 """Loopback servers, a scripted resolver and a proxy to put between them. Nothing here leaves loopback."""
 
 import json
-import logging
 import socket
 import socketserver
 import ssl
@@ -39,8 +38,8 @@ class Site(socketserver.ThreadingTCPServer):
             with self._tls.wrap_socket(request, True) if self._tls else request as connection:
                 super().finish_request(connection, client_address)
         except OSError as error:
-            # Many tests hang up on purpose. One that fails shows this in its log.
-            logging.getLogger(__name__).warning("the site on port %d gave up: %r", self.port, error)
+            # Many tests hang up on purpose. One that fails shows this in its output.
+            print(f"the site on port {self.port} gave up: {error!r}")
 
 
 class Pages(BaseHTTPRequestHandler):

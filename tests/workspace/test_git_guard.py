@@ -130,6 +130,17 @@ def test_a_repository_that_no_guard_watches_is_flagged_and_needs_approval(server
     assert "W-RUN-001]: 'out/.git/config' changed" in server.text
 
 
+def test_a_repository_that_is_copied_or_made_again_keeps_its_config(either_server, mur):
+    inner = repository(repository(mur.project, {"f": ""}) / "a", {"f": ""})
+    git(inner, "remote", "add", "origin", "https://example.invalid/a.git")
+    settings = git(inner, "config", "--local", "--list")
+    done(either_server, "cp -r a b; git -C a init -q", mur.project, "none")
+    assert "W-RUN-001" not in either_server.text
+    for name in "ab":
+        assert git(mur.project / name, "config", "--local", "--list") == settings
+    assert not (mur.project / "b/.git/config").is_symlink()
+
+
 def test_what_a_running_job_planted_is_neither_run_nor_taken_for_the_users(either_server, mur):
     project, proof = repository(mur.project, {"f": "", ".gitattributes": "* filter=x\n"}), mur.folder / "ran"
     plant = f"git config filter.x.clean 'touch {proof}; cat'; echo planted; sleep 600"

@@ -52,6 +52,8 @@ HeldBack = dict[str, tuple[ControlFile, ControlFile]]
 
 def take_back(home: Home, guard: Guard) -> HeldBack:
     """Puts back what is not plain. Returns each such file as it was, and as the job wanted it."""
+    for git_dir in filter(guard.covers, guard.now()[1]):
+        _mend_copied_config(git_dir)
     now, git_dirs = guard.now()
     held: HeldBack = {}
     for path in sorted(guard.files.keys() | now.keys()):
@@ -65,6 +67,17 @@ def take_back(home: Home, guard: Guard) -> HeldBack:
         if (before := read_control_file(f"{private}.before")) and git_dir in git_dirs:
             held |= _bring_in(home, guard, git_dir, str(private), before)
     return held
+
+
+def _mend_copied_config(git_dir: str) -> None:
+    """A job that copies a guarded repository copies the link that the sandbox shows in its config's place."""
+    if read_control_file(f"{git_dir}/config") == (stat.S_IFLNK, "hooks/.config"):
+        with (
+            suppress(OSError),
+            folder_within("/", git_dir) as top,
+            folder_within("/", f"{git_dir}/hooks") as hooks,
+        ):
+            os.rename(".config", "config", src_dir_fd=hooks, dst_dir_fd=top)
 
 
 def _is_the_users(guard: Guard, path: str) -> bool:
@@ -108,6 +121,9 @@ def _bring_in(home: Home, guard: Guard, git_dir: str, private: str, before: tupl
     """From the hooks and the config that the sandbox gave the jobs in place of the real ones."""
     own, path, held = hooks_in(private), f"{git_dir}/config", HeldBack()
     after, real = own.pop(f"{private}/.config", None), read_control_file(path)
+    # `git init` tries a chmod on the config. Through the link it sees no effect, and leaves this mode.
+    if after and stat.S_IMODE(after[0]) == 0o677 and "filemode = true" in before[1]:
+        after = after[0], after[1].replace("filemode = false", "filemode = true")
     if after and real and after[1] != before[1] and stat.S_ISREG(after[0]) and stat.S_ISREG(real[0]):
         text, is_whole = _with_settings(
             home, real[1], before[1], after[1], lambda k, v: _is_plain(guard, path, k, v)
