@@ -219,6 +219,16 @@ def test_a_damaged_record_is_a_clear_error_and_changes_nothing(server, mur, dama
     assert tree(project) == before
 
 
+def test_a_record_that_cannot_be_ended_says_why_and_ends_once_that_is_mended(server, mur):
+    name = "d" * 200
+    line = f"rm f; for n in {{1..25}}; do mkdir {name}; cd {name}; done"
+    job = done(server, line, write(mur.project, {"f": "kept"}), "none")
+    assert "File name too long" in refused_undo(server, job)
+    subprocess.run(["rm", "-r", mur.project / name], check=True)
+    undo(server, job)
+    assert contents(mur.project) == {"f": b"kept"}
+
+
 def test_a_redo_does_not_bring_back_what_the_user_had_removed(server, mur):
     job = done(server, "touch kept unwanted", mur.project, "none")
     for move in (undo, apply):

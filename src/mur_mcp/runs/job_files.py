@@ -162,6 +162,8 @@ class RunChanges:
             try:
                 await save_set(self._store, self._machine, run, record)
             except MurError as error:
+                if record.in_place:
+                    raise
                 self._warnings.append(str(error))  # work whose branch cannot be made can still be applied
         if sets := [each for each in self._sets() if each.state != "discarded"]:
             return sets
