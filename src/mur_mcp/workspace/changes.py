@@ -439,9 +439,8 @@ def write_diff(changes: dict[str, Change], contents: Contents, file: Path, *, bi
             patch.write(b"diff --git %s %s\nBinary files %s and %s differ\n" % (old, new, *sides))
     count = len(named_only) + sum(map(_is_hidden_from_git, files.values()))
     count += int(shortstat.partition(" ")[0] or 0)
-    count, noun = (count, "file") if count else (len(named(changes)), "folder")
     lines = "".join(shortstat.partition(",")[1:])
-    return f"{count} {noun}{'s' * (count > 1)} changed{lines}" if count else "no changes"
+    return f"{count} file{'s' * (count > 1)} changed{lines}" if count else "no changes"
 
 
 def _is_hidden_from_git(change: Change) -> bool:

@@ -351,7 +351,8 @@ def _describe(folder: Path, record: Record, contents: Contents, after: str) -> l
     if paths := {path: change for path, change in paths.items() if not cache_around(path)}:
         summary = described(record.summary, paths, record.project, "applied")
         diffstat = write_diff(paths, contents, diff_file(folder, summary.number), binaries=False)
-        record.summary = replace(summary, diffstat=diffstat)
+        folders = f"{summary.count} folder{'s' * (summary.count > 1)} changed"
+        record.summary = replace(summary, diffstat=folders if diffstat == "no changes" else diffstat)
     lacking: dict[str, list[str]] = {"removed": [], "changed or replaced": [], "made": []}
     for path, (old, new, *_) in changes.unkept(contents).items():
         if not cache_around(path):
