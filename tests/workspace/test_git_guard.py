@@ -120,13 +120,13 @@ def test_a_job_without_the_mounts_is_not_taken_for_the_user_beside_one_with_them
 
 def test_a_repository_that_no_guard_watches_is_flagged_and_needs_approval(server, mur):
     project = repository(mur.project, {".gitignore": "out/\n"})
-    plant = f"{AS_JOB}; git init -q NAME; cd NAME; git commit -qm job --allow-empty; git config {MONITOR}"
-    job = done(server, plant.replace("NAME", "made"), project, "copy")
+    plant = f"{AS_JOB}; git init -q PLACE; cd PLACE; git commit -qm job --allow-empty; git config {MONITOR}"
+    job = done(server, plant.replace("PLACE", "made"), project, "copy")
     assert "made/.git/config would later run unconfined" in refused_apply(server, job, paths=["made"])
     assert not (project / "made").exists()
     mur.cli("apply", job["run_id"], "--path", "made/.git/")
     assert git(project / "made", "log", "--format=%s") == "job"
-    done(server, plant.replace("NAME", "out"), project, "none")
+    done(server, plant.replace("PLACE", "out"), project, "none")
     assert "W-RUN-001]: 'out/.git/config' changed" in server.text
 
 
