@@ -72,7 +72,8 @@ def relay(listener, port, token):
 def test_conformance(mur, scenario):
     _, url, token = stand(mur)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=relay, args=(listener, urlsplit(url).port, token), daemon=True).start()
+        relaying = threading.Thread(target=relay, args=(listener, urlsplit(url).port, token), daemon=True)
+        relaying.start()
         command = [
             "conformance",
             "server",
@@ -81,7 +82,12 @@ def test_conformance(mur, scenario):
             "--scenario",
             scenario,
         ]
-        done = subprocess.run(command, cwd=mur.project, capture_output=True, text=True)
+        try:
+            done = subprocess.run(command, cwd=mur.project, capture_output=True, text=True)
+        finally:
+            # Closing does not end an accept. If a signal restarted it, it would take a later test's client.
+            listener.shutdown(socket.SHUT_RDWR)
+            relaying.join()
     assert done.returncode == 0, done.stdout + done.stderr
     assert " 0 failed" in done.stdout, done.stdout + done.stderr
     assert "Passed: 0/" not in done.stdout, done.stdout + done.stderr
