@@ -112,7 +112,7 @@ def test_large_ignored_folders_and_moved_refs_are_reported_and_never_claimed(ser
 
 def test_a_repository_that_is_removed_replaced_or_made_is_never_claimed(either_server, mur):
     def notes(command):
-        job = either_server.job(f"{AS_JOB}; set +e; {command}", cwd=project)
+        job = done(either_server, f"{AS_JOB}; {command}", project, "none")
         assert set(job["change_notes"]) <= set(undo(either_server, job)["warnings"])
         return " ".join(job["change_notes"])
 
