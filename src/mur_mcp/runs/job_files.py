@@ -167,7 +167,7 @@ class RunChanges:
                 self._warnings.append(str(error))  # work whose branch cannot be made can still be applied
         if sets := [each for each in self._sets() if each.state != "discarded"]:
             return sets
-        if services := self._services_left_out():
+        if services := self._services_left_out(self._store.change_sets(run.key)):
             what = f"{services[0].label} is a service, so its changes are all that anybody made while it ran"
             remedy = f"nothing was changed; read its diff, then name it: {self._call(verb, services[0])}"
             raise MurError("E-ARG-006", what, remedy)
@@ -189,14 +189,14 @@ class RunChanges:
     def _sets(self) -> list[ChangeRecord]:
         store, key = self._store, self._run.key
         sets = store.change_sets(key, self._job.job) if self._job else store.change_sets(key)
-        services = {job.job for job in self._services_left_out()}
+        services = {job.job for job in self._services_left_out(sets)}
         return [each for each in sets if self._attempt in (None, each.attempt) and each.job not in services]
 
-    def _services_left_out(self) -> list[JobRecord]:
+    def _services_left_out(self, sets: Sequence[ChangeRecord]) -> list[JobRecord]:
         """A service's set holds all that anybody did while it ran, so it counts only if it is named."""
-        store, key = self._store, self._run.key
-        sets = store.change_sets(key) if self._in_place and self._is_whole_run else []
-        jobs = store.jobs_numbered(key, [each.job for each in sets if each.job is not None])
+        if not (self._in_place and self._is_whole_run):
+            return []
+        jobs = self._store.jobs_numbered(self._run.key, [each.job for each in sets if each.job is not None])
         return [job for job in jobs if job.ready]
 
     async def _chosen(self, verb: str, catalog: Catalog, paths: Sequence[str] | None) -> list[ChangeRecord]:

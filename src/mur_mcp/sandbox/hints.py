@@ -138,11 +138,9 @@ class Evidence:
                 needs["write", self._to_write(path)] = self._shown(path)
             elif exists and (complained or self._lists or not inside(str(policy.cwd), path)):
                 needs["read", path] = self._shown(path)
-        needless = {("read", path) for kind, path in needs if kind == "write"} | {
-            ("read", "/"),
-            ("write", "/"),
-        }
-        return {need: name for need, name in needs.items() if need not in needless}, denied
+        # A grant to write opens the path for reading too.
+        implied = {("read", path) for kind, path in needs if kind == "write"}
+        return {need: name for need, name in needs.items() if need[1] != "/" and need not in implied}, denied
 
     def _in_command(self) -> Iterator[tuple[str, bool]]:
         """Each word, and whether it is to be written."""

@@ -70,7 +70,7 @@ class Wanted:
     remapped: bool
     # When the call was made. What changed after that and still got in is named.
     called_ns: int
-    deny: tuple[str, ...] = ()
+    deny: tuple[str, ...]
 
 
 def shared_base(contents: Contents, home: Home, project: Path, wanted: Wanted) -> Base:

@@ -44,6 +44,7 @@ _PLAIN = re.compile(
     r"|(commit|tag)\.gpgsign"
     r"|lfs\.(repositoryformatversion|.*\.(access|locksverify))|blame\.ignorerevsfile"
 )
+_CONFIG_LINK = (stat.S_IFLNK, "hooks/.config")
 
 ControlFile = tuple[int, str] | None
 Settings = dict[str, list[str]]
@@ -52,9 +53,11 @@ HeldBack = dict[str, tuple[ControlFile, ControlFile]]
 
 def take_back(home: Home, guard: Guard) -> HeldBack:
     """Puts back what is not plain. Returns each such file as it was, and as the job wanted it."""
-    for git_dir in filter(guard.covers, guard.now()[1]):
-        _mend_copied_config(git_dir)
     now, git_dirs = guard.now()
+    if copied := [each for each in git_dirs if now.get(f"{each}/config") == _CONFIG_LINK]:
+        for git_dir in copied:
+            _mend_copied_config(git_dir)
+        now, git_dirs = guard.now()
     held: HeldBack = {}
     for path in sorted(guard.files.keys() | now.keys()):
         was, found = guard.files.get(path), now.get(path)
@@ -71,13 +74,12 @@ def take_back(home: Home, guard: Guard) -> HeldBack:
 
 def _mend_copied_config(git_dir: str) -> None:
     """A job that copies a guarded repository copies the link that the sandbox shows in its config's place."""
-    if read_control_file(f"{git_dir}/config") == (stat.S_IFLNK, "hooks/.config"):
-        with (
-            suppress(OSError),
-            folder_within("/", git_dir) as top,
-            folder_within("/", f"{git_dir}/hooks") as hooks,
-        ):
-            os.rename(".config", "config", src_dir_fd=hooks, dst_dir_fd=top)
+    with (
+        suppress(OSError),
+        folder_within("/", git_dir) as top,
+        folder_within("/", f"{git_dir}/hooks") as hooks,
+    ):
+        os.rename(".config", "config", src_dir_fd=hooks, dst_dir_fd=top)
 
 
 def _is_the_users(guard: Guard, path: str) -> bool:
