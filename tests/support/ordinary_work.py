@@ -44,7 +44,8 @@ LINES = {
         "uname -a && nproc && df -h . && grep -q MemTotal /proc/meminfo && getent hosts localhost"
     ),
     "own process": Line("cat /proc/self/status /proc/$$/cmdline && ls /proc/self/fd"),
-    "ps": slow("sleep 30 & ps -p $! && pgrep -P $$ sleep && kill $!"),
+    # By id, since the child is called bash until it has started sleep.
+    "ps": slow("sleep 30 & ps -p $! && pgrep -P $$ | grep -x $! && kill $!"),
     # Files
     "tmp file": Line("f=/tmp/$UNIQUE && echo x > $f && mv $f . && cat $UNIQUE", landlock_advice=NO_MOUNTS),
     "var tmp": Line("d=/var/tmp/$UNIQUE && mkdir $d && cp a.c $d && rm -r $d", landlock_advice=NO_MOUNTS),
