@@ -54,6 +54,8 @@ def test_a_diff_hides_nothing_and_a_comparison_leaves_nothing_out(mur, server, p
     expect(hiding).to_have_text([re.compile(r"^\+evil\(\).+fine\(\)$"), re.compile(r"^\+.+\[8mquiet$")])
     page.locator("a.file", has_text="odd").click()
     expect(page.locator(".log-line.added")).to_have_text(["+x"])
+    visit(f"runs/{server.run('chmod u+s script', cwd=project)['run_id']}/jobs/0?tab=changes")
+    expect(page.locator("a.file .file-change")).to_contain_text(["set-id bits or attributes changed"])
     page.set_viewport_size({"width": 400, "height": 800})
     visit(f"runs/{run_id}/compare")
     page.get_by_role("link", name="Last").click()

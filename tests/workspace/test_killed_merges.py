@@ -32,6 +32,7 @@ for line in sys.stdin:
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 TASK = "sed -i s/1/new/ a; mv moved/x y; rmdir moved; rm -r c d; mkdir c; echo new | tee c/x d; ln -s a link"
+TASK += "; chmod u+s,+t bits bits/x"
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ TASK = "sed -i s/1/new/ a; mv moved/x y; rmdir moved; rm -r c d; mkdir c; echo n
 )
 def test_a_merge_is_killed_at_every_step(server, mur, isolation, verb, stride):
     project = write(mur.project, {"a": LINES, "moved/x": "moved\n", "c": "file\n", "d/x": "in a folder\n"})
-    job = done(server, TASK, project, isolation)
+    job = done(server, TASK, write(project, {"bits/x": ""}), isolation)
     apply(server, job)
     write(project, {"a": (project / "a").read_text().replace("9", "user")})
     ends = {"apply": tree(project)}

@@ -254,6 +254,8 @@ def _described(file: FileChange) -> list[str]:
         words.append(f"was a {before.kind}, now a {after.kind}")
     elif before and after and before.mode != after.mode:
         words.append(f"mode {before.mode & 0o7777:o} → {after.mode & 0o7777:o}")
+    elif before and before == after and not file.old_path:
+        words.append("owner, set-id bits or attributes changed")
     elif before and not after:
         words.append(f"{before.kind} deleted")
     elif after and not before:

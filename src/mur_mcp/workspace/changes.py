@@ -28,7 +28,7 @@ from mur_mcp.workspace.snapshot import (
     is_file,
     is_folder,
     parents,
-    same,
+    same_with_attributes,
 )
 from mur_mcp.workspace.store import Contents, chunks, short_hash
 
@@ -73,7 +73,7 @@ class Change(NamedTuple):
     @property
     def is_to_a_file(self) -> bool:
         sides = (self.before, self.after)
-        return not same(*sides) and any(side and not is_folder(side) for side in sides)
+        return not same_with_attributes(*sides) and any(side and not is_folder(side) for side in sides)
 
     def reversed(self) -> "Change":
         return Change(self.after, self.before, self.ignored)
@@ -95,7 +95,8 @@ class ChangeSet:
         return {
             path: Change(alone(old), alone(new), bool(ignored) and is_among(path, ignored))
             for path, old, new in Snapshot(contents, self.before).differences(self.after)
-            if not same(alone(old), alone(new)) and UNKEPT not in (old and old.kind, new and new.kind)
+            if not same_with_attributes(alone(old), alone(new))
+            and UNKEPT not in (old and old.kind, new and new.kind)
         }
 
     def sources(self, contents: Contents) -> dict[str, Change]:

@@ -1,5 +1,6 @@
 """Planning a three-way merge into a folder or a snapshot. It finds every conflict, and writes nothing."""
 
+import json
 import tempfile
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -8,10 +9,22 @@ from typing import Protocol
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.workspace.changes import Change
 from mur_mcp.workspace.git import git_without_repository
-from mur_mcp.workspace.snapshot import FOLDER, Version, Writes, alone, is_file, is_folder, parents, same
+from mur_mcp.workspace.snapshot import (
+    FOLDER,
+    Version,
+    Writes,
+    alone,
+    as_attributes,
+    is_file,
+    is_folder,
+    parents,
+    same,
+    same_with_attributes,
+)
 from mur_mcp.workspace.store import Contents
 
 _NAMED_CONFLICTS = 20
+_PRIVILEGES = ("bits", "security.capability")
 
 
 class MergeTarget(Protocol):
@@ -45,7 +58,11 @@ def plan(sets: Iterable[Mapping[str, Change]], target: MergeTarget) -> tuple[Wri
             writes[path] = _with_attributes(merged, ours, change)
         except Conflict:
             conflicts.add(path)
-    writes = {path: entry for path, entry in writes.items() if not same(entry, alone(target.at(path)))}
+    writes = {
+        path: entry
+        for path, entry in writes.items()
+        if not same_with_attributes(entry, alone(target.at(path)))
+    }
     return writes, conflicts | _keep_full_folders(writes, target) | _make_parents(writes, target)
 
 
@@ -59,10 +76,18 @@ def holds(ours: Version | None, before: Version | None, after: Version | None, c
 
 def _with_attributes(merged: Version | None, ours: Version | None, change: Change) -> Version | None:
     """A file keeps its owner and attributes, as under an edit in place, unless the change is to those."""
-    if not (merged and ours and change.after and merged.kind == ours.kind):
+    if not (merged and ours and change.after and merged.kind == ours.kind == change.after.kind):
         return merged
-    is_changed = change.before and change.before.attributes != change.after.attributes
-    return merged._replace(attributes=change.after.attributes if is_changed else ours.attributes)
+    sides = (change.before or change.after, ours, change.after)
+    if not any(side.attributes for side in sides):
+        return merged
+    base, mine, theirs = (json.loads(side.attributes or "{}") for side in sides)
+    kept = mine | {key: theirs.get(key) for key in base | theirs if mine.get(key) == base.get(key)}
+    # A file has a privilege only with the very content and mode that it was given to.
+    had_by = ((ours, mine), (change.after, theirs))
+    holders = [had for side, had in had_by if is_folder(side) or same(side, merged)]
+    kept |= {key: None for key in _PRIVILEGES if all(had.get(key) != kept.get(key) for had in holders)}
+    return merged._replace(attributes=as_attributes({key: v for key, v in kept.items() if v is not None}))
 
 
 def _base_for(change: Change, ours: Version | None, contents: Contents) -> Version | None:

@@ -50,7 +50,7 @@ class Version(NamedTuple):
     content: str = ""
     mtime_ns: int = 0
     size: int = 0
-    # Extended attributes and an unusual owner, as JSON.
+    # Extended attributes, set-id bits and an unusual owner, as JSON.
     attributes: str = ""
 
     @property
@@ -80,8 +80,12 @@ def same(first: Version | None, second: Version | None) -> bool:
     return (first and first[:2]) == (second and second[:2])
 
 
+def same_with_attributes(first: Version | None, second: Version | None) -> bool:
+    return same(first, second) and (first and first.attributes) == (second and second.attributes)
+
+
 def mode_of(found: os.stat_result) -> int:
-    """Without the set-id bits, which never travel."""
+    """Without the set-id bits, which count as attributes and so never travel to or from a copy."""
     return LINK if stat.S_ISLNK(found.st_mode) else found.st_mode & ~0o7000
 
 
@@ -96,6 +100,10 @@ def attributes_of(path: str, found: os.stat_result) -> str:
         with suppress(OSError):
             for name in os.listxattr(path, follow_symlinks=False):
                 kept[name] = os.getxattr(path, name, follow_symlinks=False).hex()
+    return as_attributes(kept)
+
+
+def as_attributes(kept: Mapping[str, object]) -> str:
     return json.dumps(kept, sort_keys=True) if kept else ""
 
 

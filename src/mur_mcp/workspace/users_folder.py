@@ -116,6 +116,7 @@ class UsersFolder:
             self._carry_out(
                 {path: new for path, new in writes.items() if path != TOP}, journal, store_journal
             )
+            self._set_attributes(TOP, wanted, Rollback())
             top = wanted
         finally:
             self._set_mode(TOP, top.mode, Rollback())
@@ -162,8 +163,9 @@ class UsersFolder:
             if (new := writes[path]) and is_folder(new):
                 if not is_folder(self.at(path)):
                     with folder_within(self.root, path) as made:
-                        _give(made, new.attributes, new.mode, bits=True)
+                        _give(made, new.attributes, new.mode)
                 else:
+                    self._set_attributes(path, new, rollback)
                     self._set_mode(path, new.mode, rollback)
 
     def clear_up_after(self, journal: Journal) -> None:
@@ -216,7 +218,7 @@ class UsersFolder:
     def _remake(self, path: str, folder: Version) -> None:
         self._call(os.mkdir, path)
         with folder_within(self.root, path) as made:
-            _give(made, folder.attributes, folder.mode | 0o700, bits=True)
+            _give(made, folder.attributes, folder.mode | 0o700)
 
     def _take_back(self, path: str, draft: str, written: Mark, replaced: bool) -> None:
         """What the user has saved over our file since then stays."""
@@ -252,8 +254,7 @@ class UsersFolder:
                 if replaces and sys.platform == "darwin":
                     with self._entry(path) as (above, old_name), open_file(old_name, above) as old:
                         _LIBC.fcopyfile(old.fileno(), made.fileno(), None, _ACL_AND_ATTRIBUTES)
-                # An edit in place clears the set-id bits too.
-                _give(made.fileno(), entry.attributes, entry.mode, bits=not replaces)
+                _give(made.fileno(), entry.attributes, entry.mode, inherits=not replaces)
 
     def _sync(self, writes: Writes, drafts: dict[str, str]) -> None:
         """Or a power cut could leave an empty file in a whole one's place."""
@@ -293,6 +294,13 @@ class UsersFolder:
             if (old ^ mode) & 0o777:
                 rollback.append((self._set_mode, path, old, Rollback()))
                 os.fchmod(folder, mode & 0o777 | old & 0o7000)
+
+    def _set_attributes(self, path: str, folder: Version, rollback: Rollback) -> None:
+        """Leaves the folder open to its owner."""
+        with self._unless_changed(path), folder_within(self.root, path) as opened:
+            if (old := self._version(path, keep=False)).attributes != folder.attributes:
+                rollback.append((self._set_attributes, path, old, Rollback()))
+                _give(opened, folder.attributes, old.mode | 0o700, inherits=False)
 
     def _remove(self, path: str) -> None:
         with suppress(*_GONE):
@@ -335,16 +343,21 @@ class UsersFolder:
         return Version(mode_of(found), content, found.st_mtime_ns, found.st_size, attributes)
 
 
-def _give(made: int, attributes: str, mode: int, *, bits: bool) -> None:
-    """Gives a new file its mode, and as much of its owner and attributes as this user may."""
+def _give(made: int, attributes: str, mode: int, *, inherits: bool = True) -> None:
+    """Gives a file its mode, and as much of its owner and attributes as this user may.
+
+    A new one also `inherits` from the folder around it, such as a group or an access list.
+    """
     kept = json.loads(attributes or "{}")
-    special = kept.pop("bits", 0) if bits else 0
-    user, group = kept.pop("owner", (-1, -1))
+    special = kept.pop("bits", 0)
+    user, group = kept.pop("owner", (-1, -1) if inherits else (os.geteuid(), os.getegid()))
     for owner in ((-1, group), (user, -1)) if user >= 0 else ():
         with suppress(OSError):
             os.fchown(made, *owner)
-    for name, value in kept.items():
-        if sys.platform == "linux" and name != "bits" and (bits or name != "security.capability"):
+    if sys.platform == "linux":
+        with suppress(OSError):
+            kept = kept if inherits else dict.fromkeys(os.listxattr(made)) | kept
+        for name, value in kept.items():
             with suppress(OSError):
-                os.setxattr(made, name, bytes.fromhex(value))
-    os.fchmod(made, stat.S_IMODE(mode) | special | os.fstat(made).st_mode & stat.S_ISGID)
+                os.removexattr(made, name) if value is None else os.setxattr(made, name, bytes.fromhex(value))
+    os.fchmod(made, stat.S_IMODE(mode) | special | os.fstat(made).st_mode & stat.S_ISGID * inherits)
