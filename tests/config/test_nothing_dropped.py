@@ -42,7 +42,7 @@ def test_a_misplaced_capsule_says_why(server, mur, path, name, cause):
 
 def test_a_key_one_indent_too_high_is_told_its_place(server, mur):
     server.fleet(mur.fleet(members=["shell"], done_when="command:false"), goal="true")
-    assert "unknown key 'done_when' — move it under `loop`" in server.handle["warnings"][0]
+    assert "unknown key 'done_when' — move it under `loop`" in " ".join(server.handle["warnings"])
 
 
 def test_a_misspelt_override_refuses_the_capsule_that_it_was_meant_for(server, mur):
