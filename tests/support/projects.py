@@ -57,6 +57,20 @@ def tree(folder):
     return found
 
 
+def modes_and_contents(path):
+    """Like `tree`, but nested, and it opens each path for as long as it looks at it."""
+    if path.is_symlink():
+        return os.readlink(path)
+    mode = path.stat().st_mode
+    path.chmod(mode | 0o700)
+    if path.is_dir():
+        inside = {name: modes_and_contents(path / name) for name in set(os.listdir(path)) - {".git"}}
+    else:
+        inside = path.read_text()
+    path.chmod(mode)
+    return oct(mode), inside
+
+
 def on_branch(folder, job):
     """What the job's branch changes of HEAD."""
     return git(folder, "diff", "--name-status", "--no-renames", "HEAD", job["branch"]).splitlines()

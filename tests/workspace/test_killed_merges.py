@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.projects import apply, contents, done, state_of, tree, undo, write
+from tests.support.projects import apply, done, modes_and_contents, state_of, undo, write
 
 LINES = "".join(f"{number}\n" for number in range(1, 10))
 # Forks once for each line that it is given, so that the program is loaded only once.
@@ -32,7 +32,7 @@ for line in sys.stdin:
     print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 TASK = "sed -i s/1/new/ a; mv moved/x y; rmdir moved; rm -r c d; mkdir c; echo new | tee c/x d; ln -s a link"
-TASK += "; chmod u+s,+t bits bits/x"
+TASK += "; chmod u+s,+t bits bits/x; chmod 0 y bits/x bits c/x c"
 
 
 @pytest.mark.parametrize(
@@ -50,9 +50,9 @@ def test_a_merge_is_killed_at_every_step(server, mur, isolation, verb, stride):
     job = done(server, TASK, write(project, {"bits/x": ""}), isolation)
     apply(server, job)
     write(project, {"a": (project / "a").read_text().replace("9", "user")})
-    ends = {"apply": tree(project)}
+    ends = {"apply": modes_and_contents(project)}
     undo(server, job)
-    ends["undo"], moves = tree(project), {"apply": apply, "undo": undo}
+    ends["undo"], moves = modes_and_contents(project), {"apply": apply, "undo": undo}
     other = "undo" if verb == "apply" else "apply"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     with subprocess.Popen([sys.executable, "-c", DIES_AT_STEP], env=mur.env, **pipes) as killer:
@@ -64,9 +64,9 @@ def test_a_merge_is_killed_at_every_step(server, mur, isolation, verb, stride):
             assert status == -signal.SIGKILL
             assert state_of(server, job) == "half done"
             assert os.path.exists(project / "y") or os.path.exists(project / "moved/x")
-            assert b"user" in contents(project)["a"]
+            assert "user" in (project / "a").read_text()
             for move in (verb, other) if step // stride % 2 else (other, verb):
                 moves[move](server, job)
-                assert tree(project) == ends[move], (step, move)
+                assert modes_and_contents(project) == ends[move], (step, move)
     assert step > 15
-    assert tree(project) == ends[verb]
+    assert modes_and_contents(project) == ends[verb]

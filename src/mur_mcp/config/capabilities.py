@@ -131,10 +131,14 @@ class DenyList:
         while pending:
             folder = pending.pop()
             try:
+                if not os.access(folder, os.R_OK | os.X_OK):
+                    # It cannot be searched, yet a job may get through to a match, or open it with chmod.
+                    yield folder, os.access(folder, os.X_OK) or os.stat(folder).st_uid == os.geteuid()
+                    continue
                 entries = list(os.scandir(folder))
             except OSError as error:
-                # A folder that cannot be listed may still let a job through to a match.
-                yield folder, isinstance(error, PermissionError) and os.access(folder, os.X_OK)
+                if isinstance(error, PermissionError) and not os.path.lexists(folder):
+                    pending.append(os.path.dirname(folder))
                 continue
             for entry in entries:
                 is_folder = entry.is_dir(follow_symlinks=False)

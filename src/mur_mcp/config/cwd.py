@@ -33,6 +33,11 @@ def checked_cwd(cwd: str, home: Home, roots: Sequence[str] | None) -> Path:
         raise MurError("E-ARG-004", what, "rename that folder, or the one that it links to")
     if not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
         raise MurError("E-ARG-004", f"cwd {quoted(cwd, 300)} is not a folder that can be opened")
+    require_allowed(path, home, roots)
+    return path
+
+
+def require_allowed(path: Path, home: Home, roots: Sequence[str] | None) -> None:
     # Not even `roots` opens the store: its records would no longer be ours alone.
     if _inside(path, home.root):
         raise Refusal(f"cwd {quoted(str(path), 300)} lies in $MUR_HOME", "pass a project folder")
@@ -43,7 +48,6 @@ def checked_cwd(cwd: str, home: Home, roots: Sequence[str] | None) -> Path:
     elif reason := why_forbidden(path):
         remedy = f"pass a project folder, or list this one under roots in {home.config}"
         raise Refusal(f"cwd {quoted(str(path), 300)} {reason}", remedy)
-    return path
 
 
 def _inside(path: Path, folder: Path) -> bool:

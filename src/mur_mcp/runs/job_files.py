@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 import anyio
 
 from mur_mcp.config.catalog import Catalog
-from mur_mcp.config.cwd import checked_cwd
+from mur_mcp.config.cwd import require_allowed
 from mur_mcp.errors import MurError, Refusal
 from mur_mcp.files import real
 from mur_mcp.job.machine import Machine
@@ -22,7 +22,7 @@ from mur_mcp.runs.upkeep import save_set
 from mur_mcp.sandbox.policy import lasting_folder
 from mur_mcp.workspace.applying import Applied, apply, needs_approval, undo
 from mur_mcp.workspace.changes import few
-from mur_mcp.workspace.in_place import project_of
+from mur_mcp.workspace.git import project_of
 from mur_mcp.workspace.job_files import open_job_file
 from mur_mcp.workspace.kept import collect_copies
 from mur_mcp.workspace.store import short_hash
@@ -204,7 +204,7 @@ class RunChanges:
             raise MurError("E-ARG-001", "paths is empty", "name some, or leave it out for all")
         sets = await self._saved_sets(verb)
         for project in {each.project for each in sets}:
-            checked_cwd(str(project), catalog.home, catalog.settings.roots)
+            require_allowed(project, catalog.home, catalog.settings.roots)
         if self._in_place and self._job:
             others = dict.fromkeys(
                 job for each in sets for job in self._store.makers(each) if job != self._job.job

@@ -15,7 +15,7 @@ from pathlib import Path
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, Refusal, nearest, quoted
 from mur_mcp.event_loop import in_own_thread
-from mur_mcp.files import locked
+from mur_mcp.files import Opener, is_closed, locked
 from mur_mcp.workspace import guard, history
 from mur_mcp.workspace.applicable import Applicable, successors, uncommitted_work_lost, with_steps
 from mur_mcp.workspace.changes import (
@@ -131,7 +131,10 @@ def _opened(
             if any(record.watch for _, record in records):
                 what = "those changes are still being recorded, since a job that shares them is at work"
                 raise MurError("E-ARG-006", what, "wait for the run to end, or cancel it first")
-            merges.append(_Merge(home, contents, records, paths, is_undo))
+            opener = held.enter_context(Opener(project))
+            for path in (path for _, record in records for path in record.closed):
+                opener.open(os.path.normpath(project / path))
+            merges.append(_Merge(home, contents, records, paths, is_undo, opener))
         yield merges
 
 
@@ -145,17 +148,21 @@ class _Merge:
         records: list[tuple[Path, Record]],
         paths: Sequence[str] | None,
         is_undo: bool,
+        opener: Opener,
     ) -> None:
         self._home, self._contents, self._records, self._is_undo = home, contents, records, is_undo
         self.project = records[0][1].project
-        self._folder, self._journal = UsersFolder(self.project, contents), contents.folder / "journal.json"
+        self._folder, self._journal = (
+            UsersFolder(self.project, contents, opener),
+            contents.folder / "journal.json",
+        )
         self._chosen = None if paths is None else {self._in_project(path) for path in paths}
         self._warnings: list[str] = []
         self._sets: list[dict[str, Change]] = []
         self._offered: set[str] = set()
         self._held_back: guard.HeldBack = {}
         if self._journal.exists():
-            UsersFolder(self.project, contents).clear_up_after(load_kept(self._journal, Journal))
+            UsersFolder(self.project, contents, opener).clear_up_after(load_kept(self._journal, Journal))
             self._journal.unlink()
 
     def _in_project(self, path: str) -> str:
@@ -301,9 +308,11 @@ class _Merge:
             self._publish(record)
         as_they_were = [replace(record, merges=list(record.merges)) for _, record in self._records]
         merged = Merged(journal.effect, time.time_ns(), self._is_undo)
+        closing = [path for path, entry in writes.items() if entry and is_closed(entry.mode)]
         try:
             for folder, record in self._records if writes else ():
                 record.merges.append(merged)
+                record.closed = tuple(sorted({*record.closed, *closing}))
                 record.summary = replace(record.summary, state=record.summary.state and "half done")
                 record.store(folder, self._contents, durable=True)
             if writes:

@@ -240,6 +240,8 @@ class Record:
     merges: list[Merged] = field(default_factory=list)
     # While it is partly applied, the paths that are.
     applied_paths: list[str] = field(default_factory=list)
+    # What its jobs or its merges closed to the user in the folder. A merge opens these first.
+    closed: tuple[str, ...] = ()
 
     # The rest is for jobs in place. `watch` is set until they have ended.
     watch: Watch | None = None

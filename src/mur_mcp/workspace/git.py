@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import IO
 
 from mur_mcp.errors import MurError
-from mur_mcp.files import holds_home
+from mur_mcp.files import Opener, holds_home, is_closed
 from mur_mcp.workspace.store import checkpoint, open_file
 
 WATCHED_REFS = ("refs/heads", "refs/tags", "refs/stash")
@@ -298,6 +298,8 @@ def _config_variables(settings: Mapping[str, str]) -> dict[str, str]:
 
 # By real path, the mode and the text of a file, or the mode and the target of a link.
 ControlFiles = dict[str, tuple[int, str]]
+_NO_OPENER = Opener()
+_FEW_CONTROL_FILES = 10
 
 
 def read_control_file(path: str) -> tuple[int, str] | None:
@@ -316,46 +318,62 @@ def leads_to(path: str, found: tuple[int, str]) -> str:
     return os.path.realpath(Path(path).parent / found[1].removeprefix("gitdir: ").rstrip("\r\n").strip("\0"))
 
 
-def _inside(folder: str) -> list[str]:
+def _inside(folder: str, opener: Opener) -> list[str]:
+    opener.open(folder)
     with suppress(OSError):
         return [] if os.path.islink(folder) else [f"{folder}/{name}" for name in os.listdir(folder)]
     return []
 
 
-def hooks_in(folder: str) -> ControlFiles:
+def hooks_in(folder: str, opener: Opener = _NO_OPENER) -> ControlFiles:
     files, pending = {}, [folder]
     while pending:
         if not (path := pending.pop()).endswith(".sample"):
-            pending += _inside(path)
+            pending += _inside(path, opener)
             if found := read_control_file(path):
                 files[path] = found
     return files
 
 
-def control_files(tops: Iterable[str]) -> tuple[ControlFiles, list[str]]:
+def control_files(tops: Iterable[str], opener: Opener = _NO_OPENER) -> tuple[ControlFiles, list[str]]:
     """All that tells git what to run in these repositories, and their git folders, submodules' included."""
     files: ControlFiles = {}
     git_dirs, pending, configs = list[str](), [f"{top}/.git" for top in tops], []
     while pending:
-        if pointer := read_control_file(path := pending.pop()):
+        opener.open(path := pending.pop())
+        if pointer := read_control_file(path):
             files[path] = pointer
-            path = leads_to(path, pointer)
+            opener.open(path := leads_to(path, pointer))
         if path in git_dirs or not os.path.isdir(path):
             continue
         if not os.path.lexists(f"{path}/HEAD") and not os.path.lexists(f"{path}/config"):
             # A submodule's name can hold slashes.
-            pending += filter(os.path.isdir, _inside(path)) if "/modules/" in path and not pointer else ()
+            if "/modules/" in path and not pointer:
+                pending += filter(os.path.isdir, _inside(path, opener))
             continue
         git_dirs.append(path)
-        files |= hooks_in(f"{path}/hooks")
+        files |= hooks_in(f"{path}/hooks", opener)
         configs += [f"{path}/config", f"{path}/config.worktree"]
-        pending += [f"{path}/commondir", *_inside(f"{path}/worktrees"), *_inside(f"{path}/modules")]
+        pending += [
+            f"{path}/commondir",
+            *_inside(f"{path}/worktrees", opener),
+            *_inside(f"{path}/modules", opener),
+        ]
     while configs:
-        if (path := configs.pop()) not in files and (found := read_control_file(path)):
+        opener.open(path := configs.pop())
+        if path not in files and (found := read_control_file(path)):
             files[path] = mode, text = found
             named = [text] if mode == stat.S_IFLNK else _INCLUDED.findall(text) * ("[include" in text.lower())
             configs += [os.path.realpath(Path(path).parent / os.path.expanduser(each)) for each in named]
+    for path in files.keys() & opener.opened.keys():
+        files[path] = opener.true_mode(os.lstat(path)), files[path][1]
     return files, git_dirs
+
+
+def project_of(cwd: Path) -> Path:
+    """The nearest folder with a `.git`, unless that is the home folder or lies above it."""
+    top = next((folder for folder in (cwd, *cwd.parents) if os.path.lexists(folder / ".git")), cwd)
+    return cwd if top != cwd and holds_home(top) else top
 
 
 def is_repository(top: str) -> bool:
@@ -410,15 +428,29 @@ class Guard:
     files: ControlFiles = field(default_factory=dict)
     # By git folder: where a sandbox may keep the jobs' own hooks and config, and the real ones' inodes.
     private: dict[str, tuple[Path, tuple[int, int]]] = field(default_factory=dict)
+    # What had to be opened to read `files`.
+    closed: tuple[str, ...] = ()
 
     def covers(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{root}/") for root in self.writable)
 
-    def now(self) -> tuple[ControlFiles, list[str]]:
-        files, git_dirs = control_files(self.tops)
+    def now(self, opener: Opener) -> tuple[ControlFiles, list[str]]:
+        files, git_dirs = control_files(self.tops, opener)
         return {path: found for path, found in files.items() if self.covers(path)}, git_dirs
 
-    def is_disturbed(self) -> bool:
+    def closed_since(self, opener: Opener) -> set[str]:
+        """The git folders, and the folders in them, that jobs have closed to the user."""
+        closed = (path for path, found in opener.opened.items() if is_closed(found.st_mode))
+        return {path for path in closed if "/.git/" in f"{path}/" and os.path.isdir(path)} - set(self.closed)
+
+    def is_plainly_undisturbed(self) -> bool:
+        """For the event loop, where looking at a few files costs less than a thread does."""
+        with Opener(*self.writable) as opener:
+            return len(self.files) <= _FEW_CONTROL_FILES and not self.is_disturbed(opener)
+
+    def is_disturbed(self, opener: Opener) -> bool:
+        if self.now(opener)[0] != self.files:
+            return True
         for git_dir, (private, _) in self.private.items():
             if own := hooks_in(str(private)):
                 config, before = own.pop(f"{private}/.config", None), read_control_file(f"{private}.before")
@@ -427,7 +459,7 @@ class Guard:
                 }
                 if (config and config[1]) != (before and before[1]) or hooks != hooks_in(f"{git_dir}/hooks"):
                     return True
-        return self.now()[0] != self.files
+        return False
 
 
 def inodes(git_dir: str) -> tuple[int, int]:

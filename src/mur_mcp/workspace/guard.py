@@ -16,7 +16,7 @@ from pathlib import Path
 
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.files import folder_within, locked, replacing, write_whole
+from mur_mcp.files import Opener, folder_within, locked, replacing, write_whole
 from mur_mcp.records.folder import remove_tree
 from mur_mcp.workspace.changes import open_guards, store_kept
 from mur_mcp.workspace.git import (
@@ -51,19 +51,22 @@ Settings = dict[str, list[str]]
 HeldBack = dict[str, tuple[ControlFile, ControlFile]]
 
 
-def take_back(home: Home, guard: Guard) -> HeldBack:
+def take_back(home: Home, guard: Guard, opener: Opener) -> HeldBack:
     """Puts back what is not plain. Returns each such file as it was, and as the job wanted it."""
-    now, git_dirs = guard.now()
+    now, git_dirs = guard.now(opener)
+    for git_dir in git_dirs:
+        opener.open(git_dir, writable=True)
     if copied := [each for each in git_dirs if now.get(f"{each}/config") == _CONFIG_LINK]:
         for git_dir in copied:
             _mend_copied_config(git_dir)
-        now, git_dirs = guard.now()
+        now, git_dirs = guard.now(opener)
     held: HeldBack = {}
     for path in sorted(guard.files.keys() | now.keys()):
         was, found = guard.files.get(path), now.get(path)
         if was != found and not _is_the_users(guard, path):
             wanted = _acceptable(home, guard, git_dirs, path, was, found)
             if wanted != found:
+                opener.open(path, writable=True)
                 _write(path, wanted)
                 held[path] = was, found
     for git_dir, (private, _) in guard.private.items():
@@ -201,12 +204,16 @@ def _write(path: str, version: ControlFile) -> None:
         elif version[0] == stat.S_IFLNK:
             with replacing(name, dir_fd=folder) as draft:
                 os.symlink(version[1], draft, dir_fd=folder)
-        elif present and present[0] == version[0] and name == "config" and os.lstat(path).st_nlink == 1:
+        elif present and present[0] == version[0] and name == "config" and _can_be_rewritten(path):
             with open(os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder), "wb") as file:
                 file.write(os.fsencode(version[1]))
                 file.truncate()
         else:
             write_whole(name, os.fsencode(version[1]), mode=version[0] & 0o777, dir_fd=folder)
+
+
+def _can_be_rewritten(path: str) -> bool:
+    return os.lstat(path).st_nlink == 1 and os.access(path, os.W_OK)
 
 
 def approved_versions(home: Home, held: HeldBack) -> dict[str, ControlFile]:

@@ -8,7 +8,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ from mur_mcp.config.capabilities import DenyList
 from mur_mcp.config.home import Home
 from mur_mcp.errors import MurError, warning
 from mur_mcp.event_loop import in_own_thread
-from mur_mcp.files import holds_home, locked, write_whole
+from mur_mcp.files import Opener, locked, write_whole
 from mur_mcp.workspace.changes import (
     Changes,
     ChangeSet,
@@ -48,6 +48,7 @@ from mur_mcp.workspace.git import (
     inodes,
     is_repository,
     moved_refs,
+    project_of,
 )
 from mur_mcp.workspace.snapshot import (
     MOST_SMALL_BYTES,
@@ -72,7 +73,7 @@ from mur_mcp.workspace.store import (
 )
 
 MOST_FILES, MOST_BYTES = 200_000, 2 << 30
-_MOST_FINGERPRINTED, _FEW_CONTROL_FILES = 2000, 10
+_MOST_FINGERPRINTED = 2000
 
 
 class PastTheBound(Exception):
@@ -197,7 +198,16 @@ class _Scanner(ProjectScanner):
         return entry and entry._replace(attributes=attributes_of(f"{self.root}/{path}", found))
 
     def unread(self, found: os.stat_result) -> Version:
-        return Version(UNKEPT, f"{found.st_ino} {found.st_mtime_ns} {found.st_size}")
+        changed_at = found.st_ctime_ns if is_folder(Version(found.st_mode)) else found.st_mtime_ns
+        return Version(UNKEPT, f"{found.st_ino} {changed_at} {found.st_size}")
+
+    def must_open(self, place: str, found: os.stat_result) -> bool:
+        """True of what the jobs closed, and of a folder that git can enter though it cannot be listed."""
+        if is_folder(Version(found.st_mode)) and found.st_mode & 0o500 == 0o100:
+            return True
+        held = self._held(os.path.relpath(place, self.root))
+        is_large = held and held.kind == UNKEPT and held.content.endswith("/")
+        return bool(self._before) and not is_large and held != self.unread(found)
 
     def _held(self, path: str) -> Version | None:
         return self._before.at(path) if self._before else None
@@ -233,21 +243,32 @@ class _Look:
     unkept: tuple[str, ...] = ()
     problem: str | None = None
     files: int = 0
-
-
-def project_of(cwd: Path) -> Path:
-    """The nearest folder with a `.git`, unless that is the home folder or lies above it."""
-    top = next((folder for folder in (cwd, *cwd.parents) if os.path.lexists(folder / ".git")), cwd)
-    return cwd if top != cwd and holds_home(top) else top
+    closed: tuple[str, ...] = ()
 
 
 def _scan(
-    contents: Contents, home: Home, project: Path, cwd: Path, deny: Iterable[str], before: str | None
+    contents: Contents,
+    home: Home,
+    project: Path,
+    cwd: Path,
+    deny: Iterable[str],
+    before: str | None,
+    opener: Opener,
 ) -> _Look:
-    scanner = _Scanner(contents, home, project, deny, None if before is None else Snapshot(contents, before))
+    earlier = None if before is None else Snapshot(contents, before)
+    scanner = _Scanner(contents, home, project, deny, earlier)
     start = "" if cwd == project else str(cwd.relative_to(project))
     try:
-        snapshot = scanner.take(start).id if before is None or cwd.is_dir() else ""
+        opener.open(str(cwd))
+        snapshot = scanner.take(start) if before is None or cwd.is_dir() else Snapshot(contents)
+        while opener.open_all([f"{project}/{path}" for path in scanner.unreadable], scanner.must_open):
+            snapshot = (scanner := _Scanner(contents, home, project, deny, earlier)).take(start)
+        closed = {
+            path: entry._replace(mode=mode_of(found))
+            for place, found in opener.opened.items()
+            if (entry := snapshot.at(path := os.path.relpath(place, project))) and entry.kind != UNKEPT
+        }
+        snapshot = snapshot.edited(closed) if closed else snapshot
         contents.flush()
     except PastTheBound:
         contents.forget_seen(lambda tree: tree != scanner.tree)
@@ -257,7 +278,7 @@ def _scan(
         )
         return _Look(project, None, scanner.tops, problem=problem, files=MOST_FILES)
     unkept = tuple(path for path in sorted(scanner.large) if not cache_around(path))
-    return _Look(project, snapshot, scanner.tops, unkept, files=scanner.files)
+    return _Look(project, snapshot.id, scanner.tops, unkept, files=scanner.files, closed=tuple(closed))
 
 
 def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
@@ -265,9 +286,9 @@ def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
     try:
         with explained(f"there is no undo for jobs in {cwd}", "mend that"):
             project = cwd if project_of(cwd) == cwd else Repository.for_copy(cwd).top
-            with project_contents(home, project) as contents:
+            with project_contents(home, project) as contents, Opener(cwd) as opener:
                 hold(contents.folder, folder)
-                return _scan(contents, home, project, cwd, deny, None)
+                return _scan(contents, home, project, cwd, deny, None, opener)
     except MurError as error:
         what = error.what if error.code == "E-GIT-001" else f"there is no undo: {error.what}"
         return _Look(
@@ -278,7 +299,9 @@ def _look(home: Home, folder: Path, cwd: Path, deny: tuple[str, ...]) -> _Look:
 def _begin(home: Home, folder: Path, span: "Span", look: _Look) -> tuple[Record, Guard]:
     number, cwd = max(record_numbers(folder), default=0) + 1, span.cwd
     guard = Guard(folder, (cwd, *span.git_folders), sorted({str(project_of(cwd)), *look.repositories}))
-    guard.files, git_dirs = guard.now()
+    with Opener(*guard.writable) as opener:
+        guard.files, git_dirs = guard.now(opener)
+        guard.closed = tuple(opener.opened)
     # What a job that is still running has planted is not the user's.
     for other in open_guards(home).values():
         theirs = {path for path in guard.files if other.covers(path) and is_among(path, other.private)}
@@ -302,38 +325,42 @@ def _begin(home: Home, folder: Path, span: "Span", look: _Look) -> tuple[Record,
     return record, guard
 
 
-def _guard(home: Home, folder: Path, record: Record, guard: Guard) -> None:
-    if guard.is_disturbed():
+def _guard(home: Home, folder: Path, record: Record, guard: Guard, opener: Opener) -> None:
+    if guard.is_disturbed(opener):
         from mur_mcp.workspace.guard import take_back  # only a job that wrote there needs it
 
         with locked(home.private / "guards"):
             # An approval may have changed it since.
             stored = open_guards(home).get(guard_file(home, folder, record.summary.number), guard)
-            record.held_back |= take_back(home, replace(stored, tops=guard.tops))
+            record.held_back |= take_back(home, replace(stored, tops=guard.tops), opener)
 
 
 def finish(home: Home, folder: Path, number: int, *, is_late: bool = False) -> tuple[Record, _Look | None]:
     """Ends the record of jobs that are gone. Any server may do it, for one that died."""
-    with locked(folder):
+    with locked(folder), ExitStack() as stack:
         record, look = load_record(folder, number), None
         assert record
         if not (watch := record.watch):
             return record, None
         file = guard_file(home, folder, number)
         guard = load_kept(file, Guard) if file.exists() else Guard(folder, (), [])
+        opener = stack.enter_context(Opener(record.cwd, *guard.writable))
         # First, since the scan runs git.
-        _guard(home, folder, record, guard)
+        _guard(home, folder, record, guard, opener)
         if record.held_back:
             record.write(folder)
         notes = []
         if watch.has_snapshot:
             with project_contents(home, record.project) as contents:
-                look = _scan(contents, home, record.project, record.cwd, watch.deny, record.changes.before)
+                look = _scan(
+                    contents, home, record.project, record.cwd, watch.deny, record.changes.before, opener
+                )
+                record.closed = look.closed
                 if made := look.repositories - set(guard.tops):
-                    _guard(home, folder, record, replace(guard, tops=[*guard.tops, *made]))
+                    _guard(home, folder, record, replace(guard, tops=[*guard.tops, *made]), opener)
                 notes = _describe(folder, record, contents, look.snapshot or "")
                 contents.flush()
-            notes += _git_notes(watch, look)
+            notes += _git_notes(watch, look, guard.closed_since(opener))
         if is_late and record.summary.state:
             notes.append("these changes were recorded after the job's end, so they may hold later edits too")
         record.summary = replace(record.summary, notes=tuple(notes), warnings=_warnings(record))
@@ -365,13 +392,17 @@ def _describe(folder: Path, record: Record, contents: Contents, after: str) -> l
     ]
 
 
-def _git_notes(watch: Watch, look: _Look) -> list[str]:
+def _git_notes(watch: Watch, look: _Look, closed: set[str]) -> list[str]:
     """No git folder is kept, so these say what became of each."""
     before, now = watch.refs.keys(), set(filter(is_repository, {*watch.refs, *look.repositories}))
     notes = []
     for happened, tops in (("removed", before - now), ("made", now - before)):
         if names := [os.path.relpath(f"{top}/.git", look.project) for top in sorted(tops)]:
             notes.append(f"undo does not cover {few(names)}: {happened} while the job ran, and not kept")
+    if names := [os.path.relpath(path, look.project) for path in sorted(closed)]:
+        notes.append(
+            f"undo does not cover {few(names)}: closed to you while the job ran; chmod u+rwx opens it"
+        )
     return notes + [note for top in sorted(before & now) for note in moved_refs(Path(top), watch.refs[top])]
 
 
@@ -444,8 +475,7 @@ class Span:
                 if not self._open:
                     return None
                 folder, record, guard = self._open
-                # Looking at a few files costs less than a thread does.
-                if self._jobs > 1 and (len(guard.files) > _FEW_CONTROL_FILES or guard.is_disturbed()):
+                if self._jobs > 1 and not guard.is_plainly_undisturbed():
                     await in_own_thread(self._guard_between, folder, record, guard)
                 # The others may have left meanwhile without a turn, if they were cancelled.
                 if self._jobs > 1:
@@ -460,7 +490,8 @@ class Span:
 
     def _guard_between(self, folder: Path, record: Record, guard: Guard) -> None:
         known = dict(record.held_back)
-        _guard(self._home, folder, record, guard)
+        with Opener(*guard.writable) as opener:
+            _guard(self._home, folder, record, guard, opener)
         if record.held_back != known:
             record.write(folder)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from mur_mcp.errors import MurError, quoted
-from mur_mcp.files import folder_within
+from mur_mcp.files import Opener, folder_within, is_closed
 from mur_mcp.workspace.changes import ChangeSet
 from mur_mcp.workspace.snapshot import (
     LINK,
@@ -31,7 +31,6 @@ from mur_mcp.workspace.snapshot import (
     is_file,
     is_folder,
     joined,
-    mode_of,
     parents,
     same,
 )
@@ -64,8 +63,8 @@ class Journal:
 class UsersFolder:
     """A merge's target. It remembers each path as it first found it, and keeps that content in the store."""
 
-    def __init__(self, root: Path, contents: Contents) -> None:
-        self.root, self.contents = root, contents
+    def __init__(self, root: Path, contents: Contents, opener: Opener) -> None:
+        self.root, self.contents, self._opener = root, contents, opener
         self._found: dict[str, tuple[Version | None, Mark]] = {}
         self._names: dict[str, set[str]] = {}
 
@@ -107,9 +106,18 @@ class UsersFolder:
 
     def carry_out(self, writes: Writes, journal: Journal, store_journal: Callable[[], None]) -> None:
         """If it raises, the folder is as it was."""
-        if not (top := self.at(TOP) if TOP in writes else None):
-            return self._carry_out(writes, journal, store_journal)
-        # Drafts lie in the top folder, so it is writable from before the first until after the last.
+        if top := self.at(TOP) if TOP in writes else None:
+            self._carry_out_with(top, writes, journal, store_journal)
+        else:
+            self._carry_out(writes, journal, store_journal)
+        for path, new in writes.items():
+            closed = new.mode if new and is_folder(new) and is_closed(new.mode) else None
+            self._opener.close_to(os.path.normpath(f"{self.root}/{path}"), closed)
+
+    def _carry_out_with(
+        self, top: Version, writes: Writes, journal: Journal, store_journal: Callable[[], None]
+    ) -> None:
+        """Drafts lie in the top folder, so it is writable from before the first until after the last."""
         wanted = writes[TOP] or top
         self._set_mode(TOP, wanted.mode | 0o700, Rollback())
         try:
@@ -119,7 +127,7 @@ class UsersFolder:
             self._set_attributes(TOP, wanted, Rollback())
             top = wanted
         finally:
-            self._set_mode(TOP, top.mode, Rollback())
+            self._set_mode(TOP, _held_open(top.mode), Rollback())
 
     def _carry_out(self, writes: Writes, journal: Journal, store_journal: Callable[[], None]) -> None:
         drafts, rollback = journal.drafts, Rollback()
@@ -163,19 +171,21 @@ class UsersFolder:
             if (new := writes[path]) and is_folder(new):
                 if not is_folder(self.at(path)):
                     with folder_within(self.root, path) as made:
-                        _give(made, new.attributes, new.mode)
+                        _give(made, new.attributes, _held_open(new.mode))
                 else:
                     self._set_attributes(path, new, rollback)
-                    self._set_mode(path, new.mode, rollback)
+                    self._set_mode(path, _held_open(new.mode), rollback)
 
     def clear_up_after(self, journal: Journal) -> None:
         """After a kill. An edit that was displaced in that very moment goes back to its place."""
         sides = [Snapshot(self.contents, side) for side in (journal.effect.before, journal.effect.after)]
         for path, draft in journal.drafts.items():
             for name in (f"{draft}.old", draft):
+                self._opener.open(f"{self.root}/{name}")
                 held = self._version(name, keep=False) if journal.swapping and self._mark(name) else None
                 now = self._version(path, keep=False) if held and self._mark(path) else None
-                is_known = any(same(held, side.at(path)) for side in sides)
+                # The merge that was killed may have opened it.
+                is_known = any(same(_readable(held), _readable(side.at(path))) for side in sides)
                 # Without an exchange, a path is empty for a moment while both its versions are drafts.
                 is_between = not now and name != draft and self._mark(draft)
                 if held and (is_between or not is_known):
@@ -336,11 +346,21 @@ class UsersFolder:
             if stat.S_ISLNK(found.st_mode):
                 return Version(LINK, os.readlink(name, dir_fd=folder))
             attributes = attributes_of(f"{self.root}/{path}", found)
-            if not stat.S_ISREG(found.st_mode):
-                return Version(mode_of(found), attributes=attributes)
+            mode = self._opener.true_mode(found) & ~0o7000
+            if not stat.S_ISREG(mode):
+                return Version(mode, attributes=attributes)
             with open_file(name, folder) as file:
                 content = self.contents.add(file) if keep else name_of(chunks(file))
-        return Version(mode_of(found), content, found.st_mtime_ns, found.st_size, attributes)
+        return Version(mode, content, found.st_mtime_ns, found.st_size, attributes)
+
+
+def _held_open(folder_mode: int) -> int:
+    """A folder that is to be closed is closed last, by the opener."""
+    return folder_mode | 0o700 * is_closed(folder_mode)
+
+
+def _readable(entry: Version | None) -> Version | None:
+    return entry and entry._replace(mode=entry.mode | 0o400)
 
 
 def _give(made: int, attributes: str, mode: int, *, inherits: bool = True) -> None:

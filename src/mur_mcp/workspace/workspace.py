@@ -18,8 +18,8 @@ from mur_mcp.sandbox.policy import Bind, Closed, GitGuard, Mount, Overlay, ReadO
 from mur_mcp.workspace import isolated
 from mur_mcp.workspace.base import Wanted
 from mur_mcp.workspace.changes import Changes, Record, load_record
-from mur_mcp.workspace.git import Repository
-from mur_mcp.workspace.in_place import Span, project_of
+from mur_mcp.workspace.git import Repository, project_of
+from mur_mcp.workspace.in_place import Span
 from mur_mcp.workspace.store import explained
 
 _QUICKLY_MEASURED_FILES = 2000

@@ -16,7 +16,7 @@ from mur_mcp.runs.request import JobGraph
 from mur_mcp.runs.scheduling.driver import RunDriver
 from mur_mcp.runs.scheduling.state_machine import Observed, State
 from mur_mcp.runs.store import UNFINISHED, JobRecord, RunRecord, Store, job_folder
-from mur_mcp.workspace.in_place import project_of
+from mur_mcp.workspace.git import project_of
 from mur_mcp.workspace.workspace import Isolated
 
 ENDED_AS = {"done": State.DONE, "failed": State.FAILED}
