@@ -125,8 +125,12 @@ class Terminal:
         since = self._active_at
         if anyio.current_time() - since < (_PROMPT_QUIET_SECS if at_prompt else _QUIET_SECS):
             return False
-        busy = inspection.at_work(await self._process.members(), sleeping_counts=not at_prompt)
-        return not busy and since == self._active_at
+        # One look can fall just as it wakes, or after it has printed and before that has been read.
+        for _ in range(2):
+            if inspection.at_work(await self._process.members(), sleeping_counts=not at_prompt):
+                return False
+            await anyio.sleep(_TICK_SECS / 2)
+        return since == self._active_at
 
     def _answer(self) -> str:
         """From the first line that changed, or all of a program that fills the screen."""
