@@ -4,7 +4,7 @@ READY := .venv/.ready
 # Without bytecode, every pytest process would rewrite all the tests and its plugins again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-large test-vm test-model test-cluster test-interop test-clients test-page \
+.PHONY: demo test lint test-user test-large test-vm test-model test-cluster test-interop test-clients test-page \
 	test-install test-newest test-lowest test-projects bench soak wasm
 
 demo: $(READY)
@@ -12,6 +12,11 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 4 --dist worksteal --preloaded
+
+# Root passes every check of permissions, and users are not root.
+test-user: $(READY)
+	$(BIN)/python tests/support/as_user.py $(BIN)/python -m pytest -p no:cacheprovider -n 4 --dist worksteal \
+		--preloaded --needs-met
 
 # One at a time, since one of them holds a call to a second.
 test-large: $(READY)

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--preloaded", action="store_true", help="fork the program from a process that has done its imports"
     )
+    parser.addoption("--needs-met", action="store_true", help="leave out the tests that this user would skip")
 
 
 @functools.cache
@@ -45,11 +46,24 @@ def _check_each_schema_once():
         yield
 
 
-def pytest_runtest_setup(item):
+def unmet_need(item):
     for topic in (topic for mark in item.iter_markers("needs") for topic in mark.args):
-        finding = host_findings().get(topic) or host_findings()["cgroup"]
-        if not finding["enforced"]:
-            pytest.skip(f"this host does not enforce {topic}: {finding['detail']}")
+        if topic == "root":
+            if os.geteuid():
+                return "only root can set this test up"
+        elif not (finding := host_findings().get(topic) or host_findings()["cgroup"])["enforced"]:
+            return f"this host does not enforce {topic}: {finding['detail']}"
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("needs_met"):
+        items[:] = [item for item in items if not unmet_need(item)]
+
+
+def pytest_runtest_setup(item):
+    if reason := unmet_need(item):
+        pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")

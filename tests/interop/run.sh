@@ -18,6 +18,5 @@ npm install --silent --ignore-scripts --prefix "$cache/npm" \
 PATH=$cache/git/bin:$PATH .venv/bin/pytest -m interop tests/interop --timeout 600 -n 2 --dist loadfile
 # Users are not root, and PostgreSQL and Chromium with its own sandbox refuse to run as root.
 .venv/bin/python tests/support/as_user.py \
-  .venv/bin/python -m pytest -p no:cacheprovider -m 'interop or not interop' --timeout 600 -n 2 \
-  tests/interop/test_{ordinary_work,users_tools}.py tests/sandbox/test_{world,project_home,user_setup}.py \
-  tests/process/test_landlock_guard.py tests/workspace/test_{git_guard,undo,closed_files,killed_merges}.py
+  .venv/bin/python -m pytest -p no:cacheprovider -m 'interop or soak' --timeout 600 -n 2 \
+  tests/interop/test_{ordinary_work,users_tools}.py tests/workspace/test_killed_merges.py

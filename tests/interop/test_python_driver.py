@@ -10,7 +10,7 @@ import pytest
 from mur_mcp.job.seam import TRUNCATION_MARK
 from tests.support.components import COMPONENTIZE
 from tests.support.model import BILLED, SILENCE, Http, Say, call
-from tests.support.mur import REPOSITORY, Mur, trace
+from tests.support.mur import REPOSITORY, Mur, files_holding, trace
 
 pytestmark = pytest.mark.interop
 KEY = "made-up-for-this-test-1234"
@@ -67,8 +67,7 @@ def test_the_manuals_agent_works_and_only_the_provider_sees_the_key(keyed, mur, 
     assert not model.requests[0].headers.get("User-Agent", "").startswith("python-httpx")
     assert job["output"].startswith("I was sent Bearer ")
     assert [event["input_tokens"] for event in trace(job, "inference")] == [100, 100]
-    ours = (path for path in (mur.home / "mcp").rglob("*") if path.is_file())
-    assert [path for path in ours if KEY.encode() in path.read_bytes()] == []
+    assert files_holding(mur.home / "mcp", KEY) == []
 
 
 def test_the_gateway_adds_the_header_that_a_driver_declares(keyed, driven, mur, model):

@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.support.mur import until
+from tests.support.mur import files_holding, until
 
 PYTHON = f"{sys.executable} -IS"
 MENU = """
@@ -80,6 +80,5 @@ def test_a_password_is_stored_nowhere(server, mur):
     server.output(run_id, grep="user:", wait_seconds=30)
     assert typist(server, run_id)("ada-canary\nhunter2-canary").endswith("ada-canary 14 ********\n")
     server.wait(run_id)
-    stored = b"".join(path.read_bytes() for path in mur.home.rglob("*") if path.is_file())
-    assert b"ada-canary" in stored
-    assert b"hunter2" not in stored
+    assert files_holding(mur.home, "ada-canary")
+    assert not files_holding(mur.home, "hunter2")

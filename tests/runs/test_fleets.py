@@ -85,7 +85,7 @@ def test_a_bad_plan_goes_back_once_and_then_everyone_gets_the_goal(server, mur, 
     assert reason in model.requests[1].task
     assert [asked.task[:8] for asked in model.requests[2:]] == ["the goal"] * 2
     assert status["state"] == "done"
-    assert "no usable plan" in status["warnings"][-1]
+    assert "no usable plan" in " ".join(status["warnings"])
 
 
 def test_only_an_explicit_verdict_or_a_marker_on_its_own_line_ends_a_loop(server, mur, model):
@@ -143,7 +143,7 @@ def test_a_members_truncation_reaches_the_router_and_the_caller(server, mur, mod
     model.script(cut, '{"done": true}', cut)
     looped = server.fleet(team(mur, ["a"], router="boss", goal="g"))
     assert "stream interrupted" in model.requests[1].task
-    assert "stream interrupted" in looped["warnings"][-1]
+    assert "stream interrupted" in " ".join(looped["warnings"])
     once = server.fleet("team", goal="g")
     assert (once["state"], once["stop_reason"]) == (
         "stopped",

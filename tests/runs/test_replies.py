@@ -99,6 +99,7 @@ def test_a_redirected_diff_applies_with_git(mur):
     assert (mur.project / "f").read_bytes() == b"a\r\n\xe9\n"
 
 
+@pytest.mark.needs("cgroup")  # with none, each reply has a warning
 def test_a_reply_is_as_short_as_its_result(server):
     status = server.run("echo hi")
     assert len(server.text.encode()) < 150

@@ -119,7 +119,7 @@ def test_one_failed_statement_drops_no_other_write_and_is_not_called_damage(mur)
 def test_a_server_whose_home_was_deleted_stops_its_runs_and_records_new_ones(server, mur):
     old = server.start(f"sleep {(marker := new_marker())}", "true", max_concurrency=1)
     until(lambda: processes_with(marker))
-    shutil.rmtree(mur.home)
+    subprocess.run(["rm", "-rf", mur.home], check=True)
     mur.configure()
     run_id = server.job("echo new")["run_id"]
     assert mur.cli("status", run_id, "--json")["jobs"][0]["output"] == "new\n"

@@ -24,10 +24,15 @@ def reach(paths):
                 needed.setdefault(above, set()).add(entry)
                 break
     for above, entries in needed.items():
-        trees = {entry: mount_calls.clone(str(entry)) for entry in entries}
-        mount_calls.attach(mount_calls.new_folder(0o755, ()), str(above))
-        for entry, tree in trees.items():
-            mount_calls.attach(tree, str(entry), mount_calls.CREATE)
+        cover(above, {entry: entry for entry in entries})
+
+
+def cover(folder, sources):
+    """Puts an open folder in its place, with each source at its path."""
+    trees = {path: mount_calls.clone(str(source)) for path, source in sources.items()}
+    mount_calls.attach(mount_calls.new_folder(0o755, ()), str(folder))
+    for path, tree in trees.items():
+        mount_calls.attach(tree, str(path), mount_calls.CREATE)
 
 
 def main(command):
@@ -37,20 +42,27 @@ def main(command):
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
     rustup = os.environ.get("RUSTUP_HOME", str(Path.home() / ".rustup"))
     reach([sys.prefix, sys.base_prefix, __file__, rustup, *os.get_exec_path()])
-    with tempfile.TemporaryDirectory(prefix="u") as home:
+    with tempfile.TemporaryDirectory(prefix="u") as scratch:
+        # The home lies outside /tmp, as a real user's does.
+        home, tmp = "/home/tester", f"{scratch}/t"
+        for folder in (f"{scratch}/home", tmp):
+            os.mkdir(folder, 0o700)
+            os.chown(folder, UID, UID)
+        homes = {path: path for path in Path("/home").iterdir() if path.is_dir()}
+        cover("/home", homes | {Path(home): f"{scratch}/home"})
         for name, line in (
             ("passwd", f"tester:x:{UID}:{UID}::{home}:/bin/bash"),
             ("group", f"tester:x:{UID}:"),
         ):
-            Path(home, name).write_text(f"{Path('/etc', name).read_text()}{line}\n")
-            mount_calls.attach(mount_calls.clone(f"{home}/{name}"), f"/etc/{name}")
+            Path(scratch, name).write_text(f"{Path('/etc', name).read_text()}{line}\n")
+            mount_calls.attach(mount_calls.clone(f"{scratch}/{name}"), f"/etc/{name}")
         if os.path.isdir(includes := "/etc/ssh/ssh_config.d"):
             setting = ("mur-test.conf", b"Host included.invalid\n  Port 2202\n")
             mount_calls.attach(mount_calls.new_folder(0o755, (setting,)), includes)
-        os.chown(home, UID, UID)
+        os.chown(scratch, UID, UID)
         env = os.environ | {
             "HOME": home,
-            "TMPDIR": home,
+            "TMPDIR": tmp,
             "USER": "tester",
             "LOGNAME": "tester",
             "RUSTUP_HOME": rustup,

@@ -205,6 +205,12 @@ class Preloaded:
         return [sys.executable, "-IS", self.SCRIPT, how, self._address]
 
 
+def files_holding(folder, text):
+    """Empty ones are passed over, since the stand-ins for closed paths cannot be read."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.stat().st_size)
+    return [path for path in files if text.encode() in path.read_bytes()]
+
+
 class Mur:
     def __init__(self, folder, preloaded=None):
         self.preloaded = preloaded

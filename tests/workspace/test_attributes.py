@@ -70,7 +70,7 @@ def test_a_change_of_bits_or_attributes_is_shown_undone_and_redone(either_server
         undo(either_server, job)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give the test's file to another user")
+@pytest.mark.needs("root")  # to give the test's file to another user
 def test_a_change_of_owner_is_shown_and_undone(either_server, mur):
     project = labelled_project(mur)
     os.chown(project / "d/f", 1234, 1234)

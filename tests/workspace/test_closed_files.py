@@ -1,6 +1,6 @@
 """A job that takes permissions away hides nothing from the record or the guard, and can be undone.
 
-Root reads everything, so these say most when `make test-interop` runs them as an ordinary user.
+Root reads everything, so these say most when `make test-user` runs them as an ordinary user.
 """
 
 import itertools

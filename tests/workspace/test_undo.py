@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.mur import until
+from tests.support.mur import files_holding, until
 from tests.support.projects import (
     AS_JOB,
     apply,
@@ -25,11 +25,6 @@ from tests.support.projects import (
 )
 
 LINES = "".join(f"{number}\n" for number in range(1, 10))
-
-
-def stored_bytes(mur):
-    files = (path for path in mur.home.glob("mcp/**/*") if path.is_file() and path.stat().st_size)
-    return b"".join(path.read_bytes() for path in files)
 
 
 def test_a_clean_is_shown_undone_and_redone(either_server, mur):
@@ -166,8 +161,8 @@ def test_an_undo_names_the_granted_folders_that_it_does_not_cover(server, mur):
 def test_what_is_denied_stays_out_of_the_record(server, mur):
     project = write(mur.project, {"sub/.env": "canary-denied", "sub/open": "canary-open"})
     job = done(server, "echo 1 > f", project, "none", agent=mur.shell(filesystem={"deny": ["**/.env"]}))
-    assert b"canary-open" in stored_bytes(mur)
-    assert b"canary-denied" not in stored_bytes(mur)
+    assert files_holding(mur.home / "mcp", "canary-open")
+    assert not files_holding(mur.home / "mcp", "canary-denied")
     assert undo(server, job)["files"] == ["f"]
     assert (project / "sub/.env").exists()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.model import BILLED, SILENCE, Http, Say, call
-from tests.support.mur import Gate, trace
+from tests.support.mur import Gate, files_holding, trace
 
 ONE = [{"description": "go"}]
 
@@ -234,9 +234,7 @@ def test_keys_reach_the_model_and_nothing_else(mur, model, kind):
     )
     assert model.requests[0].headers["Authorization"] == f"Bearer {key}"
     assert "bad key [key]" in job["error"]
-    assert not [
-        path for path in (mur.home / "mcp").rglob("*") if path.is_file() and key.encode() in path.read_bytes()
-    ]
+    assert files_holding(mur.home / "mcp", key) == []
 
 
 def test_a_model_is_named_in_either_generation_or_by_a_key_alone(mur, model):

@@ -14,7 +14,7 @@ import pytest
 from mur_mcp.config import yaml_file
 from mur_mcp.config.manifest import Manifest
 from tests.support.model import SILENCE, Say, call
-from tests.support.mur import REPOSITORY, free_port, new_marker, processes_with, until
+from tests.support.mur import REPOSITORY, files_holding, free_port, new_marker, processes_with, until
 
 ONE = [{"description": "go"}]
 SAMPLE = REPOSITORY / "tests/support/sample_mcp_server.py"
@@ -44,11 +44,6 @@ def tiny(*arguments, **fields):
 
 def results(model):
     return [message["content"] for message in model.requests[-1].messages if message["role"] == "tool"]
-
-
-def files_holding(mur, text):
-    files = (path for path in (mur.home / "mcp").rglob("*") if path.is_file())
-    return [path for path in files if text.encode() in path.read_bytes()]
 
 
 @contextmanager
@@ -108,10 +103,10 @@ def test_a_stdio_server_is_confined_obeys_the_policy_and_keeps_its_secret(mur, m
     assert "sample__die" not in model.requests[0].tools
     assert "image/png left out" in picture
     assert job["output"] == "It is [secret]."
-    assert [path.name for path in files_holding(mur, "I have [secret]") if path.suffix == ".log"] == [
-        "mcp-sample.log"
-    ]
-    assert files_holding(mur, SECRET) == []
+    assert [
+        path.name for path in files_holding(mur.home / "mcp", "I have [secret]") if path.suffix == ".log"
+    ] == ["mcp-sample.log"]
+    assert files_holding(mur.home / "mcp", SECRET) == []
 
 
 def test_a_commands_log_is_masked_across_writes_but_ordinary_variables_are_not(server, mur, model):
@@ -121,7 +116,7 @@ def test_a_commands_log_is_masked_across_writes_but_ordinary_variables_are_not(s
     server.job("go", agent=mur.agent(mcp_servers={"tiny": tiny(env=settings)}))
     assert "[secret] name /" in model.requests[-1].last
     assert f"\n{SECRET[:4]}\n```" in model.requests[-1].last
-    assert files_holding(mur, SECRET) == []
+    assert files_holding(mur.home / "mcp", SECRET) == []
 
 
 @pytest.mark.large
@@ -197,7 +192,7 @@ def test_a_url_needs_its_host_allowed_and_its_header_is_masked(mur, model):
     assert "flooded us" in flood
     assert died.startswith("MCP server 'web'")
     assert "ConnectError" in gone
-    assert files_holding(mur, SECRET) == []
+    assert files_holding(mur.home / "mcp", SECRET) == []
 
 
 @pytest.mark.large

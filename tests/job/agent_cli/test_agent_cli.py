@@ -198,7 +198,7 @@ def test_an_expired_mcp_login_does_not_make_jobs_start_one_at_a_time(mur):
 @pytest.mark.needs("files")
 @pytest.mark.parametrize("sandbox", ["auto", "landlock"])
 def test_it_reads_the_users_settings_and_cannot_change_them(mur, sandbox):
-    mur.configure(host={"sandbox": sandbox})
+    mur.configure(host={"sandbox": sandbox, "allow_no_cgroup": True})
     kept = {
         ".claude/CLAUDE.md": "notes",
         ".claude/settings.json": '{"a": 1}',

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.mur import Gate, free_port
+from tests.support.mur import Gate, files_holding, free_port
 from tests.support.network import Site, certificate
 
 pytestmark = pytest.mark.needs("sandbox")
@@ -35,10 +35,6 @@ def on(mur, sandbox):
     mur.configure(host=mur._settings.get("host", {}) | {"sandbox": sandbox})
 
 
-def holding_canary(folder):
-    return [path for path in folder.rglob("*") if path.is_file() and CANARY.encode() in path.read_bytes()]
-
-
 @pytest.mark.parametrize(
     ("sandbox", "allow", "options"),
     [
@@ -65,7 +61,7 @@ def test_a_job_uses_a_secret_and_cannot_read_it(mur, service, sandbox, allow, op
     given = (mur.project / "given").read_text().strip()
     assert json.loads((mur.project / "reply").read_text())["headers"]["Authorization"] == f"Bearer {given}"
     assert f"ACME_KEY={given}" in (mur.project / "found").read_text()
-    assert holding_canary(mur.folder) == []
+    assert files_holding(mur.folder, CANARY) == []
     assert "denied_hosts" not in job
 
 
