@@ -9,6 +9,7 @@ import random
 import shutil
 import stat
 import subprocess
+import sys
 
 import pytest
 
@@ -164,3 +165,22 @@ def test_a_folder_closed_by_one_job_does_not_give_the_next_a_denied_file(either_
         assert ("canary" in job["output"]) == (agent == "shell"), oct(mode)
         assert "error" not in job
     (project / "d").chmod(0o755)
+
+
+# A Landlock ruleset that refuses every listing whatever a folder's mode allows.
+SEARCH_UNDER_LANDLOCK = """
+import ctypes, struct, sys
+from mur_mcp.config.capabilities import DenyList
+deny, libc = DenyList([f"{sys.argv[1]}/**/.env"], None), ctypes.CDLL(None)
+print(deny.search(deny.roots))
+rules = libc.syscall(444, struct.pack("Q", 8), 8, 0)
+assert libc.prctl(38, 1, 0, 0, 0) == libc.syscall(446, rules, 0) == 0
+print(deny.search(deny.roots))
+"""
+
+
+@pytest.mark.needs("files")
+@pytest.mark.skipif(sys.platform != "linux", reason="Landlock is Linux's")
+def test_a_folder_that_a_security_module_keeps_from_the_search_is_denied_whole(mur):
+    printed = subprocess.check_output([sys.executable, "-c", SEARCH_UNDER_LANDLOCK, mur.project], text=True)
+    assert printed.splitlines() == ["[]", str([str(mur.project)])]

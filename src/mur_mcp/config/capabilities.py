@@ -136,9 +136,14 @@ class DenyList:
                     yield folder, os.access(folder, os.X_OK) or os.stat(folder).st_uid == os.geteuid()
                     continue
                 entries = list(os.scandir(folder))
-            except OSError as error:
-                if isinstance(error, PermissionError) and not os.path.lexists(folder):
+            except PermissionError:
+                # Either a security module refuses the listing, or a folder above it is closed.
+                if os.path.lexists(folder):
+                    yield folder, os.access(folder, os.X_OK)
+                else:
                     pending.append(os.path.dirname(folder))
+                continue
+            except OSError:
                 continue
             for entry in entries:
                 is_folder = entry.is_dir(follow_symlinks=False)
