@@ -13,6 +13,7 @@ import pytest
 
 from tests.clients.programs import PROGRAMS, write
 from tests.clients.scripted import Reply, tokens
+from tests.support.mur import files_holding
 
 pytestmark = pytest.mark.clients
 
@@ -60,13 +61,12 @@ def searched(mur, model, name, jobs=1, **env):
     model.script = lambda request: Reply("Searched.") if request.results else PROGRAMS[name].runs(search)
     status = mur.serve(env=env).run(*["go"] * jobs, agent=name, cwd=mur.project)
     assert status["counts"] == {"done": jobs}, f"{status} {[each[:2] for each in model.seen]}"
-    stored = b"".join(path.read_bytes() for path in mur.home.rglob("*") if path.is_file())
     found = b"".join(path.read_bytes() for path in mur.project.glob("found.*"))
     assert b"PATH=" in found
     assert found.count(b"\nthe search has ended\n") == jobs
-    assert (b"canary-" in found, b"canary-" in stored, NEW["refresh_token"].encode() in found + stored) == (
-        False,
-    ) * 3
+    for secret in ("canary-", NEW["refresh_token"]):
+        assert secret.encode() not in found
+        assert files_holding(mur.home, secret) == []
     headers = model.requests[-1].headers
     return found.decode(errors="replace"), headers["host"], str(headers)
 

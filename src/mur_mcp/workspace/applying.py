@@ -152,10 +152,8 @@ class _Merge:
     ) -> None:
         self._home, self._contents, self._records, self._is_undo = home, contents, records, is_undo
         self.project = records[0][1].project
-        self._folder, self._journal = (
-            UsersFolder(self.project, contents, opener),
-            contents.folder / "journal.json",
-        )
+        self._folder = UsersFolder(self.project, contents, opener)
+        self._journal = contents.folder / "journal.json"
         self._chosen = None if paths is None else {self._in_project(path) for path in paths}
         self._warnings: list[str] = []
         self._sets: list[dict[str, Change]] = []
