@@ -1,4 +1,4 @@
-"""The user's own folder. Nothing else writes into it, and this never goes through a link.
+"""The user's own folder. Only this merges into it, and it never goes through a link.
 
 A merge's plan is carried out under a journal. Each new file is drafted, then swapped in by one rename, and
 what it displaced is checked and held under the draft's name until all is done. So a failure can be rolled
