@@ -141,7 +141,8 @@ def test_the_key_from_geminis_dialog(mur, user, providers):
     core = next(file for file in bundle.glob("dist-*.js") if "saveApiKey" in file.read_text())
     save = f"await (await import({json.dumps(str(core))})).saveApiKey('{KEY}'); process.exit()"
     env = mur.env | {"GEMINI_FORCE_FILE_STORAGE": "true"}
-    subprocess.run(["node", "--input-type=module", "-e", save], env=env, check=True)
+    # Not as an argument, which the search of another test's job would find under Landlock.
+    subprocess.run(["node", "--input-type=module"], input=save, text=True, env=env, check=True)
     assert KEY in searched(mur, providers, "gemini")[2]
 
 
