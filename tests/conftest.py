@@ -7,6 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from unittest import mock
 
+import psutil
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -77,8 +78,11 @@ def mur(tmp_path, preloaded):
     made = Mur(tmp_path, preloaded)
     if not host_findings()["cgroup"]["enforced"]:
         made.configure(host={"allow_no_cgroup": True})
+    held = psutil.Process().num_fds()
     with made.stack:
         yield made
+    # A leak would otherwise fail a far later test. A few are opened once, and last for the process.
+    assert psutil.Process().num_fds() < held + 100, "a server left descriptors open"
 
 
 @pytest.fixture

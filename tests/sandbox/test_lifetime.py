@@ -123,6 +123,19 @@ def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process, how
     assert server_process.call("mur_job_resume", run_id=run_id)["jobs"] == 1
 
 
+@pytest.mark.parametrize("sandbox", ["auto", "landlock"])
+def test_replaced_fork_servers_leave_no_descriptors(mur, sandbox):
+    mur.configure(host={"sandbox": sandbox, "allow_no_cgroup": True})
+    server = mur.serve_process()
+    for _ in range(3):
+        assert server.job("true")["state"] == "done"
+        (fork_server := server.fork_server()).kill()
+        until(lambda: not fork_server.is_running())
+    assert server.job("true")["state"] == "done"
+    # A server has about 20. Landlock's rules for one job take 200.
+    until(lambda: psutil.Process(server.pid).num_fds() < 50)
+
+
 @pytest.mark.needs("cgroup")
 @pytest.mark.parametrize("already_running", [False, True])
 def test_another_server_clears_up_when_both_were_killed(mur, already_running):

@@ -199,7 +199,7 @@ class Host:
 
     async def close(self) -> None:
         while self._enforcers:
-            await self._enforcers.pop().launcher.close()
+            await self._enforcers.pop().close()
 
     def _has_enforcer(self) -> bool:
         if not self._enforcers:
@@ -241,12 +241,12 @@ class Host:
             except OSError as error:
                 enforcer.fault = str(error)
             except BaseException:
-                await enforcer.launcher.close()
+                await enforcer.close()
                 raise
             if not enforcer.fault or kind is Landlock:
                 return enforcer
             rejected[kind.name] = enforcer.fault
-            await enforcer.launcher.close()
+            await enforcer.close()
         why = rejected.get(asked, "this system does not have it")
         remedy = f"remove `sandbox` from `host` in config.yaml, or {DOCTOR}"
         raise MurError("E-CAP-003", f"host.sandbox is {asked}, which cannot be used here: {why}", remedy)
@@ -304,7 +304,7 @@ class Host:
         for enforcer in self._enforcers[:-1]:
             if enforcer not in busy and enforcer in self._enforcers:
                 self._enforcers.remove(enforcer)
-                await enforcer.launcher.close()
+                await enforcer.close()
         for enforcer in self._enforcers:
             enforcer.backend.tidy()
         while self._homes_used:

@@ -72,6 +72,10 @@ class Enforcer:
             failed += [f"the {name} sandbox cannot be used: {why}" for name, why in self.rejected.items()]
         return self.backend.gaps() + failed
 
+    async def close(self) -> None:
+        await self.launcher.close()
+        self.backend.tidy()
+
     @property
     def why_no_namespaces(self) -> str:
         if why := self.rejected.get("namespaces"):
