@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -127,6 +128,31 @@ def strays(leaders: Collection[int], mark: str | None) -> list[int]:
             if belongs:
                 found |= {process.pid, *(child.pid for child in process.children(recursive=True))}
     return list(filter(kernel.process_identity, found))
+
+
+def parents_first(pids: Iterable[int]) -> list[int]:
+    """Their numbers do not tell, since those wrap around."""
+    parents = {pid: _parent(pid) for pid in pids}
+    ordered = [pid for pid, parent in parents.items() if parent not in parents]
+    children = defaultdict(list)
+    for pid, parent in parents.items():
+        children[parent].append(pid)
+    for pid in ordered:
+        ordered += children[pid]
+    return ordered
+
+
+def _parent(pid: int) -> int:
+    """0 once it has gone."""
+    if kernel.LINUX:
+        with suppress(OSError, IndexError):
+            return int(_stat(f"/proc/{pid}")[1])
+        return 0
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).ppid()
+    return 0
 
 
 def _is_first(pid: int) -> bool:

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from mur_mcp.config.capabilities import SHELLS, Resources
 from mur_mcp.config.units import format_size
 from mur_mcp.errors import MurError, quoted
 from mur_mcp.process import inspection, kernel
+from mur_mcp.process.helper.fork_server import signal_together
 from mur_mcp.process.process import Exit, Process, Streams, Wiring
 from mur_mcp.process.spawner import Launch
 from mur_mcp.sandbox.backend import Confinement
@@ -201,11 +201,11 @@ class ProcessTree:
     async def _end(self, members: Callable[[], list[int]], commands: list[Process]) -> None:
         """SIGTERM, the grace, then SIGKILL."""
         told = await self._find(members)
-        # A stopped process would not run its handler.
-        for number in (signal.SIGTERM, signal.SIGCONT):
-            _signal(told, number)
-            for command in () if told else commands:
-                command.signal(number)
+        _signal(told, signal.SIGTERM)
+        for command in () if told else commands:
+            command.signal(signal.SIGTERM)
+            # A stopped process would not run its handler.
+            command.signal(signal.SIGCONT)
         deadline, pause = anyio.current_time() + self._grace, 0.001
         while anyio.current_time() < min(deadline, self._latest_kill):
             await anyio.sleep(pause := min(pause * 1.5, _LONGEST_PAUSE))
@@ -285,6 +285,4 @@ def _named(code: int, field: str, happened: str) -> Exit:
 
 
 def _signal(pids: Iterable[int], number: int) -> None:
-    for pid in filter(None, pids):
-        with suppress(OSError):
-            os.kill(pid, number)
+    signal_together(inspection.parents_first(filter(None, pids)), number)

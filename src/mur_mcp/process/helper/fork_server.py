@@ -82,6 +82,18 @@ def _kill(pid: int, number: int = _signal.SIGKILL) -> None:
         pass
 
 
+def signal_together(pids: list[int], number: int) -> None:
+    """All are stopped first, or a shell would take the death of another for its cue to run its next command.
+
+    With parents listed first, none of them sees its child stopped, as a shell with job control would.
+    """
+    for pid in pids:
+        _kill(pid, _signal.SIGSTOP)
+    for pid in reversed(pids):
+        _kill(pid, number)
+        _kill(pid, _signal.SIGCONT)
+
+
 def _pids_in(path: str) -> list[int]:
     try:
         with open(path, "rb") as file:
@@ -100,9 +112,7 @@ def kill_cgroup(folder: str) -> None:
             continue
         if name == "cgroup.kill":
             return
-    for pid in _pids_in(f"{folder}/cgroup.procs"):
-        if pid:
-            _kill(pid)
+    signal_together([pid for pid in _pids_in(f"{folder}/cgroup.procs") if pid], _signal.SIGKILL)
 
 
 def remove_cgroups(roots: list[str]) -> bool:
