@@ -123,9 +123,7 @@ def test_a_killed_fork_server_fails_its_jobs_and_is_replaced(server_process, how
     assert server_process.call("mur_job_resume", run_id=run_id)["jobs"] == 1
 
 
-@pytest.mark.parametrize("sandbox", ["auto", "landlock"])
-def test_replaced_fork_servers_leave_no_descriptors(mur, sandbox):
-    mur.configure(host={"sandbox": sandbox, "allow_no_cgroup": True})
+def test_replaced_fork_servers_leave_no_descriptors(backend, mur):
     server = mur.serve_process()
     for _ in range(3):
         assert server.job("true")["state"] == "done"

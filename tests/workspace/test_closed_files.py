@@ -169,11 +169,13 @@ def test_a_folder_closed_by_one_job_does_not_give_the_next_a_denied_file(either_
 
 # A Landlock ruleset that refuses every listing whatever a folder's mode allows.
 SEARCH_UNDER_LANDLOCK = """
-import ctypes, struct, sys
+import ctypes, sys
 from mur_mcp.config.capabilities import DenyList
+from mur_mcp.sandbox.landlock_rules import rights_for, ruleset
+from mur_mcp.sandbox.policy import LIST
 deny, libc = DenyList([f"{sys.argv[1]}/**/.env"], None), ctypes.CDLL(None)
 print(deny.search(deny.roots))
-rules = libc.syscall(444, struct.pack("Q", 8), 8, 0)
+rules = ruleset([], abstract_sockets=True, handled=rights_for(LIST))
 assert libc.prctl(38, 1, 0, 0, 0) == libc.syscall(446, rules, 0) == 0
 print(deny.search(deny.roots))
 """
